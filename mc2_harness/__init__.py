@@ -1,0 +1,1 @@
+"""Test harness for Ascend MC2 operators."""

@@ -1,0 +1,1 @@
+"""Workbooks in, typed and validated rows out."""

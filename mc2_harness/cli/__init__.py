@@ -1,0 +1,1 @@
+"""Flags and subcommands: the only layer that prints or chooses an exit status."""

@@ -1,0 +1,48 @@
+"""Chooses between a sweep and a subcommand, and turns errors into exit statuses."""
+
+import argparse
+import importlib
+import pkgutil
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from mc2_harness.cases.errors import InputError, did_you_mean
+from mc2_harness.cli import commands
+
+NOTHING_RAN = 2
+INTERRUPTED = 130
+SUBCOMMANDS = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def main(argv: Sequence[str], operators: str = "") -> int:
+    try:
+        return _dispatch(list(argv), operators)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return NOTHING_RAN
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return INTERRUPTED
+
+
+def _dispatch(argv: list[str], operators: str) -> int:
+    if not argv or argv[0].startswith("-"):
+        command = importlib.import_module("mc2_harness.cli.sweep")
+        epilog = f"Other jobs, each with its own --help: mc2-test {{{', '.join(SUBCOMMANDS)}}}"
+        parser = Parser("mc2-test", description=command.__doc__, epilog=epilog)
+    elif argv[0] in SUBCOMMANDS:
+        name = argv.pop(0)
+        command = importlib.import_module(f"{commands.__name__}.{name}")
+        parser = Parser(f"mc2-test {name}", description=command.__doc__)
+    else:
+        raise InputError(f"unknown command {argv[0]!r}.{did_you_mean(argv[0], SUBCOMMANDS)}")
+    command.add_arguments(parser)
+    parser.set_defaults(operators=operators, argv=argv)
+    exit_status: int = command.run(parser.parse_args(argv))
+    return exit_status

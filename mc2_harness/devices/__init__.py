@@ -1,0 +1,1 @@
+"""The npu and the cpu behind one interface."""

@@ -1,0 +1,1 @@
+"""Runs a callable on ranks, and survives what it does."""

@@ -1,0 +1,1 @@
+"""What an operator implements, and the two interpreters of its golden."""

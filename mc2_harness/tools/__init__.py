@@ -1,0 +1,1 @@
+"""Jobs built on runs."""

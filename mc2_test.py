@@ -1,0 +1,13 @@
+"""Runs workbooks of MC2 operator cases. See README.md, or --help."""
+
+import sys
+
+from mc2_harness.cli.main import main
+
+
+def run() -> None:
+    sys.exit(main(sys.argv[1:], operators="op_class"))
+
+
+if __name__ == "__main__":
+    run()
