@@ -1,0 +1,1 @@
+"""Reads what CANN, HCCL and torch_npu report: exception text, host logs and device logs."""
