@@ -43,7 +43,7 @@ class Format:
 
         Floats go through fp32 to the nearest value, ties to even (in hif8, by its definition, away from
         zero). Those of 8 bits or fewer saturate, but keep NaN and infinity if they have them. Integers
-        truncate toward zero and saturate; the packed scale truncates.
+        truncate toward zero and saturate. The two scale formats, e8m0 and the packed one, truncate.
         """
         return self._codec.round(values)
 
