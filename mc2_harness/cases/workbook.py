@@ -1,0 +1,210 @@
+"""Finds the table of cases in a sheet and reads its rows."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from openpyxl.utils import get_column_letter
+from pydantic import BaseModel, ConfigDict
+
+from mc2_harness.cases.cells import Raw, excerpt, raw_cell
+from mc2_harness.cases.errors import InputError
+from mc2_harness.cases.names import column_name, operator_name
+from mc2_harness.cases.xlsx import Grid, Stored, Unreadable, read_grid, sheet_names
+
+__all__ = ["NoHeaderError", "Row", "find_workbooks", "operator_name", "read_rows", "sheet_names"]
+
+MAX_COLUMNS = 256
+
+
+class NoHeaderError(InputError):
+    """The sheet holds no table of cases. It may be a page of notes."""
+
+
+class Row(BaseModel):
+    """One case as its workbook holds it. No cell is parsed yet."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+    workbook: str
+    sheet: str
+    number: int
+    """As for --num: case 1 is the row under the header."""
+    cells: dict[str, Raw]
+    header_row: int = 1
+    letters: dict[str, str] = {}
+    """Where each column is in the sheet."""
+    problems: dict[str, str] = {}
+    """Why a column's cell cannot be used. It matters only to whoever reads that column."""
+
+    @classmethod
+    def of(
+        cls, cells: Mapping[str, object], *, workbook: str = "", sheet: str = "Sheet1", number: int = 1
+    ) -> "Row":
+        """The row that these Python values would be in a workbook."""
+        raw = {column_name(header): raw_cell(value) for header, value in cells.items()}
+        return cls(workbook=workbook, sheet=sheet, number=number, cells=raw, letters={}, problems={})
+
+    @property
+    def name(self) -> str:
+        return _case_name(self.cells, self.sheet, self.number)
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when a cell does, but not when rows or columns move."""
+        content = sorted(item for item in self.cells.items() if item[1] is not None)
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+
+    def text(self, column: str) -> str | None:
+        """A cell as free text on one line."""
+        return _text(self.cells.get(column))
+
+    def locate(self, column: str | None = None) -> str:
+        """Such as `aclnnMatmulAllReduce.xlsx, Sheet1!C7 (input_tensor_shape)`."""
+        line = self.header_row + self.number
+        place = f"!{self.letters[column]}{line}" if column in self.letters else f" row {line}"
+        book = f"{Path(self.workbook).name}, " if self.workbook else ""
+        return f"{book}{self.sheet}{place}" + (f" ({column})" if column else "")
+
+
+def find_workbooks(paths: Iterable[Path]) -> list[Path]:
+    """The paths, with each folder replaced by the workbooks directly in it."""
+    found = []
+    for path in paths:
+        if not path.is_dir():
+            found.append(path)
+            continue
+        # Excel's lock files start with ~$, and macOS's side files with a dot.
+        inside = sorted(path.glob("[!~.]*.[xX][lL][sS][xXmM]"))
+        if not inside:
+            raise InputError(f"the folder {path} holds no .xlsx workbook")
+        found += inside
+    return found
+
+
+def read_rows(path: Path, sheet: str | None, first: int | None = None, last: int | None = None) -> list[Row]:
+    """Cases `first` to `last` of a sheet, by default all of the first sheet's."""
+    grid = read_grid(path, sheet)
+    rows = list(_Table(path, grid).rows())
+    if first is None and last is None:
+        return rows
+    where = f"{path.name}, {grid.sheet}"
+    if not rows:
+        raise InputError(f"{where} has no cases under its header")
+    first = 1 if first is None else first
+    if not 1 <= first <= rows[-1].number:
+        raise InputError(f"{where} has no case {first}: its cases are 1 to {rows[-1].number}")
+    if last is not None and last < first:
+        raise InputError(f"cases {first} to {last} run backwards: give the smaller number first")
+    chosen = [row for row in rows if first <= row.number and (last is None or row.number <= last)]
+    if not chosen:
+        blank = f"case {first} is a blank row" if first == last else f"cases {first} to {last} are blank rows"
+        raise InputError(f"{where}: {blank}")
+    return chosen
+
+
+def _text(raw: Raw) -> str | None:
+    if raw is None or raw == "None":
+        return None
+    text = " ".join(str(raw).split())
+    # Workbooks may quote any word, as in Python.
+    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" and text.count(text[0]) == 2
+    return (text[1:-1] if quoted else text) or None
+
+
+def _case_name(cells: Mapping[str, Raw], sheet: str, number: int) -> str:
+    return _text(cells.get("case_name")) or f"{sheet}_case{number}"
+
+
+class _Table:
+    """The header of a sheet, and the rows under it."""
+
+    def __init__(self, path: Path, grid: Grid) -> None:
+        self.path, self.grid = path, grid
+        top, self.name_index = self._find_case_name()
+        # A header may be merged down over several rows.
+        self.header_row = max(
+            (area.max_row for area in grid.merged if (area.min_row, area.min_col) == (top, self.name_index)),
+            default=top,
+        )
+        headers = {
+            index: column_name(header)
+            for line in sorted(line for line in grid.rows if top <= line <= self.header_row)
+            for index, header in grid.rows[line].items()
+            if isinstance(header, str)
+        }
+        if len(headers) > MAX_COLUMNS:
+            raise InputError(
+                f"{path}, {grid.sheet}: {len(headers)} columns are past the limit of {MAX_COLUMNS}"
+            )
+        self.header_cell = grid.rows[top][self.name_index]
+        self.indexes: dict[str, int] = {}
+        self.problems: dict[str, str] = {}
+        for index, column in sorted(headers.items()):
+            earlier = self.indexes.setdefault(column, index)
+            if earlier != index:
+                both = " and ".join(f"{get_column_letter(each)}{top}" for each in (earlier, index))
+                self.problems[column] = f"found this header in both {both}; remove or rename one"
+
+    def rows(self) -> Iterator[Row]:
+        letters = {column: get_column_letter(index) for column, index in self.indexes.items()}
+        workbook, sheet = str(self.path), self.grid.sheet
+        first_use: dict[str, int] = {}
+        for line, stored in self._case_lines().items():
+            cells: dict[str, Raw] = {}
+            problems = dict(self.problems)
+            for column, index in self.indexes.items():
+                value = stored.get(index)
+                if isinstance(value, Unreadable):
+                    problems[column], value = value.reason, None
+                cells[column] = value
+            number = line - self.header_row
+            name = _case_name(cells, sheet, number)
+            if first_use.setdefault(name, line) != line:
+                other = f"{letters['case_name']}{first_use[name]}"
+                problems["case_name"] = (
+                    f"found {excerpt(name)}, which {other} has too; give each case its own name"
+                )
+            yield Row(
+                workbook=workbook,
+                sheet=sheet,
+                number=number,
+                cells=cells,
+                header_row=self.header_row,
+                letters=letters,
+                problems=problems,
+            )
+
+    def _find_case_name(self) -> tuple[int, int]:
+        for line, stored in self.grid.rows.items():
+            for index, value in stored.items():
+                if isinstance(value, str) and column_name(value) == "case_name":
+                    return line, index
+        raise NoHeaderError(f"{self.path.name}, {self.grid.sheet} has no header row: no cell reads case_name")
+
+    def _case_lines(self) -> dict[int, dict[int, Stored]]:
+        """The rows that hold a case, with each merged cell's value in all the cells that it covers."""
+        indexes = set(self.indexes.values())
+        lines = {
+            line: stored
+            for line, stored in sorted(self.grid.rows.items())
+            if line > self.header_row
+            and not indexes.isdisjoint(stored)
+            and stored.get(self.name_index) != self.header_cell
+        }
+        end = max(lines, default=0)
+        for area in self.grid.merged:
+            corner = self.grid.rows.get(area.min_row, {})
+            if area.min_row <= self.header_row or area.min_col not in corner:
+                continue
+            if len(corner) == 1 and area.max_col > area.min_col:
+                lines.pop(area.min_row, None)  # A caption across the table.
+                continue
+            covered = {
+                index: corner[area.min_col] for index in indexes if area.min_col <= index <= area.max_col
+            }
+            for line in range(area.min_row, min(area.max_row, end) + 1):
+                if line in lines:
+                    lines[line].update(covered)
+        return lines

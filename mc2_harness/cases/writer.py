@@ -1,0 +1,92 @@
+"""Writes cases as a workbook that is pleasant to edit in Excel."""
+
+import io
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from openpyxl import Workbook
+from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+from openpyxl.comments import Comment
+from openpyxl.styles import Font, PatternFill
+from openpyxl.utils import get_column_letter
+from openpyxl.worksheet.datavalidation import DataValidation
+from openpyxl.worksheet.worksheet import Worksheet
+
+from mc2_harness.cases.cells import MAX_LENGTH, Raw, excerpt
+from mc2_harness.cases.columns import ColumnInfo, Columns, list_columns
+from mc2_harness.cases.errors import InputError
+from mc2_harness.cases.workbook import Row
+from mc2_harness.cases.xlsx import MAX_ROWS
+
+_WIDEST = 70
+# Excel would show the _x1024_ of a name as the character U+1024.
+_LOOKS_ESCAPED = re.compile(r"_(?=x[0-9A-Fa-f]{4}_)")
+
+
+def write_workbook(
+    path: Path, sheets: Mapping[str, Sequence[Mapping[str, object]]], columns: type[Columns]
+) -> None:
+    """Each sheet gets the operator's own columns, and any other that one of its cases uses."""
+    book = Workbook()
+    book.remove(book.worksheets[0])
+    for title, cases in sheets.items():
+        if len(cases) >= MAX_ROWS:
+            raise InputError(f"{len(cases):,} cases and a header are past the limit of {MAX_ROWS:,} rows")
+        _fill(book.create_sheet(title), [Row.of(case).cells for case in cases], columns)
+    content = io.BytesIO()
+    book.save(content)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.getvalue())
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _fill(sheet: Worksheet, cases: Sequence[Mapping[str, Raw]], columns: type[Columns]) -> None:
+    known = {column.name: column for column in list_columns(columns)}
+    used = dict.fromkeys(name for case in cases for name, value in case.items() if value is not None)
+    left_out = Columns.model_fields.keys() - {"case_name", "world_size", "seed"} - used.keys()
+    headers = [name for name in {**known, **used} if name not in left_out or known[name].required]
+    for index, name in enumerate(headers, 1):
+        values = [name, *(case.get(name) for case in cases)]
+        for line, value in enumerate(values, 1):
+            _put(sheet, line, index, value)
+        letter = get_column_letter(index)
+        longest = max(len(str(value)) for value in values)
+        sheet.column_dimensions[letter].width = min(longest + 3, _WIDEST)
+        header = sheet.cell(1, index)
+        header.font = Font(name="Calibri", size=11, bold=True)
+        header.fill = PatternFill("solid", start_color="DDE6F3")
+        if name in known:
+            header.comment = Comment(_note(known[name]), "mc2-test", height=140, width=360)
+            if known[name].choices:
+                sheet.add_data_validation(_drop_down(known[name].choices, letter))
+    sheet.freeze_panes = "B2"
+
+
+def _put(sheet: Worksheet, line: int, index: int, value: Raw) -> None:
+    if isinstance(value, str):
+        if len(value) > MAX_LENGTH or ILLEGAL_CHARACTERS_RE.search(value):
+            raise InputError(f"{excerpt(value)} is too long for a cell or holds a control character")
+        cell = sheet.cell(line, index, _LOOKS_ESCAPED.sub("_x005F_", value))
+        if cell.data_type != "s" or value[0] in "+-@":
+            cell.data_type = "s"
+            cell.quotePrefix = True  # Still text after someone edits it.
+    elif value is not None:
+        sheet.cell(line, index, value)
+
+
+def _note(column: ColumnInfo) -> str:
+    default = f"Default: {column.default_text}" if column.default_text else "Optional."
+    return f"{column.description}\n{'Required.' if column.required else default}".strip()
+
+
+def _drop_down(choices: Sequence[str], letter: str) -> DataValidation:
+    """It only offers: other spellings are legal, and illegal cases are wanted too."""
+    return DataValidation(
+        type="list",
+        formula1=f'"{",".join(choices)}"',
+        allow_blank=True,
+        sqref=f"{letter}2:{letter}{MAX_ROWS}",
+    )
