@@ -10,28 +10,52 @@ class Measurement(BaseModel):
 
     samples_us: list[float]
     median_us: float
+    # The median's 95% interval.
     interval_us: tuple[float, float]
     rank_medians_us: list[float]
+    # The peak of the call itself, on the worst rank.
     memory_mb: float
+    # (slowest - fastest rank's median) / fastest.
+    rank_spread: float = 0.0
+    # Per rank.
+    tflops: float | None = None
+    bus_gb_per_s: float | None = None
+
+    @property
+    def uncertainty(self) -> float:
+        """How far the interval reaches from the median, as a share of the median."""
+        low, high = self.interval_us
+        return max(self.median_us - low, high - self.median_us) / self.median_us
+
+    @property
+    def slowest_rank(self) -> int:
+        return self.rank_medians_us.index(max(self.rank_medians_us))
 
 
 class Change(BaseModel):
     """How a case's time compares with a baseline run's."""
 
-    verdict: Literal["slower", "faster", "unchanged"]
-    ratio: float
+    verdict: Literal["slower", "faster", "unchanged", "not compared"]
+    # The fused time over the baseline's, with the cascade's change divided out. 1 when not compared.
+    ratio: float = 1.0
     note: str = ""
 
 
 class Timing(BaseModel):
+    # Sample i of one was taken right beside sample i of the other.
     fused: Measurement
     cascade: Measurement
+    # The cascade's two phases.
     communication_us: float | None = None
     compute_us: float | None = None
     # False when the result was wrong.
     valid: bool = True
     noisy: bool = False
+    slow_rank: int | None = None
     change: Change | None = None
+    # The row's input_tensor_shape, _range and _dtype as Python prints them; empty if it has no such columns.
+    input_cells: list[str] = []
+    chip: str | None = None
 
     @property
     def speed_up(self) -> float:

@@ -1,0 +1,76 @@
+"""The rows of the three established performance files."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mc2_harness.results.record import CaseRecord
+from mc2_harness.results.timing import Timing
+
+INPUT_COLUMNS = ("input_tensor_shape", "input_tensor_range", "input_tensor_dtype")
+
+# The established files differ by operator and chip, and scripts index their columns by position.
+CHIPS_WITHOUT_MASK_RATE = ("910B", "910C", "310P")
+MASK_RATE_ON_EVERY_CHIP = "aclnnAlltoAllAllGatherBatchMatMul"
+PHASES_ON_EVERY_CHIP = "aclnnQuantMatmulAllReduceV4"
+WITHOUT_MATMUL = ("aclnnQuantReduceScatter", "aclnnQuantAllReduce")
+
+
+@dataclass
+class PerformanceRow:
+    file_name: str
+    cells: list[object]
+    header: list[str] | None = None
+
+
+def performance_rows(record: CaseRecord) -> Iterator[PerformanceRow]:
+    timing = record.timing
+    if timing is None:
+        return
+    op, fused, cascade = record.op, timing.fused, timing.cascade
+    has_mask_rate = op == MASK_RATE_ON_EVERY_CHIP or timing.chip not in CHIPS_WITHOUT_MASK_RATE
+    has_phases = op not in WITHOUT_MATMUL and (has_mask_rate or op == PHASES_ON_EVERY_CHIP)
+    phases = [timing.communication_us, timing.compute_us] if has_phases else []
+    columns = _comparison(record, timing) | (_masking(op, timing) if has_mask_rate else {})
+    yield PerformanceRow(f"{op}_performance_result.csv", list(columns.values()), list(columns))
+    yield PerformanceRow(
+        f"mc2_{op}_pro_result.csv", [record.case_name, fused.slowest_rank, fused.memory_mb, fused.median_us]
+    )
+    yield PerformanceRow(
+        f"hccl_mm_{op}_pro_result.csv",
+        [record.case_name, cascade.slowest_rank, *phases, cascade.memory_mb, cascade.median_us],
+    )
+
+
+def _comparison(record: CaseRecord, timing: Timing) -> dict[str, object]:
+    fused, cascade = timing.fused, timing.cascade
+    return {
+        "op_name": record.op,
+        "case_name": record.case_name,
+        **dict(zip(INPUT_COLUMNS, timing.input_cells, strict=False)),
+        "mc2_memory": fused.memory_mb,
+        "golden_memory": cascade.memory_mb,
+        "memory_rate": fused.memory_mb / cascade.memory_mb if cascade.memory_mb else "",
+        "mc2_prof": fused.median_us,
+        "golden_prof": cascade.median_us,
+        # A wrong kernel earns no speed-up. Scripts still read "nan" as a number.
+        "prof_rate": timing.speed_up if timing.valid else "nan",
+        "recordtime": f"{record.finished:%Y-%m-%d %H:%M:%S}",
+    }
+
+
+def _masking(op: str, timing: Timing) -> dict[str, object]:
+    cells: dict[str, object] = {
+        "avg_hccl": timing.communication_us,
+        "avg_matmul": timing.compute_us,
+        "mask_rate": timing.mask_rate,
+        "result": "PASS" if timing.mask_rate > _required_mask_rate(op, timing) else "FAIL",
+    }
+    if op in WITHOUT_MATMUL:
+        cells = dict.fromkeys(cells, "")
+    return cells if timing.valid else cells | {"mask_rate": "nan", "result": "INVALID"}
+
+
+def _required_mask_rate(op: str, timing: Timing) -> float:
+    if op == MASK_RATE_ON_EVERY_CHIP:
+        return 0.1 if timing.cascade.median_us <= 2000 else 0.2
+    return 0.7

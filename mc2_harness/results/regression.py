@@ -1,0 +1,129 @@
+"""Judges the timings of a run against those of an earlier one.
+
+Each fused sample is divided by the cascade sample taken beside it, so that a change in the machine's own
+speed cancels. A case is slower when a one-sided Mann-Whitney test finds these ratios larger than the
+baseline's by more than the smallest effect, after Holm's correction for the number of cases.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+
+from mc2_harness.cases.errors import InputError
+from mc2_harness.results.record import CaseRecord
+from mc2_harness.results.timing import Change, Timing
+from mc2_harness.results.timing_statistics import Times
+
+# (op, sheet, case name, which of the sheet's rows of that name). Inserting a row leaves the other keys alone.
+CaseKey = tuple[str, str, str, int]
+
+SMALLEST_EFFECT = 0.05
+# The chance of any false "slower" in a whole run, and likewise of any false "faster".
+FALSE_ALARM_RATE = 0.05
+
+
+def by_case(records: Iterable[CaseRecord]) -> dict[CaseKey, CaseRecord]:
+    """The last attempt at each performance case."""
+    by_row = {
+        (record.workbook, record.sheet, record.case_number): record
+        for record in records
+        if record.purpose == "performance" or record.timing
+    }
+    cases: dict[CaseKey, CaseRecord] = {}
+    for _, record in sorted(by_row.items()):
+        namesakes = 0
+        while (key := (record.op, record.sheet, record.case_name, namesakes)) in cases:
+            namesakes += 1
+        cases[key] = record
+    return cases
+
+
+def compare_runs(
+    baseline_records: Iterable[CaseRecord],
+    records: Iterable[CaseRecord],
+    smallest_effect: float = SMALLEST_EFFECT,
+) -> dict[CaseKey, Change]:
+    """A change for each case of `by_case(records)`. Refuses timings from unlike machines."""
+    baseline = by_case(baseline_records)
+    changes: dict[CaseKey, Change] = {}
+    pairs: dict[CaseKey, tuple[Timing, Timing]] = {}
+    for key, record in by_case(records).items():
+        earlier = baseline.get(key)
+        if earlier is None:
+            changes[key] = _not_compared("the baseline has no such case")
+        elif earlier.fingerprint != record.fingerprint:
+            changes[key] = _not_compared("the row has been edited since the baseline")
+        elif not (earlier.timing and earlier.timing.valid):
+            changes[key] = _not_compared(f"no valid timing in the baseline ({earlier.status.value})")
+        elif not (record.timing and record.timing.valid):
+            changes[key] = _not_compared(f"no valid timing in this run ({record.status.value})")
+        else:
+            refuse_unlike(
+                (earlier.device, earlier.timing.chip, earlier.world_size),
+                (record.device, record.timing.chip, record.world_size),
+            )
+            pairs[key] = earlier.timing, record.timing
+            changes[key] = Change(verdict="unchanged")
+    return changes | _judge(pairs, smallest_effect)
+
+
+def refuse_unlike(baseline: tuple[str, str | None, int], current: tuple[str, str | None, int]) -> None:
+    """Each side is (device, chip, world size)."""
+    for what, earlier, later in zip(("device", "chip", "world size"), baseline, current, strict=True):
+        if earlier != later:
+            raise InputError(
+                f"cannot compare timings: the baseline's {what} is {earlier}, but this run's is {later}"
+            )
+
+
+def _not_compared(reason: str) -> Change:
+    return Change(verdict="not compared", note=reason)
+
+
+def _judge(pairs: Mapping[CaseKey, tuple[Timing, Timing]], smallest_effect: float) -> dict[CaseKey, Change]:
+    limit = 1 + smallest_effect
+    ratios = [(_controlled(earlier), _controlled(later)) for earlier, later in pairs.values()]
+    slower = _holm([_chance_if_no_larger(later, earlier * limit) for earlier, later in ratios])
+    faster = _holm([_chance_if_no_larger(earlier, later * limit) for earlier, later in ratios])
+    changes = {}
+    for index, (key, timings) in enumerate(pairs.items()):
+        verdict: Literal["slower", "faster", "unchanged"]
+        verdict = "slower" if slower[index] else "faster" if faster[index] else "unchanged"
+        earlier, later = ratios[index]
+        ratio = float(np.median(later) / np.median(earlier))
+        notes = [_drift(*timings, limit)]
+        if verdict == "unchanged" and not 1 / limit <= ratio <= limit:
+            notes.append("beyond the smallest effect, but within the noise")
+        changes[key] = Change(verdict=verdict, ratio=ratio, note="; ".join(filter(None, notes)))
+    return changes
+
+
+def _controlled(timing: Timing) -> Times:
+    pairs = zip(timing.fused.samples_us, timing.cascade.samples_us, strict=False)
+    return np.array([fused / cascade for fused, cascade in pairs])
+
+
+def _chance_if_no_larger(samples: Times, others: Times) -> float:
+    from scipy.stats import mannwhitneyu
+
+    return float(mannwhitneyu(samples, others, alternative="greater").pvalue)
+
+
+def _holm(p_values: Sequence[float]) -> list[bool]:
+    significant = [False] * len(p_values)
+    for place, index in enumerate(np.argsort(p_values)):
+        if not p_values[index] <= FALSE_ALARM_RATE / (len(p_values) - place):
+            break
+        significant[index] = True
+    return significant
+
+
+def _drift(earlier: Timing, later: Timing, limit: float) -> str:
+    """The control hides a change that the two share, and makes one of its own look like the kernel's."""
+    fused = later.fused.median_us / earlier.fused.median_us
+    cascade = later.cascade.median_us / earlier.cascade.median_us
+    figures = f"fused {fused - 1:+.0%}, cascade {cascade - 1:+.0%}"
+    if min(fused, cascade) > limit:
+        return f"both slowed ({figures}): the machine, or something that they share"
+    return "" if 1 / limit <= cascade <= limit else f"the cascade changed too ({figures})"

@@ -1,0 +1,82 @@
+"""Turns timing samples into figures, and says when there are enough of them.
+
+A table of times has one row per sample and one column per rank, in microseconds.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mc2_harness.results.timing import Measurement
+
+Times = NDArray[np.float64]
+Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
+
+CONFIDENCE = 0.95
+TARGET_UNCERTAINTY = 0.03
+FEWEST_SAMPLES = 20
+
+# A rank is steadily slow when it lags the others by this share of the call, in this share of the samples.
+SLOW_RANK_LAG = 0.10
+SLOW_RANK_SHARE = 0.9
+
+
+@dataclass
+class Work:
+    """What one call does on one rank."""
+
+    flops: float = 0.0
+    bus_bytes: float = 0.0
+
+
+def bus_bytes(collective: Collective, size_bytes: int, ranks: int) -> float:
+    """nccl-tests' numerator of bus bandwidth. `size_bytes` is the larger of a rank's input and output."""
+    passes = 2 if collective == "all_reduce" else 1
+    return size_bytes * passes * (ranks - 1) / ranks
+
+
+def median_interval(samples: Times) -> tuple[float, float]:
+    """The median's 95% interval from order statistics, which holds for any distribution.
+
+    Below 6 samples no such interval exists, and this is their range.
+    """
+    count = len(samples)
+    outside, tail = 0, 1 / 2**count
+    while (tail := tail + math.comb(count, outside + 1) / 2**count) <= (1 - CONFIDENCE) / 2:
+        outside += 1
+    ordered = np.sort(samples)
+    return float(ordered[outside]), float(ordered[count - 1 - outside])
+
+
+def measurement(times: Times, memory_mb: float, work: Work) -> Measurement:
+    slowest = times.max(axis=1)
+    median = float(np.median(slowest))
+    rank_medians = np.median(times, axis=0)
+    return Measurement(
+        samples_us=slowest.round(3).tolist(),
+        median_us=median,
+        interval_us=median_interval(slowest),
+        rank_medians_us=rank_medians.tolist(),
+        memory_mb=memory_mb,
+        rank_spread=float(rank_medians.max() / rank_medians.min() - 1),
+        tflops=work.flops / median / 1e6 or None,
+        bus_gb_per_s=work.bus_bytes / median / 1e3 or None,
+    )
+
+
+def is_settled(measured: Measurement) -> bool:
+    return len(measured.samples_us) >= FEWEST_SAMPLES and measured.uncertainty <= TARGET_UNCERTAINTY
+
+
+def steadily_slow_rank(times: Times, call_us: float) -> int | None:
+    """The rank that lags the others in nearly every sample, by enough to matter to a call of `call_us`."""
+    samples, ranks = times.shape
+    if ranks < 2 or samples < FEWEST_SAMPLES:
+        return None
+    suspect = int(np.median(times, axis=0).argmax())
+    lag = times[:, suspect] - np.median(np.delete(times, suspect, axis=1), axis=1)
+    lagging = lag > SLOW_RANK_LAG * call_us
+    return suspect if lagging.mean() >= SLOW_RANK_SHARE else None
