@@ -37,16 +37,15 @@ class Explanation:
 def explain(text: str) -> list[Explanation]:
     """Each distinct error in the text, the most telling first."""
     text = _ADVICE.sub("", text)
-    meanings = {name: MESSAGES[name][1:] for name, pattern in _PATTERNS.items() if pattern.search(text)}
-    for groups in _CODE.findall(text):
-        code = "".join(groups)
-        meanings[code] = CODES.get(code, _UNLISTED)
-    # A code and its message often say the same.
-    by_sentence = {
-        code if meaning is _UNLISTED else meaning[1]: Explanation(code, meaning[1], meaning[0])
-        for code, meaning in meanings.items()
-    }
-    return sorted(by_sentence.values(), key=Explanation.order)
+    found = []
+    for code in dict.fromkeys("".join(groups) for groups in _CODE.findall(text)):
+        cause, sentence = CODES.get(code, _UNLISTED)
+        found.append(Explanation(code, sentence, cause))
+    said = {explanation.sentence for explanation in found}
+    for name, (_, cause, sentence) in MESSAGES.items():
+        if sentence not in said and _PATTERNS[name].search(text):
+            found.append(Explanation(name, sentence, cause))
+    return sorted(found, key=Explanation.order)
 
 
 def is_refusal(text: str) -> bool:

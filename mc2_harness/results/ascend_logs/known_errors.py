@@ -5,6 +5,7 @@ from typing import Literal
 Cause = Literal["arguments", "tiling", "environment", "peer", "kernel", "unknown"]
 
 _PORT_IN_USE = "HCCL cannot listen on its port, usually because another job on this machine holds it."
+_TILING = "The operator's tiling failed for this case."
 _NO_MEMORY = "The device is out of memory: another job holds it, or the case is too large."
 
 CODES: dict[str, tuple[Cause, str]] = {
@@ -22,7 +23,7 @@ CODES: dict[str, tuple[Cause, str]] = {
     "507057": ("peer", "The runtime suspects a fault on another device: read the other ranks' logs."),
     "561000": ("unknown", "The operator failed internally; failed communication is reported this way too."),
     "561001": ("arguments", "The operator could not infer an output shape from these inputs."),
-    "561002": ("tiling", "The operator's tiling refused this case."),
+    "561002": ("tiling", _TILING),
     "561003": ("environment", "No kernel was found: the operator package is missing or does not cover this."),
     "EI0001": ("environment", "An HCCL_* environment variable has an invalid value."),
     "EI0002": ("peer", "A rank waited longer than HCCL_EXEC_TIMEOUT for a peer that is stuck or gone."),
@@ -34,7 +35,7 @@ CODES: dict[str, tuple[Cause, str]] = {
     "EJ0003": ("environment", _PORT_IN_USE),
     "EL0004": ("environment", _NO_MEMORY),
     "EZ1001": ("arguments", "The operator's parameter check failed."),
-    "EZ1008": ("tiling", "The operator's tiling function failed."),
+    "EZ1008": ("tiling", _TILING),
     "EZ9903": ("unknown", "A runtime call failed, often because of an earlier fault on the device."),
     "EZ9999": ("unknown", "The operator reported an internal error; the text after the code says which."),
     "ERR00006": ("environment", _NO_MEMORY),
@@ -46,16 +47,14 @@ CODES: dict[str, tuple[Cause, str]] = {
     "ERR01008": ("environment", "torch_npu did not find something that the operator needs."),
     "ERR01100": ("unknown", "An operator's call into CANN failed; CANN's own code says why."),
     "ERR02200": ("environment", "A call from torch_npu into HCCL failed."),
-    "ERR03001": ("arguments", "The graph compiler refused a parameter."),
-    "ERR03002": ("arguments", "The graph compiler refused a type."),
-    "ERR03003": ("arguments", "The graph compiler refused a value."),
+    "ERR03001": ("unknown", "A check in the graph compiler failed; the text before the code says which."),
     "ERR03005": ("unknown", "The graph compiler failed; the text before the code says why."),
     "ERR03007": ("unknown", "The graph compiler does not support something in this graph."),
     "ERR99999": ("unknown", "A Python exception ended the process."),
 }
 
 # These wrap other errors, so they say nothing for or against a refusal.
-WRAPPERS = frozenset({"EZ9999", "ERR00100", "ERR01100", "ERR03005", "ERR03007", "ERR99999"})
+WRAPPERS = frozenset({"EZ9999", "ERR00100", "ERR01100", "ERR03001", "ERR03005", "ERR03007", "ERR99999"})
 
 # name: (pattern, cause, sentence), the most telling first.
 MESSAGES: dict[str, tuple[str, Cause, str]] = {
@@ -97,9 +96,15 @@ MESSAGES: dict[str, tuple[str, Cause, str]] = {
         "peer",
         "Another rank closed its connection: it failed first.",
     ),
+    # torchair gives any failed assertion the same code, so only the traceback shows who raised it.
+    "converter-refusal": (
+        r"ge_converter/custom/\w+\.py\", line \d+, in \w+\s+raise (Assertion|Runtime|Type|Value)Error",
+        "arguments",
+        "The operator's graph converter refused these arguments.",
+    ),
     "tiling-failed": (
         r"(?i:\btiling failed|failed to execute tiling func)|-phase UB pool overflow:",
         "tiling",
-        "The operator's tiling refused this case.",
+        _TILING,
     ),
 }
