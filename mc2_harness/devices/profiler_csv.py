@@ -59,7 +59,7 @@ def _column(rows: pd.DataFrame, names: tuple[str, str], path: Path) -> "pd.Serie
         if name in rows:
             return rows[name].str.strip()
     raise InputError(
-        f"{path} has no column {names[0]!r} or {names[1]!r}: is it a kernel_details.csv or an op_summary*.csv?"
+        f"{path} has no column {names[0]!r} or {names[1]!r}: give a kernel_details or op_summary file"
     )
 
 

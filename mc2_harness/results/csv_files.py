@@ -6,6 +6,7 @@ from pathlib import Path
 from mc2_harness.results.csv_rows import Rows, RowSource, csv_line
 from mc2_harness.results.files import file_name
 from mc2_harness.results.journal import Append
+from mc2_harness.results.performance_csv import performance_rows
 from mc2_harness.results.record import CaseRecord, Status
 
 
@@ -55,7 +56,14 @@ def _dfx_rows(record: CaseRecord, tag: str) -> Iterator[Rows]:
     yield Rows(f"dfx_{record.op}{tag}_result.csv", [(record.case_name, plog, device)], header)
 
 
-ROW_SOURCES: list[RowSource] = [_case_name_rows, _result_rows, _determinism_rows, _md5_rows, _dfx_rows]
+ROW_SOURCES: list[RowSource] = [
+    _case_name_rows,
+    _result_rows,
+    _determinism_rows,
+    _md5_rows,
+    _dfx_rows,
+    performance_rows,
+]
 
 
 class CsvFiles:

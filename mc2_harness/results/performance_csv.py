@@ -1,8 +1,8 @@
 """The rows of the three established performance files."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from mc2_harness.results.csv_rows import Rows
 from mc2_harness.results.record import CaseRecord
 from mc2_harness.results.timing import Timing
 
@@ -15,30 +15,19 @@ PHASES_ON_EVERY_CHIP = "aclnnQuantMatmulAllReduceV4"
 WITHOUT_MATMUL = ("aclnnQuantReduceScatter", "aclnnQuantAllReduce")
 
 
-@dataclass
-class PerformanceRow:
-    file_name: str
-    cells: list[object]
-    header: list[str] | None = None
-
-
-def performance_rows(record: CaseRecord) -> Iterator[PerformanceRow]:
+def performance_rows(record: CaseRecord, tag: str) -> Iterator[Rows]:
     timing = record.timing
     if timing is None:
         return
-    op, fused, cascade = record.op, timing.fused, timing.cascade
+    op = record.op
     has_mask_rate = op == MASK_RATE_ON_EVERY_CHIP or timing.chip not in CHIPS_WITHOUT_MASK_RATE
     has_phases = op not in WITHOUT_MATMUL and (has_mask_rate or op == PHASES_ON_EVERY_CHIP)
     phases = [timing.communication_us, timing.compute_us] if has_phases else []
     columns = _comparison(record, timing) | (_masking(op, timing) if has_mask_rate else {})
-    yield PerformanceRow(f"{op}_performance_result.csv", list(columns.values()), list(columns))
-    yield PerformanceRow(
-        f"mc2_{op}_pro_result.csv", [record.case_name, fused.slowest_rank, fused.memory_mb, fused.median_us]
-    )
-    yield PerformanceRow(
-        f"hccl_mm_{op}_pro_result.csv",
-        [record.case_name, cascade.slowest_rank, *phases, cascade.memory_mb, cascade.median_us],
-    )
+    yield Rows(f"{op}{tag}_performance_result.csv", [list(columns.values())], header=list(columns))
+    for prefix, measured, extra in (("mc2", timing.fused, []), ("hccl_mm", timing.cascade, phases)):
+        row = [record.case_name, measured.slowest_rank, *extra, measured.memory_mb, measured.median_us]
+        yield Rows(f"{prefix}_{op}{tag}_pro_result.csv", [row])
 
 
 def _comparison(record: CaseRecord, timing: Timing) -> dict[str, object]:

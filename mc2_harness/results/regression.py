@@ -11,45 +11,26 @@ from typing import Literal
 import numpy as np
 
 from mc2_harness.cases.errors import InputError
-from mc2_harness.results.record import CaseRecord
-from mc2_harness.results.timing import Change, Timing
+from mc2_harness.results.record import CaseRecord, RunInfo
+from mc2_harness.results.store import RowKey, row_key
+from mc2_harness.results.timing import SMALLEST_EFFECT, Change, Timing
 from mc2_harness.results.timing_statistics import Times
 
-# (op, sheet, case name, which of the sheet's rows of that name). Inserting a row leaves the other keys alone.
-CaseKey = tuple[str, str, str, int]
-
-SMALLEST_EFFECT = 0.05
 # The chance of any false "slower" in a whole run, and likewise of any false "faster".
 FALSE_ALARM_RATE = 0.05
-
-
-def by_case(records: Iterable[CaseRecord]) -> dict[CaseKey, CaseRecord]:
-    """The last attempt at each performance case."""
-    by_row = {
-        (record.workbook, record.sheet, record.case_number): record
-        for record in records
-        if record.purpose == "performance" or record.timing
-    }
-    cases: dict[CaseKey, CaseRecord] = {}
-    for _, record in sorted(by_row.items()):
-        namesakes = 0
-        while (key := (record.op, record.sheet, record.case_name, namesakes)) in cases:
-            namesakes += 1
-        cases[key] = record
-    return cases
 
 
 def compare_runs(
     baseline_records: Iterable[CaseRecord],
     records: Iterable[CaseRecord],
     smallest_effect: float = SMALLEST_EFFECT,
-) -> dict[CaseKey, Change]:
-    """A change for each case of `by_case(records)`. Refuses timings from unlike machines."""
-    baseline = by_case(baseline_records)
-    changes: dict[CaseKey, Change] = {}
-    pairs: dict[CaseKey, tuple[Timing, Timing]] = {}
-    for key, record in by_case(records).items():
-        earlier = baseline.get(key)
+) -> dict[RowKey, Change]:
+    """A change for each performance case of `records`. Refuses timings from unlike machines."""
+    baseline = _by_name(baseline_records)
+    changes: dict[RowKey, Change] = {}
+    pairs: dict[RowKey, tuple[Timing, Timing]] = {}
+    for name, record in _by_name(records).items():
+        key, earlier = row_key(record), baseline.get(name)
         if earlier is None:
             changes[key] = _not_compared("the baseline has no such case")
         elif earlier.fingerprint != record.fingerprint:
@@ -59,29 +40,44 @@ def compare_runs(
         elif not (record.timing and record.timing.valid):
             changes[key] = _not_compared(f"no valid timing in this run ({record.status.value})")
         else:
-            refuse_unlike(
-                (earlier.device, earlier.timing.chip, earlier.world_size),
-                (record.device, record.timing.chip, record.world_size),
-            )
+            refuse_unlike(earlier, record)
             pairs[key] = earlier.timing, record.timing
             changes[key] = Change(verdict="unchanged")
     return changes | _judge(pairs, smallest_effect)
 
 
-def refuse_unlike(baseline: tuple[str, str | None, int], current: tuple[str, str | None, int]) -> None:
-    """Each side is (device, chip, world size)."""
-    for what, earlier, later in zip(("device", "chip", "world size"), baseline, current, strict=True):
-        if earlier != later:
+def refuse_unlike(baseline: RunInfo | CaseRecord, current: RunInfo | CaseRecord) -> None:
+    for what, earlier in _machine(baseline).items():
+        if earlier != (later := _machine(current)[what]):
             raise InputError(
                 f"cannot compare timings: the baseline's {what} is {earlier}, but this run's is {later}"
             )
+
+
+def _machine(source: RunInfo | CaseRecord) -> dict[str, object]:
+    chip = source.chip if isinstance(source, RunInfo) else source.timing and source.timing.chip
+    return {"device": source.device, "chip": chip, "world size": source.world_size}
+
+
+def _by_name(records: Iterable[CaseRecord]) -> dict[tuple[str, str, str, int], CaseRecord]:
+    """The last attempt at each performance case, under a key that inserting a row does not change."""
+    by_row = {
+        row_key(record): record for record in records if record.purpose == "performance" or record.timing
+    }
+    cases: dict[tuple[str, str, str, int], CaseRecord] = {}
+    for _, record in sorted(by_row.items()):
+        namesakes = 0
+        while (key := (record.op, record.sheet, record.case_name, namesakes)) in cases:
+            namesakes += 1
+        cases[key] = record
+    return cases
 
 
 def _not_compared(reason: str) -> Change:
     return Change(verdict="not compared", note=reason)
 
 
-def _judge(pairs: Mapping[CaseKey, tuple[Timing, Timing]], smallest_effect: float) -> dict[CaseKey, Change]:
+def _judge(pairs: Mapping[RowKey, tuple[Timing, Timing]], smallest_effect: float) -> dict[RowKey, Change]:
     limit = 1 + smallest_effect
     ratios = [(_controlled(earlier), _controlled(later)) for earlier, later in pairs.values()]
     slower = _holm([_chance_if_no_larger(later, earlier * limit) for earlier, later in ratios])

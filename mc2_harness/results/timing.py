@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+SMALLEST_EFFECT = 0.05
+
 
 class Measurement(BaseModel):
     """One contender: the fused kernel or the cascade. Each sample is the slowest rank's time."""

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from mc2_harness.results.record import CaseRecord, Status
 from mc2_harness.results.timing import Timing
 from mc2_harness.results.timing_statistics import Work, measurement
+from tests.results import samples as stored
 
 
 def timing(rng, fused_us=100.0, cascade_us=150.0, noise=0.08, samples=60, **fields):
@@ -28,17 +28,5 @@ def steady_timing(fused_us, cascade_us, **fields):
 
 
 def record(timing, number=1, **fields):
-    defaults = {
-        "status": Status.PASS,
-        "op": "aclnnMatmulAllReduce",
-        "workbook": "cases.xlsx",
-        "sheet": "Sheet1",
-        "case_name": f"case{number}",
-        "fingerprint": "f",
-        "scene": "performance",
-        "purpose": "performance",
-        "device": "cpu",
-        "world_size": 2,
-        "repro": "mc2-test",
-    }
-    return CaseRecord(timing=timing, case_number=number, **defaults | fields)
+    defaults = {"case_name": f"case{number}", "fingerprint": "f", "purpose": "performance", "device": "cpu"}
+    return stored.record(number, timing=timing, **defaults | fields)

@@ -15,19 +15,19 @@ HEADER = (
 def rows(op="aclnnMatmulAllReduce", fused_us=200.0, cascade_us=300.0, **fields):
     defaults = {"communication_us": 175.0, "compute_us": 125.0, "input_cells": CELLS, "chip": "910D"}
     timing = steady_timing(fused_us, cascade_us, **defaults | fields)
-    return list(performance_rows(record(timing, op=op, finished=datetime(2030, 1, 2, 3, 4, 5))))
+    return list(performance_rows(record(timing, op=op, finished=datetime(2030, 1, 2, 3, 4, 5)), ""))
 
 
 def test_the_established_columns_are_in_their_places():
     both, fused, cascade = rows()
-    assert both.file_name == "aclnnMatmulAllReduce_performance_result.csv"
+    assert both.file == "aclnnMatmulAllReduce_performance_result.csv"
     assert ",".join(both.header) == HEADER
-    assert both.cells[:5] == ["aclnnMatmulAllReduce", "case1", *CELLS]
-    assert both.cells[5:] == [3, 4, 0.75, 200, 300, 1.5, "2030-01-02 03:04:05", 175, 125, 0.8, "PASS"]
-    assert (fused.file_name, fused.header) == ("mc2_aclnnMatmulAllReduce_pro_result.csv", None)
-    assert fused.cells == ["case1", 1, 3, 200]
-    assert cascade.file_name == "hccl_mm_aclnnMatmulAllReduce_pro_result.csv"
-    assert cascade.cells == ["case1", 1, 175, 125, 4, 300]
+    assert both.rows[0][:5] == ["aclnnMatmulAllReduce", "case1", *CELLS]
+    assert both.rows[0][5:] == [3, 4, 0.75, 200, 300, 1.5, "2030-01-02 03:04:05", 175, 125, 0.8, "PASS"]
+    assert (fused.file, fused.header) == ("mc2_aclnnMatmulAllReduce_pro_result.csv", ())
+    assert fused.rows[0] == ["case1", 1, 3, 200]
+    assert cascade.file == "hccl_mm_aclnnMatmulAllReduce_pro_result.csv"
+    assert cascade.rows[0] == ["case1", 1, 175, 125, 4, 300]
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_the_established_columns_are_in_their_places():
     ],
 )
 def test_columns_follow_operator_and_chip(op, chip, widths):
-    assert [len(row.cells) for row in rows(op, chip=chip)] == widths
+    assert [len(row.rows[0]) for row in rows(op, chip=chip)] == widths
 
 
 def test_a_sheet_without_the_input_columns_drops_them():
@@ -59,13 +59,13 @@ def test_a_sheet_without_the_input_columns_drops_them():
     ],
 )
 def test_mask_rate_advice(op, cascade_us, hidden_us, result):
-    assert rows(op, cascade_us - hidden_us, cascade_us)[0].cells[-1] == result
+    assert rows(op, cascade_us - hidden_us, cascade_us)[0].rows[0][-1] == result
 
 
 def test_a_wrong_result_earns_no_speed_up():
-    cells = rows(valid=False)[0].cells
+    cells = rows(valid=False)[0].rows[0]
     assert (cells[10], cells[-2:]) == ("nan", ["nan", "INVALID"])
 
 
 def test_no_timing_no_rows():
-    assert not list(performance_rows(record(None)))
+    assert not list(performance_rows(record(None), ""))

@@ -42,7 +42,7 @@ def test_many_cases_at_the_smallest_effect_raise_no_alarm(rng):
     before = [record(timing(rng), number) for number in range(200)]
     after = [record(timing(rng, 105 if number else 140), number) for number in range(200)]
     changes = compare_runs(before, after)
-    assert [key[2] for key, found in changes.items() if found.verdict == "slower"] == ["case0"]
+    assert [key[2] for key, found in changes.items() if found.verdict == "slower"] == [0]
 
 
 @pytest.mark.parametrize(
