@@ -22,7 +22,7 @@ def test_a_regression_gives_exit_status_1(run, capsys, tmp_path):
     before, after = run(100, 100, 100), run(100, 130, 70, 100)
     assert main(["compare", before, after]) == 1
     lines = capsys.readouterr().out.splitlines()
-    assert "case2  slower (+30." in lines[1]
+    assert "case2  slower (+29.6%)" in lines[1]
     assert lines[3].endswith("not compared: the baseline has no such case")
     assert lines[4] == "1 unchanged, 1 slower, 1 faster, 1 not compared"
     assert main(["compare", before, "latest", "--out", str(tmp_path), "--smallest-effect", "40"]) == 0
