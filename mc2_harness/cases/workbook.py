@@ -138,7 +138,7 @@ class _Table:
             raise InputError(
                 f"{path}, {grid.sheet}: {len(headers)} columns are past the limit of {MAX_COLUMNS}"
             )
-        self.header_cell = grid.rows[top][self.name_index]
+        self.header_cells = grid.rows[top]
         self.indexes: dict[str, int] = {}
         self.problems: dict[str, str] = {}
         for index, column in sorted(headers.items()):
@@ -152,6 +152,11 @@ class _Table:
         workbook, sheet = str(self.path), self.grid.sheet
         first_use: dict[str, int] = {}
         for line, stored in self._case_lines().items():
+            if self.header_cells[self.name_index] in stored.values():
+                # The rows below would be read under the wrong columns.
+                self.problems["case_name"] = (
+                    f"row {line} starts a table with another header; move it to a sheet of its own"
+                )
             cells: dict[str, Raw] = {}
             problems = dict(self.problems)
             for column, index in self.indexes.items():
@@ -181,7 +186,10 @@ class _Table:
             for index, value in stored.items():
                 if isinstance(value, str) and column_name(value) == "case_name":
                     return line, index
-        raise NoHeaderError(f"{self.path.name}, {self.grid.sheet} has no header row: no cell reads case_name")
+        raise NoHeaderError(
+            f"{self.path.name}, {self.grid.sheet} has no header row: no cell reads case_name. "
+            f"The workbook's sheets: {', '.join(sheet_names(self.path))}"
+        )
 
     def _case_lines(self) -> dict[int, dict[int, Stored]]:
         """The rows that hold a case, with each merged cell's value in all the cells that it covers."""
@@ -189,9 +197,7 @@ class _Table:
         lines = {
             line: stored
             for line, stored in sorted(self.grid.rows.items())
-            if line > self.header_row
-            and not indexes.isdisjoint(stored)
-            and stored.get(self.name_index) != self.header_cell
+            if line > self.header_row and not indexes.isdisjoint(stored) and stored != self.header_cells
         }
         end = max(lines, default=0)
         for area in self.grid.merged:

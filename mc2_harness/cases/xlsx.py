@@ -1,5 +1,6 @@
 """An .xlsx file as plain values. All that depends on openpyxl's reader is here."""
 
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import Any
 from xml.etree.ElementTree import Element
 
 import openpyxl
+from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 from openpyxl.worksheet.cell_range import CellRange
 
@@ -20,6 +22,8 @@ MAX_FILE_MB = 50
 MAX_UNPACKED_MB = 250
 MAX_ROWS = 100_000
 
+# openpyxl leaves the format's escapes in place. Only these two are undone: m_x1024_k is a case's name.
+_ESCAPES = re.compile("_x000D_|_x005F_")
 _ERROR_VALUES = {"#REF!", "#N/A", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!"}
 
 
@@ -86,8 +90,7 @@ class _Parser(WorkSheetParser):
             if cell["data_type"] == "e" or value in _ERROR_VALUES:
                 cell["value"] = Unreadable(f"found the spreadsheet error {value}, expected a value")
             else:
-                # openpyxl leaves these two escapes of the file format in place.
-                text = value.replace("_x000D_", "").replace("_x005F_", "_").strip()
+                text = _ESCAPES.sub(lambda match: unescape(match[0]), value).strip()
                 cell["value"] = text if plain_text(text) else None
         elif isinstance(value, float):
             cell["value"] = int(value) if value.is_integer() and abs(value) < 1e15 else value
