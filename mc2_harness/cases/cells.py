@@ -1,10 +1,13 @@
 """The text of a cell as a value, and back. Cells are parsed, never run as code."""
 
 import ast
+import json
 import math
 import operator
+import re
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 Raw: TypeAlias = str | int | float | bool | None
@@ -20,6 +23,7 @@ _TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {
     ord(typed): ord(meant)
     for typed, meant in zip("【】“”‘’、−–\u3000\xa0\u202f\u200b\ufeff", "[]\"\"'',--     ", strict=True)
 }
+_PLAIN_LIST = re.compile(r"\[(?:[][, ]|[0-9]{1,18}\b)*")
 _NOT_FINITE = {"nan": math.nan, "inf": math.inf, "infinity": math.inf}
 _ARITHMETIC: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -76,6 +80,10 @@ def parse_cell(raw: Raw) -> Cell:
     text = plain_text(raw)
     if not text:
         return None
+    # Shapes differ in every row, so no cache helps them, and JSON reads them much faster.
+    if _PLAIN_LIST.fullmatch(text) and text.count("[") <= MAX_NESTING:
+        with suppress(json.JSONDecodeError):
+            return list(json.loads(text))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The compiler remarks on text such as "1in".

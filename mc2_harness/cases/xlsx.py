@@ -12,8 +12,9 @@ from xml.etree.ElementTree import Element
 
 import openpyxl
 from openpyxl.utils.escape import unescape
-from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
+from openpyxl.worksheet._reader import FORMULA_TAG, INLINE_STRING, WorkSheetParser
 from openpyxl.worksheet.cell_range import CellRange
+from openpyxl.xml.constants import SHEET_MAIN_NS
 
 from mc2_harness.cases.cells import plain_text
 from mc2_harness.cases.errors import InputError, did_you_mean
@@ -24,6 +25,7 @@ MAX_ROWS = 100_000
 
 # openpyxl leaves the format's escapes in place. Only these two are undone: m_x1024_k is a case's name.
 _ESCAPES = re.compile("_x000D_|_x005F_")
+_TEXT_TAG = f"{{{SHEET_MAIN_NS}}}t"
 _ERROR_VALUES = {"#REF!", "#N/A", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!"}
 
 
@@ -78,8 +80,13 @@ class _Parser(WorkSheetParser):
     """openpyxl's public readers need two slow passes to show values, formulas and merged cells."""
 
     def parse_cell(self, element: Element) -> dict[str, Any]:
+        # Building openpyxl's rich text for a plain string would double the time to read a sheet.
+        inline = element.find(INLINE_STRING)
+        plain = None if inline is None else inline.findtext(_TEXT_TAG)
+        if inline is not None and plain:
+            element.remove(inline)
         cell: dict[str, Any] = super().parse_cell(element)
-        value = cell["value"]
+        value = plain or cell["value"]
         if value is None:
             # The type "str" marks a formula whose saved value is empty text.
             if element.find(FORMULA_TAG) is not None and element.get("t") != "str":

@@ -70,6 +70,11 @@ def test_blank_rows_and_captions_keep_their_numbers(tmp_path):
         read_rows(path, None, 2, 2)
 
 
+def test_partly_bold_text_is_read_whole(book):
+    edit_xml(book, "<t>first</t>", "<r><t>fi</t></r><r><rPr><b/></rPr><t>rst</t></r>")
+    assert cases(book)[1].case_name == "first"
+
+
 def test_a_wrong_declared_size_loses_no_case(book):
     edit_xml(book, 'ref="A1:F3"', 'ref="A1:A1"')
     assert list(cases(book)) == [1, 2]
