@@ -1,0 +1,158 @@
+"""Reads the ranks' reports of a failed task, and tells the culprits from those that waited for them."""
+
+import re
+import signal
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from mc2_harness.launch.outcome import Kind, RankReport
+
+# What gloo, the store and HCCL raise on a rank whose peer is gone or late.
+_PEER_GONE = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|gloo.*(Broken pipe|Socket closed)|\b507057\b"
+)
+_PEER_LATE = re.compile(
+    r"Timed out waiting \d+ms|Application timeout caused pair closure|wait timeout after \d+ms"
+    r"|\b(EI0002|EI0006|507046)\b"
+)
+_MESSAGE_LENGTH = 500
+Reports = Sequence[RankReport]
+
+
+class Blame(NamedTuple):
+    kind: Kind
+    culprits: list[int]
+    message: str
+
+
+def blame(reports: Reports, expired: str | None) -> Blame:
+    """`expired` names the bound that ran out, if one did, as in "300 s"."""
+    if dead := [report for report in reports if report.state == "died"]:
+        return _naming("crash", dead, [_death(report) for report in dead])
+    raised = [report for report in reports if report.state == "raised"]
+    if own := [report for report in raised if raised_by_itself(report)]:
+        return _naming("error", own, [_exception(report) for report in own])
+    if expired:
+        return _hang(reports, f"did not finish within {expired}")
+    if late := [report for report in raised if _PEER_LATE.search(report.exception_text)]:
+        return _hang(reports, f"did not finish before {name_ranks(_ranks(late))} gave up waiting")
+    if uneven_groups(reports):
+        return _out_of_step(reports)
+    if raised:
+        return Blame("error", [], f"{name_ranks([raised[0].rank])} {_exception(raised[0])}")
+    return Blame("done", [], "")
+
+
+def raised_by_itself(report: RankReport) -> bool:
+    text = report.exception_text
+    return report.state == "raised" and not (_PEER_GONE.search(text) or _PEER_LATE.search(text))
+
+
+def uneven_groups(reports: Reports) -> dict[str, dict[int, int]]:
+    """For each group whose ranks have begun different numbers of collectives, the number by rank."""
+    groups: dict[str, dict[int, int]] = defaultdict(dict)
+    for report in reports:
+        for group, count in report.collectives.items():
+            groups[group][report.rank] = count
+    return {group: counts for group, counts in groups.items() if len(set(counts.values())) > 1}
+
+
+def waits_for_returned_rank(reports: Reports) -> bool:
+    """Whether a running rank is in a collective that a rank which has returned never began."""
+    return any(
+        reports[waiter].state == "running" and reports[gone].state == "returned"
+        for counts in uneven_groups(reports).values()
+        for waiter in counts
+        for gone in counts
+        if counts[waiter] > counts[gone]
+    )
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """As in "rank 3" or "ranks 0-2, 5"."""
+    ordered = sorted(ranks)
+    runs = [
+        [rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
+    ]
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"rank {spans}" if len(ordered) == 1 else f"ranks {spans}"
+
+
+def _hang(reports: Reports, what: str) -> Blame:
+    unfinished = [report for report in reports if report.is_unfinished]
+    silent = [report.rank for report in reports if report.state == "silent"]
+    groups = list(uneven_groups(reports).values())
+    behind = {rank for counts in groups for rank in counts if counts[rank] == min(counts.values())}
+    ahead = {rank for counts in groups for rank in counts if counts[rank] > min(counts.values())}
+    culprits = (
+        # When most ranks are silent, it is the waiting that silences them.
+        (silent if 2 * len(silent) <= len(reports) else [])
+        or [rank for rank in _ranks(unfinished) if rank in behind - ahead]
+        or _minority(groups)
+        or (_ranks(unfinished) if len(unfinished) < len(reports) and not groups else [])
+    )
+    if culprits:
+        named = [reports[rank] for rank in culprits]
+        deeds = [
+            f"{what}{_in_phase(report)}" if report.is_unfinished else f"left the others waiting: they {what}"
+            for report in named
+        ]
+        return _naming("timeout", named, deeds)
+    waiting = unfinished or reports
+    message = _naming("timeout", waiting, [f"{what}{_in_phase(report)}" for report in waiting]).message
+    return Blame("timeout", [], f"{message}, and no rank stands out")
+
+
+def _out_of_step(reports: Reports) -> Blame:
+    groups = list(uneven_groups(reports).values())
+    counts = groups[0]
+    tally = " and ".join(
+        f"{name_ranks(rank for rank in counts if counts[rank] == count)} began {count}"
+        for count, _ in reversed(Counter(counts.values()).most_common())
+    )
+    return Blame(
+        "error", _minority(groups), f"an extra or missing collective broke the communicator: {tally}"
+    )
+
+
+def _minority(groups: list[dict[int, int]]) -> list[int]:
+    odd: set[int] = set()
+    for counts in groups:
+        (usual, most), (_, next_most) = Counter(counts.values()).most_common(2)
+        if most > next_most:
+            odd.update(rank for rank in counts if counts[rank] != usual)
+    return sorted(odd)
+
+
+def _naming(kind: Kind, culprits: Reports, deeds: list[str]) -> Blame:
+    """One sentence: the first culprit's deed and who shares it, then who else failed."""
+    alike = [report.rank for report, deed in zip(culprits, deeds, strict=True) if deed == deeds[0]]
+    others = [rank for rank in _ranks(culprits) if rank not in alike]
+    also = f" (also {name_ranks(others)}, differently)" if others else ""
+    return Blame(kind, _ranks(culprits), f"{name_ranks(alike)} {deeds[0]}{also}")
+
+
+def _ranks(reports: Reports) -> list[int]:
+    return [report.rank for report in reports]
+
+
+def _in_phase(report: RankReport) -> str:
+    return f" in phase '{report.phase}'" if report.phase else ""
+
+
+def _exception(report: RankReport) -> str:
+    text = " ".join(report.exception_text.split())
+    if len(text) > _MESSAGE_LENGTH:
+        text = f"{text[:_MESSAGE_LENGTH]}..."
+    return f"raised {report.exception_type}{_in_phase(report)}{': ' if text else ''}{text}"
+
+
+def _death(report: RankReport) -> str:
+    code = report.exit_code or 0
+    if code >= 0:
+        return f"exited with status {code}{_in_phase(report)}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    hint = ", perhaps because the server ran out of memory" if code == -signal.SIGKILL else ""
+    return f"died of {name}{_in_phase(report)}{hint}"

@@ -1,0 +1,192 @@
+"""The ranks of one run, on however many servers: the leader gives them tasks, and other processes follow."""
+
+import contextlib
+import gc
+import json
+import signal
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import TracebackType
+
+from mc2_harness.cases.errors import InputError
+from mc2_harness.launch.blame import blame
+from mc2_harness.launch.bounds import Bounds, LaunchError
+from mc2_harness.launch.channel import Channel, Json, Message, readable
+from mc2_harness.launch.crew import Crew, Link
+from mc2_harness.launch.outcome import Outcome
+from mc2_harness.launch.processes import Child, die_with, handling, interrupt, socket_pair
+from mc2_harness.launch.rendezvous import Rendezvous, follower_network
+from mc2_harness.launch.seat import Seat
+from mc2_harness.launch.supervisor import Supervisor
+from mc2_harness.launch.topology import Topology
+from mc2_harness.launch.worker import Handler, Job, Network
+
+_FAILED = 2
+_INTERRUPTED = 130
+_LAST_WORDS_SECONDS = 5.0
+
+
+class Cluster:
+    """Workers inherit this process as it is on entering, so import what they need before that.
+
+    Afterwards the leader forks no more, and is free to start threads.
+    """
+
+    def __init__(
+        self,
+        topology: Topology,
+        start: Callable[[Seat, Json], Handler],
+        identity: Mapping[str, Json] | None = None,
+        keeps_workers: Callable[[BaseException], bool] = lambda _: False,
+        bounds: Bounds | None = None,
+    ) -> None:
+        self.greetings: list[Json] = []
+        self._topology = topology
+        self._job = Job(topology, bounds or Bounds.from_environment(), start, keeps_workers)
+        self._rendezvous = Rendezvous(topology, identity or {}, self._job.bounds)
+        self._links: list[Link] = []
+        self._crew: Crew
+        self._setup = ""
+        # What ranks wrote outside any task. It travels with their next one.
+        self._unclaimed_output: dict[int, str] = defaultdict(str)
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> "Cluster":
+        if self._topology.torchrun_pid:
+            die_with(self._topology.torchrun_pid)
+        # Collecting torch's million objects would copy their pages in every worker, and slow the exit.
+        gc.freeze()
+        with contextlib.ExitStack() as on_failure:
+            on_failure.push(self)
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._cleanup.enter_context(handling(number, interrupt))
+            if self._topology.is_leader:
+                self._lead()
+            on_failure.pop_all()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        with self._cleanup:
+            if isinstance(error, KeyboardInterrupt):
+                self._dismiss(_INTERRUPTED, "interrupted")
+            elif error:
+                self._dismiss(_FAILED, str(error) if isinstance(error, InputError) else repr(error))
+            elif self._links:
+                self.finish(0)
+
+    def start_workers(self, size: int, setup: Json) -> None:
+        """Has workers up on the first `size` ranks, started with `setup`."""
+        available = self._topology.fixed_world_size
+        if size < 1 or size > (available or size):
+            raise LaunchError(
+                f"cannot run {size} ranks{f': this launch has {available}' if available else ''}"
+            )
+        wanted = json.dumps(setup, sort_keys=True)
+        if (self._crew.size, self._setup) == (size, wanted):
+            return
+        self.stop_workers()
+        outcome = self._crew.start(size, setup)
+        if outcome.kind != "done":
+            self._crew.halt()
+            refusals = [report.exception_text for report in outcome.reports if report.is_input_error]
+            again = " again" if self.greetings else ""
+            raise LaunchError(refusals[0] if refusals else f"workers cannot start{again}: {_cause(outcome)}")
+        self._setup, self.greetings = wanted, outcome.results
+        for report in outcome.reports:
+            self._unclaimed_output[report.rank] += report.output
+
+    def run(self, size: int, setup: Json, tasks: Sequence[Json], timeout: float) -> Iterator[Outcome]:
+        """Runs each task on the first `size` ranks, when its outcome is asked for."""
+        for index, task in enumerate(tasks):
+            if dead := self._crew.idle_deaths():
+                for report in dead:
+                    note = f"[between tasks, {blame([report], None).message}]"
+                    self._unclaimed_output[report.rank] += f"{report.output}{report.stack}{note}\n"
+                self._crew.halt()
+            self.start_workers(size, setup)
+            outcome = self._crew.run(task, tasks[index + 1] if index + 1 < len(tasks) else None, timeout)
+            for report in outcome.reports:
+                report.output = self._unclaimed_output.pop(report.rank, "") + report.output
+            yield outcome
+
+    def stop_workers(self) -> None:
+        """Ends the workers after their exit callbacks have run."""
+        self._crew.halt(gracefully=True)
+
+    def finish(self, exit_status: int) -> None:
+        """Lets the followers go. Under torchrun a follower's failure kills the leader, so call this last."""
+        with contextlib.suppress(LaunchError):  # a server lost now changes no result
+            self.stop_workers()
+        self._dismiss(exit_status, None)
+
+    def follow(self) -> int:
+        """Serves the leader and returns its exit status. If it fails, one process per server raises."""
+        try:
+            end = self._serve_leader()
+            if end["status"] == _INTERRUPTED:
+                raise KeyboardInterrupt
+            if end["message"]:
+                raise LaunchError(end["message"])
+            return int(end["status"])
+        except (LaunchError, KeyboardInterrupt) as error:
+            if self._topology.is_server_head:
+                raise
+            return _FAILED if isinstance(error, LaunchError) else _INTERRUPTED
+
+    def _serve_leader(self) -> Message:
+        with contextlib.closing(self._rendezvous.join()) as leader:
+            try:
+                end: Message | None = self._rendezvous.await_answer(leader)
+                if end and end["kind"] == "welcome":
+                    end = Supervisor(self._job, follower_network(leader, end), leader).serve()
+            except KeyboardInterrupt:
+                leader.send("interrupted")
+                raise
+            if not end:
+                raise LaunchError("lost the connection to server 0")
+            if end["message"] and self._topology.server_index == 0:
+                # Exiting now would make torchrun kill the leader before it has said why.
+                readable([leader], _LAST_WORDS_SECONDS)
+            return end
+
+    def _lead(self) -> None:
+        store, store_port = self._rendezvous.start_store()
+        self._cleanup.callback(store.kill_and_wait)
+        network = self._rendezvous.gather(self._links, store_port)
+        self._fork_supervisor(network)
+        self._crew = Crew(self._links, self._job.bounds)
+
+    def _fork_supervisor(self, network: Network) -> None:
+        ours, theirs = socket_pair()
+        ours.settimeout(self._job.bounds.silence)
+
+        def supervise() -> None:
+            Supervisor(self._job, network, Channel(theirs)).serve()
+
+        self._cleanup.callback(Child(supervise, keep=[theirs]).kill_and_wait)
+        self._cleanup.callback(_await_closing, Channel(ours.dup()))
+        self._links.append(Link(Channel(ours), 0, 0))
+
+    def _dismiss(self, status: int, message: str | None) -> None:
+        while self._links:
+            link = self._links.pop()
+            link.channel.send("end", status=status, message=message)
+            if message and self._topology.torchrun_pid:
+                link.channel.socket.detach()  # closes when this process exits, which followers wait for
+            else:
+                link.channel.close()
+
+
+def _await_closing(supervisor: Channel) -> None:
+    """Gives a dismissed supervisor the time to see its workers gone."""
+    with contextlib.closing(supervisor):
+        while supervisor.is_open and readable([supervisor], _LAST_WORDS_SECONDS):
+            supervisor.receive()
+
+
+def _cause(outcome: Outcome) -> str:
+    """A rank that dies leaves its reason, if any, in its output."""
+    dead = [report for report in outcome.reports if report.state == "died" and report.output.strip()]
+    return f"{outcome.message} ({dead[0].output.strip().splitlines()[-1]})" if dead else outcome.message

@@ -1,0 +1,173 @@
+"""Owns some local ranks: forks and ends their workers, and relays between them and the leader.
+
+A supervisor forks, so it starts no threads and computes no tensors.
+"""
+
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Collection
+
+from mc2_harness.launch.channel import Channel, Message, encode, readable
+from mc2_harness.launch.processes import Child, handling, socket_pair
+from mc2_harness.launch.seat import PhaseSlot
+from mc2_harness.launch.worker import DUMP_AND_DIE, TAIL_BYTES, Job, Network, Worker, capture_output
+
+_DUMP_SECONDS = 0.5
+
+
+class _Capture:
+    """A nameless file that a worker appends to."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+
+    def take_tail(self) -> str:
+        size = self.file.seek(0, os.SEEK_END)
+        if not size:
+            return ""
+        skipped = self.file.seek(max(0, size - TAIL_BYTES))
+        tail = self.file.read(TAIL_BYTES).decode(errors="replace")
+        self.file.seek(0)
+        self.file.truncate()
+        return f"[{skipped} earlier bytes left out]\n{tail}" if skipped else tail
+
+
+class _WorkerProcess:
+    def __init__(self, job: Job, network: Network, rank: int, start: Message) -> None:
+        self.rank = rank
+        self.unanswered_probes = 0
+        self._phase, self._output, self._stacks = PhaseSlot(), _Capture(), _Capture()
+        (orders, their_orders), (probes, their_probes) = socket_pair(), socket_pair()
+        orders.settimeout(job.bounds.silence / 2)
+        self.orders, self.probes = Channel(orders), Channel(probes)
+
+        def work() -> None:
+            capture_output(self._output.file.fileno(), self._stacks.file.fileno())
+            Worker(job, rank, Channel(their_orders), Channel(their_probes), self._phase).serve(network, start)
+
+        self.child = Child(work, keep=[their_orders, their_probes])
+
+    def evidence(self) -> Message:
+        """What can be known without the worker's help."""
+        return {
+            "rank": self.rank,
+            "pid": self.child.pid,
+            "phase": self._phase.read(),
+            "output": self._output.take_tail(),
+            "stack": self._stacks.take_tail(),
+        }
+
+    def close(self) -> None:
+        for resource in (self.orders, self.probes, self._output.file, self._stacks.file):
+            resource.close()
+
+
+class Supervisor:
+    def __init__(self, job: Job, network: Network, leader: Channel) -> None:
+        self._job = job
+        self._network = network
+        self._leader = leader
+        self._workers: list[_WorkerProcess] = []
+        alarm, self._bell = socket_pair()
+        self._alarm = Channel(alarm)
+        self._bell.setblocking(False)
+
+    def serve(self) -> Message | None:
+        """Obeys the leader. Returns its last word, or None if it vanished."""
+        # A closed socket is no sign of death: the worker's own children may hold it open.
+        with handling(signal.SIGCHLD, lambda *_: None):
+            previous = signal.set_wakeup_fd(self._bell.fileno(), warn_on_full_buffer=False)
+            try:
+                return self._relay()
+            finally:
+                self._kill_workers()
+                signal.set_wakeup_fd(previous)
+                self._alarm.close()
+                self._bell.close()
+
+    def _relay(self) -> Message | None:
+        while self._leader.is_open:
+            owners = {c: w for w in self._workers for c in (w.orders, w.probes) if c.is_open}
+            ready = readable([*owners, self._alarm, self._leader], None)
+            for channel in ready:
+                if channel in owners:
+                    self._forward(owners[channel], channel)
+            if self._alarm in ready:
+                self._report_deaths()
+            for order in self._leader.receive() if self._leader in ready else ():
+                if order["kind"] == "end":
+                    return order
+                self._obey(order)
+        return None
+
+    def _forward(self, worker: _WorkerProcess, channel: Channel) -> None:
+        for message in channel.receive():
+            if message["kind"] == "report":
+                message = worker.evidence() | message
+            elif message["kind"] == "answer":
+                worker.unanswered_probes -= 1
+            self._leader.send(**message | {"rank": worker.rank})
+
+    def _report_deaths(self) -> None:
+        self._alarm.socket.recv(4096)
+        for worker in [worker for worker in self._workers if worker.child.has_ended()]:
+            self._workers.remove(worker)
+            self._leader.send("report", state="died", exit_code=worker.child.exit_code, **worker.evidence())
+            worker.close()
+
+    def _obey(self, order: Message) -> None:
+        match order["kind"]:
+            case "start":
+                self._start_workers(order)
+            case "task" | "meet":
+                self._tell_workers(order)
+            case "probe":
+                for worker in self._workers:
+                    if worker.rank in order["ranks"]:
+                        worker.unanswered_probes += 1
+                        worker.probes.send("probe", serial=order["serial"])
+            case "stop":
+                self._tell_workers(order)
+                self._await_end(self._workers, self._job.bounds.stop)
+                self._halt()
+            case "halt":
+                self._halt()
+
+    def _start_workers(self, order: Message) -> None:
+        for rank in self._job.topology.owned_ranks(order["size"]):
+            try:
+                self._workers.append(_WorkerProcess(self._job, self._network, rank, order))
+            except OSError as error:
+                cause = {"exception_type": type(error).__name__, "exception_text": str(error)}
+                self._leader.send("report", rank=rank, state="raised", phase="fork", **cause)
+
+    def _tell_workers(self, order: Message) -> None:
+        line = encode(**order)
+        for worker in self._workers:
+            worker.orders.send_encoded(line)
+
+    def _halt(self) -> None:
+        silent = [w for w in self._workers if w.unanswered_probes and not w.child.has_ended()]
+        for worker in silent:
+            os.kill(worker.child.pid, DUMP_AND_DIE)
+        self._await_end(silent, _DUMP_SECONDS)
+        remains = [worker.evidence() for worker in self._workers]
+        self._kill_workers()
+        self._leader.send("halted", remains=remains)
+
+    def _kill_workers(self) -> None:
+        for worker in self._workers:
+            worker.child.kill()
+        # The next workers need the cards and ports that these hold.
+        self._await_end(self._workers, self._job.bounds.stop)
+        while self._workers:
+            self._workers.pop().close()
+
+    def _await_end(self, workers: Collection[_WorkerProcess], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not all([worker.child.has_ended() for worker in workers]):  # noqa: C419 (reaps every one)
+            if not readable([self._alarm], deadline - time.monotonic()):
+                return
+            self._alarm.socket.recv(4096)
