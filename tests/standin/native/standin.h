@@ -1,0 +1,18 @@
+/* Shared by the hand-written sources and the functions that build.py generates. */
+#include <stdint.h>
+
+typedef uint64_t word;
+
+/* Every aclnn and HCCL argument that we read is an integer or a pointer, so one wide signature fits all. */
+#define EIGHT(p) p##0, p##1, p##2, p##3, p##4, p##5, p##6, p##7
+#define IN_PYTHON(name)                                            \
+    int name(EIGHT(word a), EIGHT(word b), EIGHT(word c)) {        \
+        word words[] = {EIGHT(a), EIGHT(b), EIGHT(c)};             \
+        return standin_call(#name, words);                         \
+    }
+#define HARMLESS(name) word name(void) { return 0; }
+#define MISSING(name) int name(void) { return standin_missing(#name); }
+
+int standin_call(const char *name, const word *words);
+int standin_missing(const char *name);
+void standin_set_error(const char *text);

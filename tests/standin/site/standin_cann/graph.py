@@ -1,0 +1,30 @@
+"""Lets torchair convert a graph for real, logs the result, and then runs the FX graph eagerly."""
+
+from standin_cann.process import log_call
+
+PLUMBING = {"Data", "Const", "NetOutput"}
+
+
+def run_without_engine(converter):
+    def log_conversion(self, *_, aot_gm, **__):
+        operators = [_described(operator) for operator in self.graph.op if operator.type not in PLUMBING]
+        log_call("GeGraph", {"dynamic": bool(self.is_dynamic), "operators": operators})
+        self.eager = aot_gm
+
+    converter.initialize_graph_engine = lambda *_, **__: None
+    converter.GeConcreteGraph.optimize_graph_without_runtime = log_conversion
+    converter.GeConcreteGraph.__call__ = lambda self, *inputs: self.eager(*inputs)
+
+
+def _described(operator):
+    attributes = {name: _value(value) for name, value in operator.attr.items() if not name.startswith("_")}
+    return {"type": operator.type, **attributes}
+
+
+def _value(attribute):
+    kind = attribute.WhichOneof("value")
+    if kind == "list":
+        return list(attribute.list.i)
+    if kind == "s":
+        return attribute.s.decode()
+    return getattr(attribute, kind) if kind in ("i", "f", "b") else kind
