@@ -2,14 +2,13 @@
 
 import fcntl
 import json
-import os
 import secrets
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from pydantic import ValidationError
 
@@ -69,11 +68,12 @@ def _find_run(given: Path, out: Path) -> Path:
     elif given.name in (INFO, RESULTS):
         places = [given.parent]
     for place in places:
-        if os.path.isfile(place / INFO):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
-            return place.resolve()
-        # Copies and some file systems drop the link.
-        if place.name == LATEST and (runs := _newest_first(place.parent)):
-            return runs[0][0].resolve()
+        with suppress(OSError):
+            if (place / INFO).is_file():
+                return place.resolve()
+            # Copies and some file systems drop the link.
+            if place.name == LATEST and (runs := _newest_first(place.parent)):
+                return runs[0][0].resolve()
     raise InputError(f"no run {str(given)!r}: it is neither a folder with a run nor an id in {out / RUNS}")
 
 
@@ -116,6 +116,15 @@ def _read_records(folder: Path) -> Iterator[CaseRecord]:
                         raise InputError(f"{path}, line {number} is damaged: {cause}") from error
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _storable(value: Any) -> Any:
+    """Spells out what JSON cannot hold: the bytes of a file name or a message that are not UTF-8."""
+    if type(value) is str:
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {key: _storable(item) for key, item in value.items()}
+    return [_storable(item) for item in value] if isinstance(value, list) else value
 
 
 def _cut_torn_line(path: Path) -> None:
@@ -190,21 +199,22 @@ class RunWriter:
         self, workbook: str, sheet: str, case_number: int, fingerprint: str, failed_too: bool
     ) -> bool:
         """Whether the row has not run as it now stands, or, with `failed_too`, did not pass."""
-        last = self._attempts.get((workbook, sheet, case_number))
+        last = self._attempts.get((_storable(workbook), sheet, case_number))
         if last is None or last.fingerprint != fingerprint:
             return True
         return failed_too and last.status is not Status.PASS
 
     def append(self, record: CaseRecord) -> None:
         """Numbers the attempt, and adds it to the record and then to the CSV files."""
-        last = self._attempts.get(row_key(record))
+        last = self._attempts.get((_storable(record.workbook), record.sheet, record.case_number))
         record.attempt = last.number + 1 if last else 1
+        record = CaseRecord.model_validate(_storable(record.model_dump()))
         line = Append(file=f"{RUNS}/{self.folder.name}/{RESULTS}", text=record.model_dump_json() + "\n")
         self._count(record)
         self._journal.commit([line, *self._csv_files.appends(record)])
 
     def update(self, **info_fields: object) -> None:
-        self.info = RunInfo.model_validate(dict(self.info) | info_fields)
+        self.info = RunInfo.model_validate(_storable(dict(self.info) | info_fields))
         replace_file(self.folder / INFO, self.info.model_dump_json(indent=2).encode() + b"\n", ADVICE)
 
     def finish(self, exit_status: int) -> None:

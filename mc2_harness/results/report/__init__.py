@@ -1,0 +1,1 @@
+"""One page for the morning after: what broke, and why."""

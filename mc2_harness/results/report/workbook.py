@@ -1,0 +1,122 @@
+"""Copies of the workbooks with each case's result beside its row."""
+
+import io
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import cast
+
+from openpyxl import load_workbook
+from openpyxl.cell import Cell
+from openpyxl.styles import Font, PatternFill
+from openpyxl.worksheet.worksheet import Worksheet
+
+from mc2_harness.cases.errors import InputError
+from mc2_harness.cases.workbook import Row, read_rows
+from mc2_harness.cases.xlsx import read_grid
+from mc2_harness.results.files import printable, replace_file
+from mc2_harness.results.record import Status
+from mc2_harness.results.report.merge import Entry, grouped
+
+COLUMNS = ("status", "fault", "message", "seconds", "fused_us", "cascade_us", "speed_up")
+COLOURS: dict[object, str] = {Status.PASS: "C6EFCE", Status.SKIP: "E7E6E6", "EDITED": "FFEB9C"}
+FAILED_COLOUR = "FFC7CE"
+
+
+def write_annotated_workbook(entries: Sequence[Entry], path: Path) -> list[Path]:
+    """`path` is a workbook's name, or a folder for one copy of each. Returns the copies."""
+    by_source = grouped(entries, lambda entry: Path(entry.record.workbook).resolve())
+    copies = _destinations(list(by_source), path)
+    for (source, results), copy in zip(by_source.items(), copies, strict=True):
+        replace_file(copy, _annotated(source, results))
+    return copies
+
+
+def _destinations(sources: Sequence[Path], path: Path) -> list[Path]:
+    for source in sources:
+        if not source.is_file():
+            raise InputError(f"cannot find {source}: make the report in the folder where the run started")
+    if path.suffix.lower() in (".xlsx", ".xlsm"):
+        if len(sources) > 1:
+            raise InputError(f"the cases come from {len(sources)} workbooks, so --xlsx-out must be a folder")
+        copies = [path] * len(sources)
+    else:
+        copies = []
+        for source in sources:
+            copy, namesakes = path / source.name, 1
+            while copy in copies:
+                namesakes += 1
+                copy = path / f"{source.stem} ({namesakes}){source.suffix}"
+            copies.append(copy)
+    for copy in copies:
+        if copy.exists() and any(copy.samefile(source) for source in sources):
+            raise InputError(f"--xlsx-out would overwrite {copy}, which the cases came from")
+    return copies
+
+
+def _annotated(source: Path, entries: Sequence[Entry]) -> bytes:
+    by_sheet = grouped(entries, lambda entry: entry.record.sheet)
+    # Reading the rows comes first: it is what refuses a damaged workbook with a clear message.
+    rows = {sheet: read_rows(source, sheet) for sheet in by_sheet}
+    book = load_workbook(source, keep_vba=source.suffix.lower() == ".xlsm", rich_text=True)
+    for sheet, on_sheet in by_sheet.items():
+        column = _last_column(source, sheet) + 1
+        # Each device and scene gets columns of its own.
+        blocks = grouped(on_sheet, lambda entry: f"{entry.record.scene} on {entry.target}")
+        for label, results in blocks.items():
+            _add_block(book[sheet], rows[sheet], column, label, results)
+            column += len(COLUMNS)
+    content = io.BytesIO()
+    book.save(content)
+    return content.getvalue()
+
+
+def _last_column(source: Path, sheet: str) -> int:
+    """The last that holds something. A sheet's own count includes columns that are merely formatted."""
+    grid = read_grid(source, sheet)
+    return max(
+        [max(cells, default=0) for cells in grid.rows.values()] + [area.max_col for area in grid.merged]
+    )
+
+
+def _add_block(
+    sheet: Worksheet, rows: Sequence[Row], first: int, label: str, entries: Sequence[Entry]
+) -> None:
+    for row in rows[:1]:
+        for column, name in enumerate(COLUMNS, first):
+            cell = _put(sheet, row.header_row, column, f"{name} ({label})")
+            cell.font = Font(bold=True)
+            sheet.column_dimensions[cell.column_letter].width = len(f"{name} ({label})") + 2
+    for row, values in _results(rows, entries):
+        line = row.header_row + row.number
+        cells = [_put(sheet, line, column, value) for column, value in enumerate(values, first)]
+        cells[0].fill = PatternFill("solid", fgColor=COLOURS.get(values[0], FAILED_COLOUR))
+
+
+def _results(rows: Sequence[Row], entries: Sequence[Entry]) -> Iterator[tuple[Row, list[str | float | None]]]:
+    """Goes by content, not by number, because rows may have moved or changed since the run."""
+    # Of several results for one row, as at several world sizes, a failure is the one to show.
+    ordered = sorted(entries, key=lambda entry: (entry.failed, entry.record.status is Status.PASS))
+    records = {(entry.record.case_name, entry.record.fingerprint): entry.record for entry in ordered}
+    names = {name for name, _ in records}
+    for row in rows:
+        if record := records.get((row.name, row.fingerprint)):
+            values: list[str | float | None] = [record.status.value, record.fault, record.message or None]
+            values.append(round(record.seconds.total, 3))
+            if (timing := record.timing) and timing.valid:
+                values += [
+                    round(x, 3) for x in (timing.fused.median_us, timing.cascade.median_us, timing.speed_up)
+                ]
+            yield row, values
+        elif row.name in names:
+            yield row, ["EDITED", None, "this row has changed since the run"]
+
+
+def _put(sheet: Worksheet, line: int, column: int, value: str | float | None) -> Cell:
+    cell = cast(Cell, sheet.cell(line, column))
+    if isinstance(value, str):
+        cell.value = printable(value)
+        # Otherwise text that starts with "=" is saved as a formula.
+        cell.data_type = "s"
+    else:
+        cell.value = value
+    return cell

@@ -1,0 +1,141 @@
+import json
+import math
+import os
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from mc2_harness.cases.errors import InputError
+from mc2_harness.results.record import Element, Status, WrongOutput
+from mc2_harness.results.store import exit_status, load_run
+from tests.results.processes import child, holding
+from tests.results.samples import record, stored_run, writer
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+BOOK = record().workbook
+
+
+def test_a_run_is_found_by_every_name(tmp_path):
+    older = stored_run(tmp_path, [record(1)])
+    newer = stored_run(tmp_path, [record(2)])
+    for name in (older.folder, older.folder / "run.json", older.info.id):
+        assert load_run(name, tmp_path) == older
+    for name in ("latest", tmp_path, tmp_path / "runs", tmp_path / "runs/latest"):
+        assert load_run(name, tmp_path) == newer
+    assert (tmp_path / "runs/latest").readlink() == Path(newer.info.id)
+    (tmp_path / "runs/latest").unlink()
+    assert load_run(tmp_path) == newer
+
+
+@pytest.mark.parametrize("name", ["latest", "20260101-000000-abcdef", "x" * 300])
+def test_a_missing_run_is_named(tmp_path, name):
+    with pytest.raises(InputError, match=f"no run '{name}'"):
+        load_run(name, tmp_path)
+
+
+def test_format_1_stays_readable():
+    run = load_run(FORMAT_1)
+    assert (run.info.chip, run.info.shard, run.info.exit_status) == ("910B", (0, 2), 1)
+    assert [(r.case_number, r.attempt, r.status) for r in run.records] == [(1, 2, "PASS"), (2, 1, "FAIL")]
+    assert run.records[0].timing.speed_up == 1.5
+    assert run.records[1].wrong_outputs[0].worst[0].actual == math.inf
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("run.json", '{"format_version": 2}', "has format 2.*upgrade"),
+        ("run.json", '{"format_version": 1}', "damaged"),
+        ("run.json", "[", "damaged"),
+        ("results.jsonl", '{"op": \n', "line 1 is damaged"),
+    ],
+)
+def test_an_unreadable_run_names_the_cause(tmp_path, file, content, message):
+    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
+    (tmp_path / file).write_text(content)
+    with pytest.raises(InputError, match=message):
+        load_run(tmp_path)
+
+
+def test_nan_is_stored_as_legal_json(tmp_path):
+    worst = [Element(index=[0], expected=1, actual=math.nan)]
+    wrong = WrongOutput(rank=0, output="y", shape=[1], wrong_elements=1, worst=worst)
+    run = stored_run(tmp_path, [record(1, Status.FAIL, wrong_outputs=[wrong])])
+    json.loads((run.folder / "results.jsonl").read_text(), parse_constant=pytest.fail)
+    assert math.isnan(run.records[0].wrong_outputs[0].worst[0].actual)
+
+
+def test_file_names_that_are_not_utf8_stay_distinct(tmp_path):
+    books = [os.fsdecode(name.encode("gbk")) for name in ("用例.xlsx", "测试.xlsx")]
+    run = stored_run(tmp_path, [record(1, workbook=book) for book in books], command=books)
+    assert len(run.records) == 2
+    with writer(tmp_path, resume=True) as resumed:
+        assert not resumed.is_pending(books[0], "Sheet1", 1, "row1", failed_too=False)
+
+
+def test_resume_knows_what_is_left_and_the_last_attempt_counts(tmp_path):
+    first = stored_run(tmp_path, [record(1), record(2, Status.FAIL), record(3, Status.SKIP)])
+    stored_run(tmp_path, [], identity="another command")
+    with writer(tmp_path, resume=True) as run:
+
+        def pending(failed_too):
+            return [n for n in (1, 2, 3, 4) if run.is_pending(BOOK, "Sheet1", n, f"row{n}", failed_too)]
+
+        assert run.resumed and run.folder == first.folder
+        assert load_run(tmp_path).info == first.info.model_copy(
+            update={"finished": None, "exit_status": None}
+        )
+        assert (pending(False), pending(True)) == ([4], [2, 3, 4])
+        assert run.is_pending(BOOK, "Sheet1", 1, "edited", failed_too=False)
+        run.append(record(2))
+        assert dict(run.counts) == {Status.PASS: 2, Status.SKIP: 1}
+    assert [(r.attempt, r.status) for r in load_run(tmp_path).records] == [
+        (1, "PASS"),
+        (2, "PASS"),
+        (1, "SKIP"),
+    ]
+
+
+def test_a_run_in_progress_is_not_resumed(tmp_path):
+    with holding(lambda: writer(tmp_path)), writer(tmp_path, resume=True) as run:
+        assert not run.resumed
+
+
+def test_a_worker_that_outlives_its_launcher_does_not_hold_the_run(tmp_path):
+    alive, release = os.pipe()
+
+    def launcher():
+        with writer(tmp_path):
+            if os.fork() == 0:
+                os.close(release)
+                os.read(alive, 1)
+            os._exit(0)
+
+    child(launcher).join()
+    with writer(tmp_path, resume=True) as run:
+        os.close(release)
+        assert run.resumed
+
+
+def test_evidence_folders_are_distinct_and_inside_the_run(tmp_path):
+    with writer(tmp_path) as run:
+        folders = {run.case_folder(1, name) for name in ("a", "a", "../../x", "用" * 300)}
+    assert len(folders) == 4
+    assert folders == set((run.folder / "cases").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("statuses", "lenient", "strict"),
+    [
+        ("PASS", 0, 0),
+        ("PASS SKIP", 0, 1),
+        *((f"PASS {bad}", 1, 1) for bad in ("FAIL", "ERROR", "TIMEOUT", "CRASH")),
+        ("SKIP", 2, 2),
+        ("", 2, 2),
+    ],
+)
+def test_exit_status(statuses, lenient, strict):
+    counts = dict.fromkeys(Status, 0) | Counter(map(Status, statuses.split()))
+    assert (exit_status(counts, False), exit_status(counts, True)) == (lenient, strict)
