@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from mc2_harness.cases.names import folder_name
 from mc2_harness.results.csv_rows import Rows, RowSource, csv_line
-from mc2_harness.results.files import file_name
 from mc2_harness.results.journal import Append
 from mc2_harness.results.performance_csv import performance_rows
 from mc2_harness.results.record import CaseRecord, Status
@@ -81,13 +81,15 @@ class CsvFiles:
     def appends(self, record: CaseRecord) -> list[Append]:
         if record.status is Status.SKIP:
             return []
+        # An unknown operator's name is whatever the user typed.
+        record = record.model_copy(update={"op": folder_name(record.op)})
         tag = "_cpu" if self._cpu_apart and record.device == "cpu" else ""
         tables = [rows for source in ROW_SOURCES for rows in source(record, tag)]
         if (stem := self._legacy_stems.get(record.op, record.op)) != record.op:
             tables += _verdicts(record, stem + tag)
         return [
             Append(
-                file=file_name(table.file),
+                file=table.file,
                 text="".join(csv_line(row, table.line_end) for row in table.rows),
                 header=csv_line(table.header, table.line_end) if table.header else "",
             )

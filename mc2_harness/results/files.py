@@ -33,11 +33,6 @@ def replace_file(path: Path, content: bytes, advice: str = "") -> None:
             draft.unlink(missing_ok=True)
 
 
-def file_name(text: str) -> str:
-    """Users' text as a part of one file name: no separators, and at most 200 bytes."""
-    return re.sub(r"[^\w.-]", "_", text).encode()[:200].decode(errors="ignore")
-
-
 def printable(text: str) -> str:
     """Spells out the characters that XML, and so a workbook, cannot hold: ESC becomes \\x1b."""
     return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]", lambda found: ascii(found[0])[1:-1], text)

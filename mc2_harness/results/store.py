@@ -13,8 +13,9 @@ from typing import Any, BinaryIO, NamedTuple
 from pydantic import ValidationError
 
 from mc2_harness.cases.errors import InputError
+from mc2_harness.cases.names import folder_name
 from mc2_harness.results.csv_files import CsvFiles
-from mc2_harness.results.files import file_name, replace_file, writing
+from mc2_harness.results.files import replace_file, writing
 from mc2_harness.results.journal import ADVICE, Append, Journal
 from mc2_harness.results.record import FORMAT_VERSION, CaseRecord, RunInfo, Status, now
 
@@ -222,7 +223,7 @@ class RunWriter:
 
     def case_folder(self, case_number: int, case_name: str) -> Path:
         """Makes a new folder for the evidence of one attempt."""
-        first = self.folder / "cases" / f"{case_number}-{file_name(case_name)}"
+        first = self.folder / "cases" / f"{case_number}-{folder_name(case_name)}"
         folder, copies = first, 1
         with writing(first, ADVICE):
             while folder.exists():

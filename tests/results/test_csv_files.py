@@ -107,4 +107,5 @@ def test_a_negative_number_stays_a_number():
 
 
 def test_an_operator_name_cannot_leave_the_folder(tmp_path):
-    assert ".._x_result.csv" in written(tmp_path / "out", record(op="../x"))
+    assert len(written(tmp_path / "out", record(op="../x"))) == 2
+    assert not list(tmp_path.glob("*.csv"))
