@@ -36,7 +36,10 @@ def blame(reports: Reports, expired: str | None) -> Blame:
         return _naming("error", own, [_exception(report) for report in own])
     if expired:
         return _hang(reports, f"did not finish within {expired}")
-    if late := [report for report in raised if _PEER_LATE.search(report.exception_text)]:
+    late = [report for report in raised if gave_up_waiting(report)]
+    if len(late) == len(reports) and not uneven_groups(reports):
+        return Blame("timeout", [], f"every rank gave up waiting: rank 0 {_exception(late[0])}")
+    if late:
         return _hang(reports, f"did not finish before {name_ranks(_ranks(late))} gave up waiting")
     if uneven_groups(reports):
         return _out_of_step(reports)
@@ -45,9 +48,14 @@ def blame(reports: Reports, expired: str | None) -> Blame:
     return Blame("done", [], "")
 
 
+def gave_up_waiting(report: RankReport) -> bool:
+    return bool(_PEER_LATE.search(report.exception_text))
+
+
 def raised_by_itself(report: RankReport) -> bool:
-    text = report.exception_text
-    return report.state == "raised" and not (_PEER_GONE.search(text) or _PEER_LATE.search(text))
+    return report.state == "raised" and not (
+        _PEER_GONE.search(report.exception_text) or gave_up_waiting(report)
+    )
 
 
 def uneven_groups(reports: Reports) -> dict[str, dict[int, int]]:
@@ -101,8 +109,9 @@ def _hang(reports: Reports, what: str) -> Blame:
         ]
         return _naming("timeout", named, deeds)
     waiting = unfinished or reports
-    message = _naming("timeout", waiting, [f"{what}{_in_phase(report)}" for report in waiting]).message
-    return Blame("timeout", [], f"{message}, and no rank stands out")
+    return Blame(
+        "timeout", [], f"{name_ranks(_ranks(waiting))} {what}{_in_phases(waiting)}; no culprit is known"
+    )
 
 
 def _out_of_step(reports: Reports) -> Blame:
@@ -121,8 +130,9 @@ def _minority(groups: list[dict[int, int]]) -> list[int]:
     odd: set[int] = set()
     for counts in groups:
         (usual, most), (_, next_most) = Counter(counts.values()).most_common(2)
-        if most > next_most:
-            odd.update(rank for rank in counts if counts[rank] != usual)
+        if most == next_most:
+            return []  # either half may be holding up the other, and so look odd in every other group
+        odd.update(rank for rank in counts if counts[rank] != usual)
     return sorted(odd)
 
 
@@ -140,6 +150,15 @@ def _ranks(reports: Reports) -> list[int]:
 
 def _in_phase(report: RankReport) -> str:
     return f" in phase '{report.phase}'" if report.phase else ""
+
+
+def _in_phases(reports: Reports) -> str:
+    by_phase: dict[str, list[int]] = defaultdict(list)
+    for report in reports:
+        by_phase[_in_phase(report)].append(report.rank)
+    if len(by_phase) == 1:
+        return _in_phase(reports[0])
+    return f" ({'; '.join(name_ranks(ranks) + phase for phase, ranks in by_phase.items() if phase)})"
 
 
 def _exception(report: RankReport) -> str:

@@ -4,14 +4,20 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mc2_harness.launch.blame import blame, raised_by_itself, uneven_groups, waits_for_returned_rank
+from mc2_harness.launch.blame import (
+    blame,
+    gave_up_waiting,
+    raised_by_itself,
+    uneven_groups,
+    waits_for_returned_rank,
+)
 from mc2_harness.launch.bounds import Bounds, LaunchError
 from mc2_harness.launch.channel import Channel, Json, Message, encode, readable
 from mc2_harness.launch.outcome import Outcome, RankReport
 from mc2_harness.launch.processes import interrupt
 
 _GRACE_SECONDS = 0.3  # after the first failure, for the others to fail or get stuck
-_CATCH_UP_SECONDS = 3.0  # for ranks that are still computing to reach the same exception
+_CATCH_UP_SECONDS = 3.0  # for slower ranks to reach the same exception
 _PROBE_SECONDS = 1.0  # for a rank to say where it is
 _QUIET_SECONDS = 1.0  # between looks at ranks that outlast the others
 _MEET_SECONDS = 2.0  # for a barrier among idle ranks
@@ -56,7 +62,7 @@ class Crew:
         return [report for report in self._reports if report.state == "died"]
 
     def halt(self, gracefully: bool = False) -> None:
-        self._halting = set(self._send("stop" if gracefully else "halt"))
+        self._halting = set(self._send("stop" if gracefully and not self._unfinished() else "halt"))
         patience = self._bounds.silence + self._bounds.stop * (2 if gracefully else 1)
         if not self._pump_until(lambda: not self._halting, patience):
             raise LaunchError(f"{self._links[self._halting.pop()]} has not answered for {patience:g} s")
@@ -84,6 +90,7 @@ class Crew:
         seconds = time.monotonic() - began
         if verdict.kind != "done" and not self._failed_in_step():
             self.halt()
+            verdict = blame(reports, expired)  # now with the phases of silent ranks
         return Outcome(verdict.kind, results, verdict.culprits, verdict.message, seconds, reports)
 
     def _await_ranks(self, timeout: float) -> str | None:
@@ -124,9 +131,16 @@ class Crew:
         self._probe()
         while not expired and not self._pump_until(lambda: not self._unfinished(), _GRACE_SECONDS):
             self._probe()
-            may_raise_too = any(map(raised_by_itself, self._reports)) and not self._in_state("died")
-            if not (may_raise_too and self._computing and time.monotonic() < deadline):
+            if time.monotonic() > deadline or not self._more_may_raise():
                 break
+
+    def _more_may_raise(self) -> bool:
+        if self._in_state("died"):
+            return False
+        if any(map(raised_by_itself, self._reports)):
+            return bool(self._computing)
+        # Ranks that began to wait later give up later.
+        return any(map(gave_up_waiting, self._reports)) and len(self._unfinished()) > 1
 
     def _probe(self) -> None:
         self._serial += 1

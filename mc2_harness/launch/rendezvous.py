@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 
 import psutil
-from torch.distributed import TCPStore
+from torch._C._distributed_c10d import TCPStore
 
 from mc2_harness.launch.blame import name_ranks
 from mc2_harness.launch.bounds import Bounds, LaunchError

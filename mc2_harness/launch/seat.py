@@ -4,7 +4,8 @@ import contextlib
 import mmap
 from collections.abc import Callable, Iterator
 
-from torch.distributed import ProcessGroup, Store
+from torch._C._distributed_c10d import Store
+from torch.distributed import ProcessGroup, get_process_group_ranks
 
 from mc2_harness.launch.channel import Json
 
@@ -43,6 +44,7 @@ class Seat:
         self.exit_callbacks = contextlib.ExitStack()
         self._phase = phase
         self._notify = notify
+        self._group_names: dict[ProcessGroup, str] = {}
         self._counted_from: dict[ProcessGroup, int] = {}
 
     def phase(self, name: str) -> None:
@@ -59,9 +61,17 @@ class Seat:
             self._notify("resumed")
 
     def watch(self, group: ProcessGroup) -> None:
-        """Compares this group's collectives between its ranks, if its backend counts them."""
+        """Compares this group's collectives between its ranks, if its backend counts them.
+
+        Groups of the same ranks are told apart by the order in which they are watched.
+        """
+        if group in self._group_names:
+            return
+        ranks = str(get_process_group_ranks(group))
+        earlier = sum(name.startswith(ranks) for name in self._group_names.values())
+        self._group_names[group] = f"{ranks} #{earlier}"
         with contextlib.suppress(RuntimeError):
-            self._counted_from.setdefault(group, group._get_sequence_number_for_group())
+            self._counted_from[group] = _sequence_number(group)
 
     def announce(self, greeting: Json) -> None:
         """Gives the leader this rank's entry in `Cluster.greetings`."""
@@ -74,16 +84,20 @@ class Seat:
     def begin_task(self, upcoming: Json | None) -> None:
         self.upcoming = upcoming
         self.phase("")
-        self._counted_from = {group: group._get_sequence_number_for_group() for group in self._counted_from}
+        self._counted_from = {group: _sequence_number(group) for group in self._counted_from}
 
     def meet_in(self, group_names: list[str]) -> None:
-        for group in self._counted_from:
-            if group.group_name in group_names:
+        for group, name in self._group_names.items():
+            if name in group_names:
                 group.barrier().wait()
 
     def collectives(self) -> dict[str, int]:
         """How many collectives this rank has begun in this task, by watched group."""
         return {
-            group.group_name: group._get_sequence_number_for_group() - first
+            self._group_names[group]: _sequence_number(group) - first
             for group, first in list(self._counted_from.items())
         }
+
+
+def _sequence_number(group: ProcessGroup) -> int:
+    return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]

@@ -108,7 +108,8 @@ class Supervisor:
                 message = worker.evidence() | message
             elif message["kind"] == "answer":
                 worker.unanswered_probes -= 1
-            self._leader.send(**message | {"rank": worker.rank})
+            message["rank"] = worker.rank
+            self._leader.send(**message)
 
     def _report_deaths(self) -> None:
         self._alarm.socket.recv(4096)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
-from torch.distributed import PrefixStore, TCPStore
+from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from mc2_harness.cases.errors import InputError
 from mc2_harness.launch.bounds import Bounds

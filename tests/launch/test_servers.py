@@ -1,0 +1,108 @@
+"""Several servers, each in a network namespace and a folder of its own."""
+
+import contextlib
+import subprocess
+import sys
+
+import pytest
+
+from tests.launch.launches import Launch, step, torchrun, totals, wait_for
+from tests.namespaces import network_hosts
+
+STRAY_VISITS = """
+import socket, sys, time
+def connect():
+    for _ in range(1200):
+        try:
+            return socket.create_connection((sys.argv[1], 50001))
+        except ConnectionRefusedError:
+            time.sleep(0.05)
+for words in (b"GET / HTTP/1.0\\r\\n\\r\\n", b'{"kind": "hello", "ranks": 1}\\n', b"[1]\\n", b""):
+    connect().sendall(words)
+"""
+
+
+@pytest.fixture
+def hosts():
+    with network_hosts(2) as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def serve(tmp_path, hosts):
+    """Starts the driver on one of the hosts, by default with the flags of two servers of two ranks."""
+    with contextlib.ExitStack() as stack:
+
+        def serve(index, plan, launcher=(), **variables):
+            flags = {"server_num": 2, "server_index": index, "dev_num": 2, "master_ip": hosts[0].address}
+            plan = {"flags": flags, "steps": [], **plan}
+            return stack.enter_context(
+                Launch(tmp_path / str(index), plan, launcher, hosts[index], **variables)
+            )
+
+        yield serve
+
+
+def errors(launch):
+    return [line["message"] for line in launch.wait()["error"]]
+
+
+def test_python_and_torchrun_servers_restart_together_and_share_the_exit_status(serve, hosts):
+    steps = [
+        step("hang", 4, timeout=1, before="hang", ranks=[3]),
+        step("segfault", 4, before="segfault", ranks=[2]),
+        step("fewer", 3),
+        step("all", 4, before="print", ranks=[3]),
+    ]
+    leader = serve(0, {"steps": steps, "status": 1}, torchrun(2, "--master_addr=127.0.0.1"))
+    subprocess.run(hosts[1].command(sys.executable, "-c", STRAY_VISITS, hosts[0].address), check=True)
+    follower = serve(1, {})
+    lines = leader.wait()
+    assert lines["hang"][0]["message"] == "rank 3 did not finish within 1 s in phase 'before'"
+    assert "in misbehave" in lines["hang"][0]["reports"][3]["stack"]
+    assert (lines["segfault"][0]["kind"], lines["segfault"][0]["culprits"]) == ("crash", [2])
+    assert totals(lines["fewer"][0]) == [6] * 3
+    [last] = lines["all"]
+    assert totals(last) == [10] * 4
+    assert [greeting[:3] for greeting in last["greetings"]] == [[rank, rank % 2, "eth0"] for rank in range(4)]
+    assert "from C" in last["reports"][3]["output"]
+    assert not follower.wait()
+    assert (leader.status, follower.status) == (1, 1)
+
+
+def test_torchrun_joins_servers_by_itself(serve, hosts):
+    plan = {"flags": {}, "steps": [step("hang", 2, timeout=1, before="hang", ranks=[1]), step("all", 2)]}
+    nodes = ["--nnodes=2", f"--master_addr={hosts[0].address}", "--master_port=29500"]
+    leader, follower = (serve(index, plan, torchrun(1, *nodes, f"--node_rank={index}")) for index in (0, 1))
+    lines = leader.wait()
+    assert lines["hang"][0]["culprits"] == [1]
+    assert totals(lines["all"][0]) == [3, 3]
+    assert not follower.wait()
+    assert (leader.status, follower.status) == (0, 0)
+
+
+def test_servers_that_disagree_are_refused_by_name(serve):
+    launches = [serve(index, {"identity": {"version": "1", "flags": {"seed": index}}}) for index in (0, 1)]
+    for launch in launches:
+        assert errors(launch) == ["server 1 and server 0 disagree on flags, seed: 1 against 0"]
+        assert launch.status == 2
+
+
+def test_a_server_that_never_arrives_ends_the_run(serve, hosts):
+    flags = {"server_num": 2, "server_index": 1, "dev_num": 2, "master_ip": hosts[0].address}
+    leader = serve(0, {}, MC2_JOIN_TIMEOUT="0.5")
+    follower = serve(1, {"flags": {**flags, "master_port": 50003}}, MC2_JOIN_TIMEOUT="0.5")
+    assert errors(leader) == ["server 1 (ranks 2-3) did not arrive at 10.77.0.1:50001 within 0.5 s"]
+    assert errors(follower) == ["server 0 did not answer at 10.77.0.1:50003 within 0.5 s: Connection refused"]
+    assert (leader.status, follower.status) == (2, 2)
+
+
+def test_a_server_that_vanishes_ends_the_run_on_both_sides(serve, hosts):
+    plan = {"steps": [step("hang", 4, timeout=600, before="hang with a child", ranks=[3])]}
+    leader, follower = (serve(index, plan, MC2_SILENCE_TIMEOUT="2") for index in (0, 1))
+    follower.wait_for_hang(3)
+    hosts[1].unplug()
+    assert errors(leader) == ["lost the connection to server 1"]
+    assert errors(follower) == ["lost the connection to server 0"]
+    assert (leader.status, follower.status) == (2, 2)
+    wait_for(lambda: not leader.survivors() + follower.survivors())
