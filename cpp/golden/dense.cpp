@@ -1,0 +1,120 @@
+// The families with one matmul, or none, and one collective over all the ranks.
+#include "golden/case.h"
+#include "golden/low_bit_sums.h"
+
+namespace mc2 {
+namespace {
+
+// The scale that belongs to a whole row or column of the product, if the rank has one by any of these names.
+const TensorFile* outer_scale(const Rank& rank, const std::string& name, const std::string& other_name) {
+    for (const Line& input : rank.lines("input")) {
+        const std::string& found = input.text("name");
+        if ((found == name || found == other_name) && !input.has("block")) return &rank.tensor(found);
+    }
+    return nullptr;
+}
+
+const TensorFile* row_scale(const Rank& rank) { return outer_scale(rank, "x1scale", "pertoken_scale"); }
+
+// (left @ x2 + bias) * scales + x3, with the rank's own x2, bias, column scale and x3.
+Matrix term(const Matrix& left, const TensorFile* rows, const Matrix& right, const Rank& rank) {
+    Matrix result = matmul(left, right);
+    if (rank.find("bias")) add(result, rank.values("bias"));
+    if (rows) multiply(result, read_values(*rows).reshaped(product(rows->shape), 1));
+    if (const TensorFile* columns = outer_scale(rank, "x2scale", "dequant_scale")) {
+        multiply(result, read_values(*columns).reshaped(1, product(columns->shape)));
+    }
+    if (rank.find("x3")) add(result, rank.values("x3"));
+    return result;
+}
+
+Matrix local_term(const Rank& rank) {
+    if (rank.find("x")) return rank.dequantized("x");
+    return term(rank.dequantized("x1"), row_scale(rank), rank.dequantized("x2"), rank);
+}
+
+Matrix as_received(Matrix values, const Rank& rank, const std::string& int8_scale) {
+    if (rank.find(int8_scale)) return through_int8(std::move(values), rank.values(int8_scale));
+    if (rank.options.has("communication")) {
+        return through_fp8(std::move(values), format_named(rank.options.text("communication")));
+    }
+    return values;
+}
+
+Matrix sum_of_terms(const Ranks& ranks) {
+    Matrix sum = as_received(local_term(ranks[0]), ranks[0], "comm_quant_scale_1");
+    for (size_t r = 1; r < ranks.size(); ++r)
+        add(sum, as_received(local_term(ranks[r]), ranks[r], "comm_quant_scale_1"));
+    return as_received(std::move(sum), ranks[0], "comm_quant_scale_2");
+}
+
+// Joins the ranks' parts within each of `batches` batches.
+Matrix gathered(const std::vector<Matrix>& parts, size_t batches) {
+    Matrix result(0, parts[0].columns);
+    for (size_t batch = 0; batch < batches; ++batch) {
+        for (const Matrix& part : parts) result.append_rows(part.row_block(batch, batches));
+    }
+    return result;
+}
+
+}  // namespace
+
+void all_reduce(const Ranks& ranks) {
+    const Matrix sum = sum_of_terms(ranks);
+    for (const Rank& rank : ranks) rank.put("output", sum);
+}
+
+void reduce_scatter(const Ranks& ranks) {
+    const Matrix sum = sum_of_terms(ranks);
+    for (size_t r = 0; r < ranks.size(); ++r) ranks[r].put("output", sum.row_block(r, ranks.size()));
+}
+
+void all_gather_matmul(const Ranks& ranks) {
+    const Line& options = ranks[0].options;
+    const size_t batches =
+        options.has("gather_axis") && options.size("gather_axis") ? ranks[0].tensor("x1").shape.at(0) : 1;
+    std::vector<Matrix> lefts, codes, scale_codes;
+    for (const Rank& source : ranks) {
+        lefts.push_back(source.dequantized("x1"));
+        codes.push_back(source.codes("x1"));
+        if (const TensorFile* scale = row_scale(source)) {
+            scale_codes.push_back(read_codes(*scale).reshaped(product(scale->shape), 1));
+        }
+    }
+    for (const Rank& rank : ranks) {
+        const Matrix right = rank.dequantized("x2");
+        // One scale for the whole tensor is the rank's own. One for each row travels with its row.
+        const bool own_scale = rank.find("x1scale") && rank.tensor("x1scale").shape == Sizes{1};
+        std::vector<Matrix> parts;
+        for (size_t s = 0; s < ranks.size(); ++s)
+            parts.push_back(term(lefts[s], row_scale(own_scale ? rank : ranks[s]), right, rank));
+        rank.put("output", gathered(parts, batches));
+        rank.put_codes("gather_out", gathered(codes, batches));
+        if (rank.find("gather_pertoken")) rank.put_codes("gather_pertoken", gathered(scale_codes, batches));
+    }
+}
+
+void matmul_all_to_all(const Ranks& ranks) {
+    std::vector<Matrix> received(ranks.size());
+    for (const Rank& source : ranks) {
+        const Matrix sent = local_term(source);
+        for (size_t r = 0; r < ranks.size(); ++r) received[r].append_rows(sent.column_block(r, ranks.size()));
+    }
+    for (size_t r = 0; r < ranks.size(); ++r) ranks[r].put("output", received[r]);
+}
+
+void all_to_all_matmul(const Ranks& ranks) {
+    std::vector<Matrix> received(ranks.size());
+    for (const Rank& source : ranks) {
+        const Matrix sent = source.codes("x1");
+        for (size_t r = 0; r < ranks.size(); ++r) received[r].append_columns(sent.row_block(r, ranks.size()));
+    }
+    for (size_t r = 0; r < ranks.size(); ++r) {
+        const Rank& rank = ranks[r];
+        const Matrix left = decoded(received[r], *rank.tensor("x1").format);
+        rank.put("output", term(left, row_scale(rank), rank.dequantized("x2"), rank));
+        rank.put_codes("all_to_all_out", received[r]);
+    }
+}
+
+}  // namespace mc2
