@@ -58,7 +58,7 @@ def npu_all_to_all_matmul(
     all2all_out_flag: bool = True,
     comm_mode: str | None = None,
 ) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Rank r joins row block r of every rank's x1 side by side, then multiplies. Also returns the joined x1."""
+    """Rank r joins row block r of every rank's x1 side by side, multiplies, and returns both."""
     group = checks.communicator(hcom, world_size, comm_mode)
     one_of("all2all_axes", all2all_axes or None, None, [-2, -1])
     checks.dimensions("x1", x1, 2)

@@ -7,6 +7,7 @@ from typing import Any
 from mc2_harness.devices.cpu_kernels import (
     all_reduce,
     all_to_all,
+    engram,
     gather_scatter,
     grouped,
     quant_reduce,
@@ -31,6 +32,8 @@ _OPERATORS: tuple[Kernel, ...] = (
     grouped.npu_grouped_matmul,
     quant_reduce.quant_all_reduce,
     quant_reduce.quant_reduce_scatter,
+    engram.engram_fetch,
+    engram.engram_fetch_grad,
     unfused.npu_quant_matmul,
     unfused.npu_weight_quant_batchmatmul,
 )
@@ -40,4 +43,4 @@ _OPERATORS: tuple[Kernel, ...] = (
 def kernels() -> dict[str, Callable[..., Any]]:
     """Every entry by name. The first call registers the operators as `torch.ops.mc2_cpu`."""
     operators = {kernel.__name__: register(kernel) for kernel in _OPERATORS}
-    return {**operators, "npu_format_cast": unfused.npu_format_cast}
+    return {**operators, "npu_format_cast": unfused.npu_format_cast, "ElasticBuffer": engram.ElasticBuffer}

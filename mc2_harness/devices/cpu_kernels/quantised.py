@@ -1,4 +1,4 @@
-"""The products whose operands are quantised: scaled after the sum, scaled by blocks, or in the weight only."""
+"""Quantised products: scaled after the sum, scaled by blocks, or quantised in the weight only."""
 
 from dataclasses import dataclass
 from functools import cached_property
