@@ -64,3 +64,14 @@ PRECISION_2_UNUSABLE_WRONG_SHARE = 0.9
 PRECISION_2_UNUSABLE_SMALL_SHARE = 0.7
 LEVEL_EPSILON = 1e-7
 ECOSYSTEM_MATCHING_SHARE = 0.99
+
+# The default verdict. Errors are in noise units; correct kernels stay under 4.
+ELEMENT_UNITS = 6.0
+TIMES_THE_CASCADE = 2.0
+UNUSABLE_CASCADE_UNITS = 20.0
+# With fewer distinct values, chance decides the RMS error.
+LEAST_DISTINCT_VALUES = 256
+# Under lossy communication, how far the output's slope against the truth may be from 1.
+LEAST_SLOPE_ERROR = 0.01
+# One step of the output's format is up to 3.5 units, and two correct results often differ by one.
+SCREEN_UNITS = 4.0

@@ -1,0 +1,92 @@
+"""What a sweep shows: progress, one line per case, and a summary."""
+
+import sys
+import time
+from collections import Counter
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.text import Text
+
+from mc2_harness.results.files import printable
+from mc2_harness.results.record import CaseRecord, Status
+from mc2_harness.results.store import RunWriter
+from mc2_harness.scenes.settings import Settings
+
+_STYLES = {Status.PASS: "green", Status.SKIP: "yellow"}
+_INDENT = " " * 6
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+class Report:
+    def __init__(self, run: RunWriter, settings: Settings, pending: int, total: int) -> None:
+        self._run = run
+        self._settings = settings
+        self._done_before = total - pending
+        self._started = time.monotonic()
+        self._other_symbols: Counter[tuple[str, str]] = Counter()
+        self._console = console = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
+        columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+        self._progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+        self._bar = self._progress.add_task("", total=pending)
+
+    def __enter__(self) -> "Report":
+        info, cases = self._run.info, int(self._progress.tasks[0].total or 0)
+        resumed = f" ({self._done_before} already done)" if self._run.resumed else ""
+        self._console.print(
+            f"{cases} case{'s' * (cases != 1)}{resumed}, scene {info.scene}, "
+            f"{info.world_size} ranks on the {info.device} device"
+        )
+        self._progress.start()
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if self._console.is_terminal:
+            self._progress.stop()
+        info, soc = self._run.info, self._settings.soc
+        if info.chip and soc not in (None, info.chip):
+            warn(f"--soc {soc} is overridden by the detected chip, {info.chip}")
+        for (op, symbol), cases in self._other_symbols.items():
+            self._console.print(f"note: {cases} of {op}'s cases reach {symbol}, not the workbook's operator")
+        if failure and not self._run.counts:
+            return
+        counts = ", ".join(
+            f"{self._run.counts[status]} {status.value}" for status in Status if self._run.counts[status]
+        )
+        device = (
+            "the cpu device, which says nothing about an NPU"
+            if info.device == "cpu"
+            else f"npu {info.chip or ''}"
+        )
+        elapsed = time.monotonic() - self._started
+        self._console.print(
+            f"{'stopped after ' if failure else ''}{counts} in {elapsed:.1f} s on {device.strip()}"
+        )
+        self._console.print(f"record: {self._settings.out / 'runs' / info.id}")
+
+    def add(self, record: CaseRecord) -> None:
+        if record.symbol not in (None, record.op):
+            self._other_symbols[record.op, str(record.symbol)] += 1
+        status = Text(record.status.value.ljust(5), _STYLES.get(record.status, "bold red"))
+        self._console.print(status, Text(f"\n{_INDENT}".join(map(printable, _describe(record)))))
+        self._progress.advance(self._bar)
+
+
+def _describe(record: CaseRecord) -> list[str]:
+    finding = ": ".join(filter(None, (record.fault, record.message)))
+    lines = [f"case {record.case_number}  {record.case_name}  {finding}".rstrip()]
+    for output in record.wrong_outputs[:1]:
+        for element in output.worst[:3]:
+            place = f"rank {output.rank} {output.output}{element.index}"
+            lines.append(f"{place}: expected {element.expected:.6g}, got {element.actual:.6g}")
+    if record.unchecked_share:
+        lines.append(
+            f"note: {record.unchecked_share:.1%} of the elements are rightly nan or inf, so unchecked"
+        )
+    lines += [f"note: {note}" for note in record.notes]
+    if record.status not in (Status.PASS, Status.SKIP) and record.seconds.total:
+        lines.append(f"rerun: {record.repro}")
+    return lines

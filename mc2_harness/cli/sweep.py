@@ -1,0 +1,40 @@
+"""Runs a workbook's cases on every rank against the fused kernel, and writes PASS or FAIL."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from mc2_harness.cli import flags
+from mc2_harness.scenes.table import SCENES, scene_called
+from mc2_harness.verdict.thresholds import STANDARDS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_case_flags(parser)
+    add = parser.add_argument_group("what is checked").add_argument
+    add("--scene", default="npu", help=f"default: npu. One of {', '.join(SCENES)}")
+    add("--standard", choices=STANDARDS, help="a named standard decides, in place of the default checks")
+    add("--stress", type=flags.count, default=0, metavar="N", help="N more calls, back to back")
+    switch = {"type": int, "choices": (0, 1), "nargs": "?", "const": 1, "default": 0}
+    add("--weight_same", **switch, help="1: equal weights on all ranks")  # type: ignore[arg-type]
+    add("--mix", **switch, help="1: shuffle the cases, as several workbooks always are")  # type: ignore[arg-type]
+    flags.add_rank_flags(parser)
+    add = parser.add_argument_group("unattended runs").add_argument
+    add(
+        "--resume",
+        nargs="?",
+        choices=("unfinished", "failed"),
+        const="unfinished",
+        help="continue the newest run of this command; `failed` also reruns what did not pass",
+    )
+    add("--fail-on-skip", action="store_true", help="a skipped case gives exit status 1")
+    add("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
+
+
+def run(args: argparse.Namespace) -> int:
+    scene, topology = scene_called(args.scene), flags.topology_of(args)
+    settings = flags.choose_device(args, scene)
+    from mc2_harness.cli.sweep_run import sweep
+
+    checks = {"weight_same": bool(args.weight_same), "standard": args.standard, "stress": args.stress}
+    return sweep(args, topology, replace(settings, **checks))

@@ -1,0 +1,130 @@
+"""A sweep from its flags to its exit status. Imported once torch is."""
+
+import argparse
+import hashlib
+import os
+import platform
+import shlex
+from collections.abc import Sequence
+from functools import partial
+
+from mc2_harness import __version__
+from mc2_harness.cases.errors import InputError
+from mc2_harness.cli import flags
+from mc2_harness.cli.console import Report, warn
+from mc2_harness.devices.choice import sign_of_ascend
+from mc2_harness.launch.topology import Topology
+from mc2_harness.op_interface.operator import Operators, load_operators
+from mc2_harness.results.csv_files import CsvFiles
+from mc2_harness.results.record import Result, RunInfo, Status
+from mc2_harness.results.store import RunWriter, exit_status, load_run
+from mc2_harness.scenes.settings import Settings
+from mc2_harness.tools import plan
+from mc2_harness.tools.memory import available_bytes, memory_objection
+from mc2_harness.tools.plan import Planned
+from mc2_harness.tools.ranks import open_ranks
+from mc2_harness.tools.sweep import Sweep, handle_task
+
+# These change what a case means, so servers must agree on them, a rerun repeats them, and so must --resume.
+_CASE_FLAGS = ("scene", "standard", "stress", "weight_same", "ep", "tp")
+
+
+def sweep(args: argparse.Namespace, topology: Topology, settings: Settings) -> int:
+    operators = load_operators(args.operators)
+    # One process of each server reads the workbooks, so that the servers can compare them.
+    cases, world_size = _plan(args, topology, settings, operators) if topology.is_server_head else ([], 0)
+    identity = {name: getattr(args, name) for name in _CASE_FLAGS}
+    identity |= {"version": __version__, "device": settings.device, "kernels": bool(args.kernels)}
+    if topology.is_server_head:
+        identity["cases"] = _digest([(case.op.name, case.row.number, case.row.fingerprint) for case in cases])
+    with open_ranks(topology, settings, operators, handle_task, identity) as cluster:
+        if not topology.is_leader:
+            return cluster.follow()
+        with _open_run(args, settings, operators, world_size) as run:
+            pending = [case for case in cases if _is_pending(case, run, failed_too=args.resume == "failed")]
+            with Report(run, settings, len(pending), len(cases)) as report:
+                job = Sweep(cluster, run, settings, partial(_repro, args, settings, world_size))
+                for record in job.records(pending, mix=bool(args.mix) or len(args.xlsx) > 1):
+                    report.add(record)
+            status = exit_status(run.counts, args.fail_on_skip)
+            run.finish(status)
+            if args.junit:
+                from mc2_harness.results.junit import write_junit
+
+                write_junit(load_run(run.folder), args.junit)
+        cluster.finish(status)
+        return status
+
+
+def _plan(
+    args: argparse.Namespace, topology: Topology, settings: Settings, operators: Operators
+) -> tuple[list[Planned], int]:
+    cases = plan.read_cases(args.xlsx, args.sheet, flags.case_numbers(args), operators)
+    world_size = (
+        topology.fixed_world_size or args.world_size or args.ep * args.tp or plan.largest_world_size(cases)
+    )
+    if args.world_size not in (None, world_size):
+        warn(f"--world_size {args.world_size} is ignored: this launch has {world_size} ranks")
+    if world_size > flags.MOST_RANKS:
+        raise InputError(f"a row asks for {world_size} ranks, and the limit is {flags.MOST_RANKS}")
+    if args.ep * args.tp not in (0, world_size):
+        raise InputError(f"--ep {args.ep} times --tp {args.tp} must be the world size, {world_size}")
+    if bool(args.ep) != bool(args.tp):
+        warn("--ep and --tp count only together, so the one given is ignored")
+    available = available_bytes()
+    for case in cases:
+        plan.place(case, world_size, args.ep, args.tp, validate=settings.scene.purpose != "dfx")
+        if case.operator and not case.settled:
+            local_ranks = topology.local_size(case.world_size)
+            if objection := memory_objection(case.operator, local_ranks, bool(args.standard), available):
+                case.settled = Result(status=Status.ERROR, message=f"{case.row.locate()}: {objection}")
+    return cases, world_size
+
+
+def _open_run(
+    args: argparse.Namespace, settings: Settings, operators: Operators, world_size: int
+) -> RunWriter:
+    chosen = [*_CASE_FLAGS, "xlsx", "sheet", "cases", "kernels"]
+    info = RunInfo(
+        command=["mc2-test", *args.argv],
+        identity=_digest([settings.device, world_size, *(getattr(args, name) for name in chosen)]),
+        host=platform.node(),
+        scene=settings.scene.name,
+        standard=settings.standard,
+        device=settings.device,
+        world_size=world_size,
+        versions={"mc2_test": __version__, "python": platform.python_version()},
+        environment={name: value for name, value in os.environ.items() if name.startswith("HCCL_")},
+    )
+    stems = {name: op.result_stem for name, op in operators.items() if op.result_stem}
+    csv_files = CsvFiles(args.out, cpu_apart=sign_of_ascend(args.soc) is not None, legacy_stems=stems)
+    run = (RunWriter.resume if args.resume else RunWriter.create)(args.out, info, csv_files)
+    if args.resume and not run.resumed:
+        warn(
+            f"no earlier run of this command in {args.out / 'runs'} can be resumed, so this one starts afresh"
+        )
+    return run
+
+
+def _is_pending(case: Planned, run: RunWriter, failed_too: bool) -> bool:
+    row = case.row
+    return run.is_pending(row.workbook, row.sheet, row.number, row.fingerprint, failed_too)
+
+
+def _repro(args: argparse.Namespace, settings: Settings, world_size: int, case: Planned) -> str:
+    words = ["mc2-test", "--xlsx", case.row.workbook, "--sheet", case.row.sheet, "--cases", case.row.number]
+    words += ["--world_size", case.world_size]
+    defaults = {"scene": "npu", "device": "auto", "timeout": 300}
+    for name in (*_CASE_FLAGS, "device", "soc", "kernels", "timeout"):
+        value = getattr(args, name)
+        if (
+            value
+            and value != defaults.get(name)
+            and (name not in ("ep", "tp") or case.world_size == world_size)
+        ):
+            words += [f"--{name}", value]
+    return shlex.join(map(str, words))
+
+
+def _digest(items: Sequence[object]) -> str:
+    return hashlib.sha256(repr(items).encode(errors="backslashreplace")).hexdigest()[:16]

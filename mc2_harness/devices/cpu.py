@@ -1,0 +1,52 @@
+"""The embedded device: real fused kernels on gloo."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mc2_harness.devices.cpu_kernels.library import kernels
+from mc2_harness.devices.device import POISON_BYTE, Device, Kernel, MissingEntry
+
+_M_PERTURB = -6  # from glibc's malloc.h
+
+
+class Cpu(Device):
+    name = "cpu"
+    backend = "gloo"
+    torch_device = torch.device("cpu")
+
+    def find_kernel(self, entry: str) -> Kernel:
+        if entry not in kernels():
+            raise MissingEntry(f"the cpu device has no {entry}; give one with --kernels")
+        return kernels()[entry]
+
+    def communicator_name(self, group: ProcessGroup) -> str:
+        return f"gloo_{group.group_name}"
+
+    def matmul(self, left: Tensor, right: Tensor) -> Tensor:
+        # A kernels file may have allowed narrower arithmetic for the whole process.
+        allowed = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("highest")
+        try:
+            # Half precision is many times slower on most processors.
+            return (left.float() @ right.float()).to(left.dtype)
+        finally:
+            torch.set_float32_matmul_precision(allowed)
+
+    def synchronize(self) -> None:
+        """Every cpu kernel has finished when it returns."""
+
+    @contextmanager
+    def poisoned(self, sizes: Sequence[int]) -> Iterator[None]:
+        # glibc fills every new allocation with the complement of this byte, temporaries included.
+        mallopt = ctypes.CDLL(None).mallopt
+        with super().poisoned(sizes):
+            mallopt(_M_PERTURB, POISON_BYTE ^ 0xFF)
+            try:
+                yield
+            finally:
+                mallopt(_M_PERTURB, 0)

@@ -1,0 +1,93 @@
+"""Ascend cards, through torch_npu."""
+
+import importlib
+import os
+import re
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mc2_harness.cases.errors import InputError
+from mc2_harness.devices.choice import chip_called
+from mc2_harness.devices.device import Device, Kernel, MissingEntry
+
+# Where the entries that torch_npu lacks are found.
+_OTHER_MODULES = {
+    "npu_alltoall_allgather_bmm": "mindspeed.ops.npu_all_to_all_all_gather_bmm",
+    "npu_grouped_mat_mul_all_reduce": "mindspeed.ops.npu_grouped_mat_mul_all_reduce",
+    "quant_all_reduce": "cann_ops_transformer.ops",
+    "quant_reduce_scatter": "cann_ops_transformer.ops",
+    "ElasticBuffer": "cann_ops_transformer",
+}
+
+
+class Npu(Device):
+    name = "npu"
+    backend = "hccl"
+
+    def __init__(self, local_rank: int) -> None:
+        self.torch_npu = importlib.import_module("torch_npu")
+        self.runtime = self.torch_npu.npu
+        cards = self.runtime.device_count()
+        if local_rank >= cards:
+            visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
+            limit = f" (ASCEND_RT_VISIBLE_DEVICES={visible})" if visible is not None else ""
+            raise InputError(f"local rank {local_rank} needs a card, but only {cards} are visible{limit}")
+        self.torch_device = torch.device("npu", local_rank)
+        self._try_card(local_rank)
+        self.chip = chip_called(self.runtime.get_device_name(local_rank))
+        self.saturates = os.environ.get("INF_NAN_MODE_ENABLE") == "0" or self.chip == "310P"
+
+    def _try_card(self, card: int) -> None:
+        sent = torch.arange(256, dtype=torch.int32)
+        try:
+            self.runtime.set_device(card)
+            returned = sent.to(self.torch_device).cpu()
+        except RuntimeError as error:
+            raise InputError(f"card {card} does not work: {error}") from error
+        if not torch.equal(sent, returned):
+            raise InputError(f"card {card} does not work: data copied to it came back changed")
+
+    def find_kernel(self, entry: str) -> Kernel:
+        module = _OTHER_MODULES.get(entry, "torch_npu")
+        try:
+            kernel: Kernel = getattr(importlib.import_module(module), entry)
+        except (ImportError, AttributeError) as error:
+            raise MissingEntry(f"{entry} needs the package {module.partition('.')[0]}: {error}") from error
+        return kernel
+
+    def communicator_name(self, group: ProcessGroup) -> str:
+        backend = group._get_backend(torch.device("npu"))
+        return str(backend.get_hccl_comm_name(dist.get_rank()))  # type: ignore[attr-defined]
+
+    def matmul(self, left: Tensor, right: Tensor) -> Tensor:
+        if left.dtype != torch.float32 or not self.runtime.matmul.allow_hf32:
+            return left @ right
+        self.runtime.matmul.allow_hf32 = False
+        try:
+            return left @ right
+        finally:
+            self.runtime.matmul.allow_hf32 = True
+
+    def synchronize(self) -> None:
+        self.runtime.synchronize()
+
+    def versions(self) -> dict[str, str | None]:
+        home = Path(os.environ.get("ASCEND_HOME_PATH", "/usr/local/Ascend/ascend-toolkit/latest"))
+        compiler = home / "compiler/version.info"
+        return super().versions() | {
+            "torch_npu": self.torch_npu.__version__,
+            "cann": _field(compiler, "Version"),
+            "cann_timestamp": _field(compiler, "timestamp"),
+            "driver": _field(Path("/usr/local/Ascend/driver/version.info"), "Version"),
+        }
+
+
+def _field(version_info: Path, key: str) -> str | None:
+    if not os.access(version_info, os.R_OK):
+        return None
+    found = re.search(rf"^{key}=(.*)$", version_info.read_text(errors="replace"), re.MULTILINE)
+    return found[1].strip() if found else None

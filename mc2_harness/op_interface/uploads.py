@@ -1,0 +1,61 @@
+"""A call's inputs on the device, between guard bytes, and the check that the call left them alone."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mc2_harness.devices.device import Device
+from mc2_harness.op_interface.values import Inputs, Value
+from mc2_harness.tensors.specs import HostInputs, TensorSpec
+
+# Keeps the alignment that the NPU's allocator gives.
+_GUARD = torch.full((512,), 0x7A, dtype=torch.uint8)
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.contiguous().view(-1)
+    # A tensor of fewer than two elements counts as contiguous whatever its stride.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+def same_bytes(first: Tensor, second: Tensor) -> bool:
+    return np.array_equal(as_bytes(first).numpy(), as_bytes(second).numpy())
+
+
+class Upload:
+    def __init__(
+        self, specs: Mapping[str, TensorSpec], host: HostInputs, device: Device, guarded: bool = True
+    ) -> None:
+        self.host = host
+        self.tensors: dict[str, Tensor] = {}
+        self._specs = specs
+        self._guard = _GUARD if guarded else _GUARD[:0]
+        self._buffers: dict[str, Tensor] = {}
+        for name, spec in specs.items():
+            stored = spec.store(host[name])
+            buffer = torch.cat([self._guard, as_bytes(stored), self._guard]).to(device.torch_device)
+            self._buffers[name] = buffer
+            self.tensors[name] = spec.view(self._inside(buffer).view(stored.dtype).view(stored.shape))
+
+    def values(self) -> Inputs[Value]:
+        return as_values(self._specs, self.tensors)
+
+    def damage(self) -> Iterator[str]:
+        """What has changed since the upload."""
+        for name, on_device in self._buffers.items():
+            buffer, margin = on_device.cpu(), len(self._guard)
+            if not same_bytes(self._inside(buffer), self._specs[name].store(self.host[name])):
+                yield f"its input {name}"
+            elif not all(
+                same_bytes(end, self._guard) for end in (buffer[:margin], buffer[len(buffer) - margin :])
+            ):
+                yield f"the memory next to its input {name}"
+
+    def _inside(self, buffer: Tensor) -> Tensor:
+        return buffer[len(self._guard) : len(buffer) - len(self._guard)]
+
+
+def as_values(specs: Mapping[str, TensorSpec], tensors: Mapping[str, Tensor]) -> Inputs[Value]:
+    return Inputs({name: Value(tensors[name], spec.format, spec.block) for name, spec in specs.items()})

@@ -1,0 +1,77 @@
+"""Narrow views of an output's columns, whose truth costs far less than the whole product.
+
+Where an operator is linear in the weight's columns, viewing the weight and the addends views the output.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mc2_harness.tensors.specs import row_pieces
+
+
+class View(ABC):
+    @abstractmethod
+    def __call__(self, tensor: Tensor) -> Tensor:
+        """The view of a tensor's last axis, in float64."""
+
+
+class Selection(View):
+    @abstractmethod
+    def columns(self, width: int) -> Tensor:
+        """Which of so many columns are in view."""
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return tensor[..., self.columns(tensor.shape[-1])].double()
+
+
+class Everything(Selection):
+    def columns(self, width: int) -> Tensor:
+        return torch.arange(width)
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return tensor.double()
+
+
+EVERYTHING = Everything()
+
+
+@dataclass(frozen=True)
+class Chosen(Selection):
+    indices: Sequence[int]
+
+    def columns(self, width: int) -> Tensor:
+        return torch.tensor([index for index in self.indices if index < width], dtype=torch.int64)
+
+
+@dataclass(frozen=True)
+class Sample(Selection):
+    """The first column, the last, and some at random; the same on every rank."""
+
+    count: int
+
+    def columns(self, width: int) -> Tensor:
+        if width <= self.count:
+            return torch.arange(width)
+        inner = np.random.default_rng(width).choice(width - 2, self.count - 2, replace=False) + 1
+        return torch.from_numpy(np.sort([0, *inner, width - 1]))
+
+
+class Projection(View):
+    """Two sums of each row, with random integer weights. On exact data, a wrong row has one chance in 2^40."""
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        width = tensor.shape[-1]
+        weights = torch.from_numpy(np.random.default_rng(width).integers(1, 2**20 + 1, (width, 2))).double()
+        if tensor.ndim == 1:
+            return tensor.double() @ weights
+        if tensor.stride(-2) == 1 and width > 1:  # stored transposed: walk it in the order of memory
+            pieces = list(row_pieces(tensor.mT))
+            shares = weights.split([piece.shape[-2] for piece in pieces])
+            sums = [share.T @ piece.double() for piece, share in zip(pieces, shares, strict=True)]
+            return torch.stack(sums).sum(0).mT
+        return torch.cat([piece.double() @ weights for piece in row_pieces(tensor)], dim=-2)

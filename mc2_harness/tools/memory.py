@@ -1,0 +1,31 @@
+"""Refuses a case that cannot fit in this server's memory, before anything is allocated."""
+
+from pathlib import Path
+
+import psutil
+
+from mc2_harness.op_interface.operator import Operator
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+# Two calls' inputs, each also in the form that is copied to the device.
+_INPUT_COPIES = 4
+# Per output element: the two calls and the cascade; or those, and the truth with its noise in float64.
+_SAMPLED_BYTES, _FULL_BYTES = 10, 150
+
+
+def available_bytes() -> int:
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
+    available = psutil.virtual_memory().available
+    return available if limit == "max" else min(available, int(limit))
+
+
+def memory_objection(operator: Operator, local_ranks: int, full_truth: bool, available: int) -> str | None:
+    input_bytes, outputs, _ = operator.workload()
+    per_element = _FULL_BYTES if full_truth or not operator.linear_in_columns else _SAMPLED_BYTES
+    needed = local_ranks * (_INPUT_COPIES * input_bytes + per_element * outputs)
+    if needed <= available:
+        return None
+    return (
+        f"it needs about {needed / 2**30:,.1f} GiB of host memory for {local_ranks} ranks, "
+        f"and {available / 2**30:,.1f} GiB are available"
+    )

@@ -1,0 +1,90 @@
+"""Turns workbooks into the cases of a run, and settles those that cannot run, before any rank starts."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mc2_harness.cases.columns import ColumnError, RowError
+from mc2_harness.cases.errors import InputError
+from mc2_harness.cases.workbook import Row, find_workbooks, operator_name, read_rows
+from mc2_harness.op_interface.layout import Layout
+from mc2_harness.op_interface.operator import Operator, Operators, operator_called
+from mc2_harness.results.record import Result, Status
+
+DEFAULT_WORLD_SIZE = 8
+
+
+@dataclass
+class Planned:
+    op: type[Operator]
+    row: Row
+    world_size: int = 0
+    operator: Operator | None = None
+    """The row, parsed and placed."""
+    layout: Layout | None = None
+    settled: Result | None = None
+    """Set when it cannot run."""
+
+
+def read_cases(
+    paths: Sequence[Path], sheet: str | None, numbers: Sequence[int], operators: Operators
+) -> list[Planned]:
+    """`numbers` holds no case number, one, or the first and the last."""
+    cases = []
+    for path in dict.fromkeys(find_workbooks(paths)):
+        rows = read_rows(path, sheet, *([numbers[0], numbers[-1]] if numbers else []))
+        try:
+            op = operator_called(operator_name(path), operators)
+        except InputError as error:
+            raise InputError(f"{path}: a workbook is named after its operator, and {error}") from None
+        cases += [parse(op, row) for row in rows]
+    if not cases:
+        raise InputError(f"no cases in {', '.join(map(str, paths))}")
+    return cases
+
+
+def parse(op: type[Operator], row: Row) -> Planned:
+    try:
+        return Planned(op, row, operator=op.from_row(row))
+    except RowError as error:
+        return Planned(op, row, settled=Result(status=Status.ERROR, message=str(error)))
+
+
+def largest_world_size(cases: Sequence[Planned]) -> int:
+    wanted = [case.operator.ranks_wanted for case in cases if case.operator]
+    return max(filter(None, wanted), default=DEFAULT_WORLD_SIZE)
+
+
+def place(case: Planned, world_size: int, ep: int = 0, tp: int = 0, validate: bool = True) -> Planned:
+    """Gives the case its ranks. Unless `validate`, cells that contradict each other go on to the kernel."""
+    case.world_size = world_size
+    if case.operator is None:
+        return case
+    case.operator = operator = case.operator.placed(world_size, ep, tp)
+    case.world_size = operator.ranks
+    if operator.ranks > world_size:
+        message = f"it needs {operator.ranks} ranks, and this run has {world_size}"
+        case.settled = Result(status=Status.SKIP, message=message)
+        return case
+    try:
+        case.layout = operator.layout
+        if validate:
+            operator.validate_row()
+        else:
+            list(operator.inputs(0))
+    except ColumnError as error:
+        case.settled = Result(status=Status.ERROR, message=str(RowError.at(case.row, error)))
+    return case
+
+
+def by_layout(cases: Sequence[Planned], mix: bool) -> dict[Layout, list[Planned]]:
+    """Workers restart between layouts, because the MC2 operators of a 910B must share one communicator."""
+    runnable = [case for case in cases if not case.settled]
+    if mix:
+        random.Random(0).shuffle(runnable)
+    groups: dict[Layout, list[Planned]] = {}
+    for case in runnable:
+        assert case.layout is not None
+        groups.setdefault(case.layout, []).append(case)
+    return groups

@@ -1,0 +1,77 @@
+"""Starts workers that can run cases, and hands each task to a function."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from mc2_harness.cases.workbook import Row
+from mc2_harness.devices.communicators import Group
+from mc2_harness.devices.cpu import Cpu
+from mc2_harness.devices.device import Device
+from mc2_harness.devices.kernels import Kernels, read_replacements
+from mc2_harness.devices.npu import Npu
+from mc2_harness.launch.channel import Json
+from mc2_harness.launch.cluster import Cluster
+from mc2_harness.launch.seat import Seat
+from mc2_harness.launch.topology import Topology
+from mc2_harness.op_interface.case import Rank
+from mc2_harness.op_interface.layout import Layout
+from mc2_harness.op_interface.operator import Operator, Operators
+from mc2_harness.results.ascend_logs.codes import is_refusal
+from mc2_harness.scenes.settings import Settings
+
+
+@dataclass(frozen=True)
+class Worker:
+    """What a task's function is given, beside the task."""
+
+    rank: Rank
+    seat: Seat
+    settings: Settings
+    operators: Operators
+
+    def operator_of(self, task: Json) -> Operator:
+        row = self.operators[task["op"]].from_row(Row.model_validate(task["row"]))
+        return row.placed(self.seat.world_size, task["ep"], task["tp"])
+
+
+def task_of(operator: Operator, row: Row) -> dict[str, Json]:
+    """What `Worker.operator_of` reads. `operator` is the row, placed."""
+    return {
+        "op": operator.name,
+        "row": row.model_dump(),
+        "ep": operator.ep_size or 0,
+        "tp": operator.tp_size or 0,
+    }
+
+
+def open_ranks(
+    topology: Topology,
+    settings: Settings,
+    operators: Operators,
+    handle: Callable[[Worker, Json], Json],
+    identity: Mapping[str, Json] | None = None,
+) -> Cluster:
+    """Run tasks with a Layout as the setup."""
+
+    def start(seat: Seat, setup: Json) -> Callable[[Json], Json]:
+        worker = Worker(_join(seat, Layout(*setup), settings, operators), seat, settings, operators)
+        return lambda task: handle(worker, task)
+
+    importlib.import_module(f"mc2_harness.scenes.{settings.scene.action}")
+    return Cluster(topology, start, identity, keeps_workers=lambda error: is_refusal(str(error)))
+
+
+def _join(seat: Seat, layout: Layout, settings: Settings, operators: Operators) -> Rank:
+    seat.phase("opening the device")
+    device: Device = Npu(seat.local_rank) if settings.device == "npu" else Cpu()
+    seat.phase("connecting")
+    group = Group.connect(device, seat.store, seat.rank, seat.world_size, layout.ep, layout.tp)
+    for each in (group, group.ep, group.tp):
+        seat.watch(each.on_device)
+    seat.watch(group.on_host)
+    seat.phase("loading kernels")
+    entries = {operator.entry for operator in operators.values()}
+    kernels = Kernels(device, read_replacements(settings.kernels, entries) if settings.kernels else {})
+    seat.announce({"chip": device.chip, "versions": device.versions(), "replaced": sorted(kernels.replaced)})
+    return Rank(device, group, kernels, seat.phase, seat.pause_clock)

@@ -1,0 +1,87 @@
+"""One case: what each worker does with it, and what the leader makes of their outcome."""
+
+import importlib
+from dataclasses import replace
+from pathlib import Path
+
+from mc2_harness.devices.choice import CHIPS
+from mc2_harness.devices.device import MissingEntry
+from mc2_harness.launch.channel import Json
+from mc2_harness.launch.outcome import Outcome
+from mc2_harness.op_interface.case import Case
+from mc2_harness.op_interface.operator import Operator
+from mc2_harness.results.ascend_logs.codes import explain, is_refusal, summarize
+from mc2_harness.results.files import writing
+from mc2_harness.results.record import Result, Status
+from mc2_harness.tools.ranks import Worker
+
+_STATUSES = {"error": Status.ERROR, "timeout": Status.TIMEOUT, "crash": Status.CRASH}
+
+
+def run_case(worker: Worker, task: Json) -> Json:
+    settings = worker.settings
+    if task.get("folder"):
+        settings = replace(settings, case_folder=settings.out / task["folder"])
+    case = Case(worker.operator_of(task), worker.rank, settings.weight_same)
+    try:
+        worker.rank.kernels.load(case.operator.entry)
+        result: Result = importlib.import_module(f"mc2_harness.scenes.{settings.scene.action}").run(
+            case, settings
+        )
+    except MissingEntry as missing:
+        result = Result(status=Status.SKIP, message=str(missing))
+    result.seconds.device = case.device_seconds
+    return result.model_dump(exclude_defaults=True)
+
+
+def result_of(outcome: Outcome, operator: Operator, chip: str | None) -> Result:
+    result = _merged(outcome) if outcome.kind == "done" else _mishap(outcome, operator, chip)
+    result.seconds.total = outcome.seconds
+    return result
+
+
+def keep_reports(outcome: Outcome, folder: Path) -> None:
+    """Each rank's phase, Python stack and output."""
+    with writing(folder):
+        for report in outcome.reports:
+            if outcome.kind != "done" or report.output:
+                folder.mkdir(parents=True, exist_ok=True)
+                head = f"rank {report.rank}, pid {report.pid}: {report.state}, in phase {report.phase!r}"
+                text = f"{head}\n\n{report.stack}\n--- output ---\n{report.output}"
+                (folder / f"rank{report.rank}.txt").write_text(text, "utf-8", "backslashreplace")
+
+
+def undocumented(operator: Operator, chip: str | None) -> str | None:
+    """Why the chip tables do not expect this case to run. They drift, so this never forbids it."""
+    if chip is None or chip not in CHIPS:
+        return None
+    if chip not in operator.chips or not operator.runs_on(chip):
+        return (
+            f"{operator.name}{' in this mode' if chip in operator.chips else ''} is not documented for {chip}"
+        )
+    if operator.ranks not in operator.chips[chip] and not operator.uses_groups:
+        return f"{operator.name} is not documented for {operator.ranks} ranks on {chip}"
+    return None
+
+
+def _merged(outcome: Outcome) -> Result:
+    """The ranks reach their verdict together, but a pass is only a pass if each one says so."""
+    results = [Result.model_validate(each) for each in outcome.results]
+    result = next((each for each in results if each.status is not Status.PASS), results[0])
+    result.seconds.device = max(each.seconds.device for each in results)
+    result.unchecked_share = max(each.unchecked_share for each in results)
+    return result
+
+
+def _mishap(outcome: Outcome, operator: Operator, chip: str | None) -> Result:
+    texts = [report.exception_text for report in outcome.reports if report.rank in outcome.culprits]
+    text = next(filter(None, texts), "")
+    reason = undocumented(operator, chip)
+    if reason and outcome.kind == "error" and (is_refusal(text) or _NO_KERNEL in text):
+        return Result(status=Status.SKIP, message=f"{reason}, which refused it: {summarize(text)}")
+    explained = [each for each in explain(text) if each.cause != "unknown"]
+    message = " ".join([outcome.message, *(f"[{each.code}] {each.sentence}" for each in explained[:1])])
+    return Result(status=_STATUSES[outcome.kind], message=message, ranks=outcome.culprits)
+
+
+_NO_KERNEL = "561003"

@@ -1,0 +1,95 @@
+"""Runs planned cases on the ranks, and records each as it ends."""
+
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mc2_harness.cases.names import folder_name
+from mc2_harness.launch.cluster import Cluster
+from mc2_harness.op_interface.layout import Layout
+from mc2_harness.results.record import CaseRecord, Result, Status
+from mc2_harness.results.store import RUNS, RunWriter
+from mc2_harness.scenes.settings import Settings
+from mc2_harness.tools.plan import Planned, by_layout
+from mc2_harness.tools.ranks import task_of
+from mc2_harness.tools.run_case import keep_reports, result_of, run_case, undocumented
+
+# What every worker of a sweep does with a task.
+handle_task = run_case
+
+
+@dataclass
+class Sweep:
+    cluster: Cluster
+    run: RunWriter
+    settings: Settings
+    repro: Callable[[Planned], str]
+
+    def records(self, cases: Sequence[Planned], mix: bool) -> Iterator[CaseRecord]:
+        """Those that cannot run come first, before any rank starts."""
+        for case in cases:
+            if case.settled:
+                yield self._record(case, case.settled)
+        for layout, group in by_layout(cases, mix).items():
+            self._start(layout)
+            for case, result in self.results(layout, group):
+                self._annotate(case, result)
+                yield self._record(case, result)
+
+    def results(self, layout: Layout, cases: Sequence[Planned]) -> Iterator[tuple[Planned, Result]]:
+        for case in cases:
+            assert case.operator is not None
+            folder = self._case_folder(case)
+            task = task_of(case.operator, case.row) | {"folder": str(folder)}
+            [outcome] = self.cluster.run(layout.size, layout, [task], self.settings.timeout)
+            result = result_of(outcome, case.operator, self.run.info.chip)
+            keep_reports(outcome, self.settings.out / folder)
+            if outcome.kind != "done":
+                result.notes.append(
+                    f"each rank's phase, stack and output are in {self.settings.out / folder}"
+                )
+            yield case, result
+
+    def _start(self, layout: Layout) -> None:
+        self.cluster.start_workers(layout.size, layout)
+        greeting = self.cluster.greetings[0]
+        self.run.update(chip=greeting["chip"], versions=self.run.info.versions | greeting["versions"])
+
+    def _case_folder(self, case: Planned) -> Path:
+        """Relative to the output folder, which each server has for itself."""
+        name = f"{case.row.number}-{folder_name(case.row.name)[:60]}-{secrets.token_hex(2)}"
+        return Path(RUNS, self.run.info.id, "cases", name)
+
+    def _annotate(self, case: Planned, result: Result) -> None:
+        operator, chip = case.operator, self.run.info.chip
+        assert operator is not None
+        if result.status is Status.SKIP:
+            return
+        result.symbol = result.symbol or operator.symbol(chip or self.settings.soc)
+        if self.settings.kernels and operator.entry not in self.cluster.greetings[0]["replaced"]:
+            result.notes.append(f"{self.settings.kernels} has no {operator.entry}, so the device's own ran")
+        if self.settings.scene.purpose != "dfx":
+            result.notes += [
+                f"outside CANN's documented limits: {warning}" for warning in operator.warnings()
+            ]
+        if reason := undocumented(operator, chip):
+            result.notes.append(reason)
+
+    def _record(self, case: Planned, result: Result) -> CaseRecord:
+        record = CaseRecord(
+            **dict(result),
+            op=case.op.name,
+            workbook=case.row.workbook,
+            sheet=case.row.sheet,
+            case_name=case.row.name,
+            case_number=case.row.number,
+            fingerprint=case.row.fingerprint,
+            scene=self.settings.scene.name,
+            purpose=self.settings.scene.purpose,
+            device=self.settings.device,
+            world_size=case.world_size,
+            repro=self.repro(case),
+        )
+        self.run.append(record)
+        return record

@@ -1,0 +1,77 @@
+"""Calls the kernel in the way that shows the most, and keeps what each call took and gave."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from mc2_harness.op_interface.case import Case
+from mc2_harness.op_interface.uploads import Upload
+from mc2_harness.op_interface.values import Outputs
+from mc2_harness.tensors.specs import HostInputs
+
+# Past either, the truth is computed on a sample of the columns.
+LARGE_OUTPUT = 1 << 18
+LARGE_PRODUCT = 1 << 28
+
+
+@dataclass
+class Call:
+    """One call of the fused kernel on this rank. Everything is on the host."""
+
+    is_probe: bool
+    inputs: HostInputs
+    outputs: dict[str, Tensor]
+    damage: list[str] = field(default_factory=list)
+    """What the kernel changed that it must not."""
+    aliased: list[str] = field(default_factory=list)
+    """Outputs that lie in the same memory as a later call's."""
+    cascade: Outputs | None = None
+
+
+def is_large(case: Case) -> bool:
+    _, outputs, multiplications = case.operator.workload()
+    return case.operator.linear_in_columns and (outputs > LARGE_OUTPUT or multiplications > LARGE_PRODUCT)
+
+
+def run_cascade(case: Case, upload: Upload, with_magnitude: bool = False) -> Outputs:
+    with case.on_device("cascade"):
+        outputs = case.cascade(upload, with_magnitude)
+    return {name: value.map(Tensor.cpu) for name, value in outputs.items()}
+
+
+def call_twice(case: Case, sampled: bool) -> list[Call]:
+    """The workbook's data and then the exact probe, back to back."""
+    uploads = [case.upload(case.random_inputs()), case.upload(case.probe_inputs())]
+    cascade = run_cascade(case, uploads[0], with_magnitude=sampled)
+    random, probe = call_in_a_row(case, uploads, cascade)
+    random.is_probe, random.cascade = False, cascade
+    return [random, probe]
+
+
+def call_in_a_row(
+    case: Case, uploads: Sequence[Upload], like: Outputs, before_each: Callable[[], None] = lambda: None
+) -> list[Call]:
+    """Reads nothing until the last call has returned. `like` names the outputs, and gives their sizes."""
+    sizes = [value.data.nbytes for value in like.values()] * len(uploads)
+    returned = []
+    with case.device.poisoned(sizes), case.on_device("fused"):
+        for upload in uploads:
+            before_each()
+            outputs = case.fused(upload)
+            returned.append({name: outputs[name] for name in like if isinstance(outputs.get(name), Tensor)})
+    return [
+        Call(
+            is_probe=True,
+            inputs=upload.host,
+            outputs={name: tensor.detach().cpu() for name, tensor in returned[index].items()},
+            damage=list(upload.damage()),
+            aliased=_overlapping(returned[index], returned[index + 1 :]),
+        )
+        for index, upload in enumerate(uploads)
+    ]
+
+
+def _overlapping(outputs: Mapping[str, Tensor], later: Sequence[Mapping[str, Tensor]]) -> list[str]:
+    addresses = {tensor.data_ptr() for call in later for tensor in call.values() if tensor.numel()}
+    return [name for name, tensor in outputs.items() if tensor.data_ptr() in addresses]

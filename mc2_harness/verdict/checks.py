@@ -1,0 +1,139 @@
+"""Compares one output on one rank with its truth."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mc2_harness.op_interface.noise import Noise
+from mc2_harness.op_interface.uploads import as_bytes, same_bytes
+from mc2_harness.op_interface.values import Value
+from mc2_harness.verdict import thresholds
+
+
+@dataclass(frozen=True)
+class Comparison:
+    actual: Tensor
+    expected: Tensor
+    wrong: Tensor | None = None
+    """Which elements are; None when none is."""
+    unit: Tensor | None = None
+    """Each element's noise unit; None where the result must be exact."""
+    objection: str | None = None
+    """What is wrong on the whole."""
+    unchecked: int = 0
+    """How many elements are rightly NaN or infinite, and so say nothing of the arithmetic."""
+    cascade_objection: str | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.wrong is not None or self.objection is not None
+
+
+def malformation(name: str, actual: Tensor | None, truth: Value) -> str | None:
+    """What is wrong with an output's shape or dtype."""
+    if actual is None:
+        return f"{name} is not a tensor"
+    *leading, last = truth.shape
+    shape = [*leading, (last + 1) // 2 if truth.format.bits == 4 else last]
+    if list(actual.shape) != shape:
+        return f"{name} has shape {list(actual.shape)}, expected {shape}"
+    if actual.dtype != truth.format.stored:
+        return f"{name} is {actual.dtype}, expected {truth.format.stored}".replace("torch.", "")
+    return None
+
+
+def compare_bits(actual: Tensor, truth: Value, cascade: Tensor | None) -> Comparison:
+    stored = truth.format.encode(truth.data.contiguous())
+    unusable = None if cascade is None or same_bytes(cascade, stored) else "its copy of the data differs"
+    if same_bytes(actual, stored):
+        return Comparison(truth.data, truth.data, cascade_objection=unusable)
+    got, expected = truth.format.decode(actual.contiguous()), truth.format.decode(stored)
+    differs = (as_bytes(got) != as_bytes(expected)).view(*got.shape, -1).any(-1)
+    return Comparison(got, expected, differs, cascade_objection=unusable)
+
+
+def compare_exactly(actual: Tensor, truth: Value) -> Comparison:
+    unit = Noise(*truth.layers).variance.sqrt() if truth.layers else None
+    return Comparison(actual, truth.data, _if_any(actual != truth.data), unit)
+
+
+def compare_within_noise(
+    actual: Tensor, truth: Value, cascade: Tensor | None, saturates: bool, on_the_whole: bool
+) -> Comparison:
+    unit = Noise(*truth.layers).variance.sqrt()
+    errors, unchecked = errors_in_units(actual, truth, unit, saturates)
+    cascade_errors = (
+        torch.zeros(1) if cascade is None else errors_in_units(cascade, truth, unit, saturates)[0]
+    )
+    cascade_worst = float(cascade_errors.abs().max()) if cascade_errors.numel() else 0.0
+    if cascade_worst > thresholds.UNUSABLE_CASCADE_UNITS:
+        return Comparison(actual, truth.data, cascade_objection=f"it is {cascade_worst:.3g} noise units off")
+    limit = max(thresholds.ELEMENT_UNITS, thresholds.TIMES_THE_CASCADE * cascade_worst)
+    objection = None
+    if on_the_whole and errors.numel():
+        objection = _spread_objection(errors, cascade_errors, truth)
+        if truth.lossy:
+            objection = objection or _slope_objection(errors, cascade_errors, truth.data / unit)
+    return Comparison(actual, truth.data, _if_any(errors.abs() > limit), unit, objection, unchecked)
+
+
+def errors_in_units(actual: Tensor, truth: Value, unit: Tensor, saturates: bool) -> tuple[Tensor, int]:
+    """Signed errors, and how many are unchecked. A NaN or infinity counts 0 if allowed, else infinity."""
+    errors = (actual - truth.data).div_(unit)
+    if not saturates and errors.sum().isfinite():
+        return errors, 0
+    noise, largest = Noise(*truth.layers), truth.format.largest
+    margin = thresholds.ELEMENT_UNITS * unit.nan_to_num(0, 0, 0)
+    rises, falls = noise.high + margin >= largest, noise.low - margin <= -largest
+    allowed = torch.where(
+        truth.data.isnan(),
+        actual.isnan(),
+        (actual.isposinf() & rises & ~truth.data.isneginf())
+        | (actual.isneginf() & falls & ~truth.data.isposinf())
+        | (actual.isnan() & rises & falls),
+    )
+    if saturates:
+        # A partial sum that is cut off loses at most its excess.
+        excess = (noise.high - largest).clamp(min=0) + (-noise.low - largest).clamp(min=0)
+        is_near = (actual - truth.data).abs() <= excess + margin
+        allowed |= ((rises | falls) & is_near) | ~truth.data.isfinite()
+    errors = errors.nan_to_num_(torch.inf, torch.inf, -torch.inf)
+    return errors.masked_fill_(allowed, 0), int(allowed.sum())
+
+
+def _spread_objection(errors: Tensor, cascade_errors: Tensor, truth: Value) -> str | None:
+    noise = Noise(*truth.layers)
+    # A sum that overflows in rank order has no typical error; one unit stands in for it.
+    typical = float((noise.typical / noise.variance).nan_to_num_(0, 1).mean().sqrt())
+    spread, usual = _rms(errors), max(_rms(cascade_errors), typical)
+    if spread <= thresholds.TIMES_THE_CASCADE * usual or not _is_varied(truth.data):
+        return None
+    return f"its RMS error is {spread / max(usual, 1e-30):.3g} times that of a plain implementation"
+
+
+def _slope_objection(errors: Tensor, cascade_errors: Tensor, signal: Tensor) -> str | None:
+    """Where noise is coarse, a small wrong factor hides in every element but shows in the fit of them all."""
+    signal = signal.nan_to_num(0, 0, 0)
+    energy = float(signal.square().sum())
+    if not energy or not _is_varied(signal):
+        return None
+    tilt, cascade_tilt = (float((each * signal).sum()) / energy for each in (errors, cascade_errors))
+    by_chance = thresholds.ELEMENT_UNITS * _rms(errors) / energy**0.5
+    if abs(tilt) <= max(
+        by_chance, thresholds.TIMES_THE_CASCADE * abs(cascade_tilt), thresholds.LEAST_SLOPE_ERROR
+    ):
+        return None
+    return f"it follows the truth with a slope of {1 + tilt:.3f}"
+
+
+def _is_varied(values: Tensor) -> bool:
+    return len(values[values.isfinite()].unique()) >= thresholds.LEAST_DISTINCT_VALUES
+
+
+def _rms(values: Tensor) -> float:
+    return float(values.square().mean().sqrt())
+
+
+def _if_any(mask: Tensor) -> Tensor | None:
+    return mask if mask.any() else None

@@ -1,0 +1,139 @@
+"""Looks at a call: first in the cheapest way that can clear it, and closely only if some rank has doubts."""
+
+from dataclasses import dataclass, field, replace
+from itertools import chain
+
+from mc2_harness.op_interface.case import Case
+from mc2_harness.op_interface.values import Outputs
+from mc2_harness.op_interface.views import EVERYTHING, Chosen, Projection, Sample, Selection, View
+from mc2_harness.tensors.specs import Role
+from mc2_harness.verdict import checks
+from mc2_harness.verdict.calls import Call, run_cascade
+from mc2_harness.verdict.checks import Comparison
+from mc2_harness.verdict.screen import suspect_columns
+
+_LEAST_SAMPLED_COLUMNS = 16
+_SAMPLED_ELEMENTS = 4096
+_ELEMENTS_AT_ONCE = 1 << 20
+
+
+@dataclass
+class Look:
+    """One call on this rank, compared with its truth within a view."""
+
+    call: Call
+    view: View
+    truth: Outputs
+    exact: bool
+    comparisons: dict[str, Comparison] = field(default_factory=dict)
+    malformations: list[str] = field(default_factory=list)
+    suspects: list[int] = field(default_factory=list)
+
+    @property
+    def failed(self) -> bool:
+        broken = self.malformations or self.call.damage
+        return bool(broken) or any(comparison.failed for comparison in self.comparisons.values())
+
+    @property
+    def cascade_objection(self) -> str | None:
+        return next(filter(None, (each.cascade_objection for each in self.comparisons.values())), None)
+
+    @property
+    def in_doubt(self) -> bool:
+        return self.failed or bool(self.suspects or self.cascade_objection)
+
+
+def look_at(case: Case, call: Call, view: View, exact: bool, with_noise: bool = True) -> Look:
+    return compare(case, call, view, case.truth(call.inputs, view, with_noise), exact)
+
+
+def compare(case: Case, call: Call, view: View, truth: Outputs, exact: bool) -> Look:
+    case.rank.phase("checking")
+    look = Look(call, view, truth, exact)
+    # A few columns chosen for their errors say nothing of the whole.
+    on_the_whole = not isinstance(view, Chosen) and (not call.is_probe)
+    for name, expected in truth.items():
+        cascade = call.cascade[name].data if call.cascade else None
+        if malformation := checks.malformation(name, call.outputs.get(name), expected):
+            look.malformations.append(malformation)
+        elif expected.is_copy:
+            look.comparisons[name] = checks.compare_bits(call.outputs[name], expected, cascade)
+        elif exact:
+            look.comparisons[name] = checks.compare_exactly(view(call.outputs[name]), expected)
+        else:
+            look.comparisons[name] = checks.compare_within_noise(
+                view(call.outputs[name]),
+                expected,
+                None if cascade is None else view(cascade),
+                case.device.saturates,
+                on_the_whole,
+            )
+    return look
+
+
+def first_look(case: Case, call: Call, sampled: bool) -> Look:
+    if call.is_probe:
+        view = Projection() if case.operator.linear_in_columns else EVERYTHING
+        return look_at(case, call, view, exact=True, with_noise=False)
+    if not sampled:
+        return look_at(case, call, EVERYTHING, exact=False)
+    sample = sample_of(case)
+    look = look_at(case, call, sample, exact=False)
+    assert call.cascade is not None
+    for name in look.comparisons:
+        if not look.truth[name].is_copy:
+            look.suspects += suspect_columns(call.outputs[name], call.cascade[name], look.truth[name], sample)
+    return look
+
+
+def closer_look(case: Case, first: Look, sampled: bool) -> Look:
+    """Settles the doubts of a first look. The result's view is a Selection."""
+    call, group = first.call, case.group
+    if call.is_probe:
+        return _closer_look_at_probe(case, first, sampled) if group.anyone(first.in_doubt) else first
+    if not sampled or group.anyone(first.failed or bool(first.cascade_objection)):
+        return first
+    return _search(case, call, first.suspects, exact=False) or first
+
+
+def sample_of(case: Case) -> Selection:
+    return Sample(max(_SAMPLED_ELEMENTS // _rows(case), _LEAST_SAMPLED_COLUMNS))
+
+
+def _closer_look_at_probe(case: Case, first: Look, sampled: bool) -> Look:
+    cascade = run_cascade(case, case.upload(first.call.inputs))
+    call = replace(first.call, cascade=cascade)
+    cascade_as_kernel = Call(True, call.inputs, {name: value.data for name, value in cascade.items()})
+    is_lossy = any(value.lossy for value in first.truth.values())
+    exact = not case.group.anyone(
+        is_lossy or compare(case, cascade_as_kernel, first.view, first.truth, True).failed
+    )
+    if not sampled:
+        return look_at(case, call, EVERYTHING, exact)
+    suspects: list[int] = []
+    for name in (name for name in first.comparisons if not first.truth[name].is_copy):
+        differs = (call.outputs[name] != cascade[name].data).flatten(0, -2).any(0)
+        suspects += differs.nonzero().flatten().tolist() if exact else range(len(differs))
+    on_sample = look_at(case, call, sample_of(case), exact)
+    return (
+        on_sample
+        if case.group.anyone(on_sample.failed)
+        else _search(case, call, suspects, exact) or on_sample
+    )
+
+
+def _search(case: Case, call: Call, own_suspects: list[int], exact: bool) -> Look | None:
+    """The first batch of suspect columns in which some rank finds a fault."""
+    suspects = sorted(set(chain(*case.group.share(own_suspects))))
+    at_once = max(_ELEMENTS_AT_ONCE // _rows(case), 1)
+    for start in range(0, len(suspects), at_once):
+        look = look_at(case, call, Chosen(suspects[start : start + at_once]), exact)
+        if case.group.anyone(look.in_doubt):
+            return look
+    return None
+
+
+def _rows(case: Case) -> int:
+    """Of the output, roughly; the same on every rank."""
+    widths = [spec.shape[-1] for spec in case.operator.inputs(0) if spec.role is Role.RIGHT]
+    return max(case.operator.workload()[1] // max(*widths, 1), 1)

@@ -1,0 +1,23 @@
+"""Lists of numbers, as a sentence gives them."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+_MOST_RUNS = 6
+
+
+def name_numbers(noun: str, numbers: Iterable[int]) -> str:
+    """Such as `row 3` or `rows 0-7, 12`."""
+    ordered = sorted(set(numbers))
+    runs = [
+        [number for _, number in run]
+        for _, run in groupby(enumerate(ordered), lambda each: each[1] - each[0])
+    ]
+    texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    if len(texts) > _MOST_RUNS:
+        texts[_MOST_RUNS:] = [f"... ({len(ordered)} in all)"]
+    return f"{noun}{'' if len(ordered) == 1 else 's'} {', '.join(texts)}"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    return name_numbers("rank", ranks)

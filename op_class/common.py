@@ -1,0 +1,124 @@
+"""What the operators share: the columns of the list layout, and the checks on one matrix product."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from mc2_harness.cases.columns import ColumnError, Dtypes, Ranges, Shapes, Switch
+from mc2_harness.op_interface.operator import Operator
+from mc2_harness.op_interface.space import Point
+from mc2_harness.tensors.formats import FORMATS
+from mc2_harness.tensors.specs import Role, TensorSpec, swapped
+
+HALF = ("fp16", "bf16")
+# CANN takes no fp32 here. We do, so that a kernel which quietly narrows it can be caught.
+PLAIN = (*HALF, "fp32")
+
+
+def world_sizes(least: int, most: int) -> tuple[int, ...]:
+    """The powers of two in a range."""
+    return tuple(2**power for power in range(11) if least <= 2**power <= most)
+
+
+def require(holds: bool, column: str | None, message: str) -> None:
+    if not holds:
+        raise ColumnError(column, message)
+
+
+class MC2_OP(Operator):
+    """An operator whose main tensors are listed side by side in three cells."""
+
+    input_tensor_shape: Shapes = Field(
+        description="One shape per input, per rank, such as [[M,K],[K,N],[N]]."
+    )
+    input_tensor_dtype: Dtypes = Field(description="One dtype per input, such as ['fp16','fp16','fp16'].")
+    input_tensor_range: Ranges = Field(
+        description="One (low, high) per input. With 'nan', 'inf' or '-inf', a few elements take that value: "
+        "the first on even ranks, the second on odd ones."
+    )
+
+    def listed(self, index: int, name: str, role: Role, transposed: bool = False, **more: Any) -> TensorSpec:
+        """Entry `index` of the three lists. If it is transposed, its cell holds the stored shape."""
+        for column in ("input_tensor_shape", "input_tensor_dtype", "input_tensor_range"):
+            entries = len(getattr(self, column))
+            require(index < entries, column, f"{name} is entry {index + 1}, but the list has {entries}")
+        shape = self.input_tensor_shape[index]
+        number_format, value_range = FORMATS[self.input_tensor_dtype[index]], self.input_tensor_range[index]
+        logical = swapped(shape) if transposed else shape
+        weight = role in (Role.RIGHT, Role.ADDEND)
+        return TensorSpec(name, role, logical, number_format, value_range, transposed, weight, **more)
+
+
+class MatmulOp(MC2_OP):
+    """One product of x1 and x2, which are the first two entries of the lists. A bias is the third."""
+
+    linear_in_columns = True
+    x1_axes: ClassVar[Sequence[int]] = (2,)
+
+    is_trans_b: Switch = Field(False, description="x2 is stored as [N,K], and its shape is written so.")
+
+    @property
+    def x1(self) -> TensorSpec:
+        return self.listed(0, "x1", Role.LEFT)
+
+    @property
+    def x2(self) -> TensorSpec:
+        return self.listed(1, "x2", Role.RIGHT, self.is_trans_b)
+
+    @property
+    def bias(self) -> TensorSpec | None:
+        return None
+
+    def inputs(self, rank: int) -> Iterator[TensorSpec]:
+        yield from filter(None, (self.x1, self.x2, self.bias))
+
+    def check(self) -> None:
+        self.check_shapes()
+        self.check_dtypes()
+
+    def check_shapes(self) -> None:
+        x1, x2, bias, column = self.x1.shape, self.x2.shape, self.bias, "input_tensor_shape"
+        allowed = " or ".join(map(str, self.x1_axes))
+        require(len(x1) in self.x1_axes, column, f"x1 has {len(x1)} axes, expected {allowed}")
+        require(len(x2) == 2, column, f"x2 has {len(x2)} axes, expected 2")
+        if self.inner_size != x2[0]:
+            hint = (
+                f" Is is_trans_b meant to be {int(not self.is_trans_b)}?" if self.inner_size == x2[1] else ""
+            )
+            raise ColumnError(column, f"x1 has K={self.inner_size} but x2 has K={x2[0]}.{hint}")
+        if bias:
+            require(bias.shape == x2[1:], column, f"the bias is {list(bias.shape)}, expected [{x2[1]}]")
+
+    @property
+    def inner_size(self) -> int:
+        """The K that x1 brings to the product."""
+        return self.x1.shape[-1]
+
+    def check_dtypes(self) -> None:
+        x1, x2, column = self.x1.format.name, self.x2.format.name, "input_tensor_dtype"
+        require(x1 in PLAIN, column, f"x1 is {x1}, expected {', '.join(PLAIN)}")
+        require(x2 == x1, column, f"x1 is {x1} but x2 is {x2}")
+        if self.bias:
+            bias = self.bias.format.name
+            require(bias == x1, column, f"x1 is {x1} but the bias is {bias}")
+
+    def warnings(self) -> Iterator[str]:
+        yield from super().warnings()
+        if self.x1.format.name == "fp32":
+            yield "fp32 inputs are not taken"
+
+    @classmethod
+    def cells(cls, point: Point) -> dict[str, object]:
+        """Lists x1 and x2 for a point with m, k, n, dtype and transposed."""
+        m, k, n = point["m"], point["k"], point["n"]
+        return {
+            "input_tensor_shape": [[m, k], [n, k] if point["transposed"] else [k, n]],
+            "input_tensor_dtype": [point["dtype"]] * 2,
+            "input_tensor_range": [(-1, 1)] * 2,
+            "is_trans_b": point["transposed"],
+        }
+
+    def point(self) -> Point:
+        (*_, m, k), n = self.x1.shape, self.x2.shape[-1]
+        return {"m": m, "k": k, "n": n, "dtype": self.x1.format.name, "transposed": self.is_trans_b}
