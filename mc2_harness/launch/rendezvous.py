@@ -4,11 +4,9 @@ import itertools
 import json
 import math
 import os
-import signal
 import socket
 import time
 from collections.abc import Mapping
-from datetime import timedelta
 
 import psutil
 from torch._C._distributed_c10d import TCPStore
@@ -18,6 +16,7 @@ from mc2_harness.launch.bounds import Bounds, LaunchError
 from mc2_harness.launch.channel import Channel, Json, Message, readable
 from mc2_harness.launch.crew import Link
 from mc2_harness.launch.processes import Child, private
+from mc2_harness.launch.store import connect_store, fork_store
 from mc2_harness.launch.topology import LOOPBACK, Topology
 from mc2_harness.launch.worker import Network
 
@@ -39,23 +38,9 @@ class Rendezvous:
         self._master = f"{topology.master_ip}:{topology.master_port}"
 
     def start_store(self) -> tuple[Child, int]:
-        """Serves the workers' store from a process of its own: forking beside its threads deadlocks."""
         listener = self._listen(0)
-        host, port = listener.getsockname()[:2]
-
-        def serve() -> None:
-            for descriptor in (1, 2):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-            _store = TCPStore(
-                "::1" if ":" in host else LOOPBACK,
-                port,
-                is_master=True,
-                wait_for_workers=False,
-                master_listen_fd=listener.detach(),
-            )
-            signal.pause()
-
-        return Child(serve, keep=[listener]), port
+        port = listener.getsockname()[1]
+        return fork_store(listener), port
 
     def gather(self, links: list[Link], store_port: int) -> Network:
         """The leader's side. Adds each follower to `links` as it comes, so that a failure can reach it."""
@@ -160,10 +145,9 @@ class Rendezvous:
             raise LaunchError(f"lost the connection to torchrun on server 0 at {self._master}") from error
 
     def _agent_store(self) -> TCPStore:
-        patience = timedelta(seconds=self._bounds.silence)
         try:
-            return TCPStore(self._topology.master_ip, self._topology.master_port, timeout=patience)
-        except RuntimeError as error:
+            return connect_store(self._topology.master_ip, self._topology.master_port, self._bounds.silence)
+        except (OSError, RuntimeError) as error:
             raise LaunchError(f"cannot reach torchrun on server 0 at {self._master}") from error
 
     def _wait_to_retry(self, deadline: float, reason: str) -> None:

@@ -9,16 +9,16 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
 
 import torch
-from torch._C._distributed_c10d import PrefixStore, TCPStore
+from torch._C._distributed_c10d import PrefixStore
 
 from mc2_harness.cases.errors import InputError
 from mc2_harness.launch.bounds import Bounds
 from mc2_harness.launch.channel import Channel, Json, Message, encode
 from mc2_harness.launch.processes import flush_output
 from mc2_harness.launch.seat import PhaseSlot, Seat
+from mc2_harness.launch.store import connect_store
 from mc2_harness.launch.topology import Topology
 
 TAIL_BYTES = 1 << 16
@@ -85,8 +85,7 @@ class Worker:
         if network.interface:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", network.interface)
         _share_cores(topology, size)
-        patience = timedelta(seconds=self._job.bounds.start)
-        client = TCPStore(network.store_host, network.store_port, timeout=patience)
+        client = connect_store(network.store_host, network.store_port, self._job.bounds.start)
         store = PrefixStore(str(order["generation"]), client)
         self._seat = Seat(self._rank, size, local_rank, store, self._phase, self._notify)
         self._handler = self._job.start(self._seat, order["setup"])

@@ -1,14 +1,21 @@
 """Several servers, each in a network namespace and a folder of its own."""
 
 import contextlib
+import signal
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from mc2_harness.launch.bounds import Bounds, LaunchError
+from mc2_harness.launch.rendezvous import Rendezvous
+from mc2_harness.launch.topology import Topology
 from tests.launch.launches import Launch, step, torchrun, totals, wait_for
 from tests.namespaces import network_hosts
 
+HANG = {"steps": [step("hang", 4, timeout=600, before="hang with a child", ranks=[3])]}
 STRAY_VISITS = """
 import socket, sys, time
 def connect():
@@ -65,7 +72,7 @@ def test_python_and_torchrun_servers_restart_together_and_share_the_exit_status(
     [last] = lines["all"]
     assert totals(last) == [10] * 4
     assert [greeting[:3] for greeting in last["greetings"]] == [[rank, rank % 2, "eth0"] for rank in range(4)]
-    assert "from C" in last["reports"][3]["output"]
+    assert [report["output"] for report in last["reports"]] == ["", "", "", "from python 你好\nfrom C\n"]
     assert not follower.wait()
     assert (leader.status, follower.status) == (1, 1)
 
@@ -98,11 +105,44 @@ def test_a_server_that_never_arrives_ends_the_run(serve, hosts):
 
 
 def test_a_server_that_vanishes_ends_the_run_on_both_sides(serve, hosts):
-    plan = {"steps": [step("hang", 4, timeout=600, before="hang with a child", ranks=[3])]}
-    leader, follower = (serve(index, plan, MC2_SILENCE_TIMEOUT="2") for index in (0, 1))
+    leader, follower = (serve(index, HANG, MC2_SILENCE_TIMEOUT="2") for index in (0, 1))
     follower.wait_for_hang(3)
     hosts[1].unplug()
     assert errors(leader) == ["lost the connection to server 1"]
     assert errors(follower) == ["lost the connection to server 0"]
     assert (leader.status, follower.status) == (2, 2)
     wait_for(lambda: not leader.survivors() + follower.survivors())
+
+
+def test_ctrl_c_on_any_server_interrupts_all(serve):
+    leader, follower = (serve(index, HANG) for index in (0, 1))
+    follower.wait_for_hang(3)
+    follower.process.send_signal(signal.SIGINT)
+    for launch in (leader, follower):
+        assert not launch.wait()
+        assert (launch.status, launch.stderr) == (130, "")
+    wait_for(lambda: not leader.survivors() + follower.survivors())
+
+
+def rendezvous(index, port):
+    topology = Topology.detect(3, index, 1, "127.0.0.1", port, environ={})
+    return Rendezvous(topology, {}, Bounds(join=1))
+
+
+def test_a_master_port_in_use_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(LaunchError, match=f"port {port}: Address already in use.*--master_port"):
+            rendezvous(0, port).gather([], store_port=0)
+
+
+def test_two_servers_with_one_index_are_refused():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    links = []
+    with ThreadPoolExecutor() as pool:
+        twins = [pool.submit(rendezvous(1, port).join) for _ in range(2)]
+        with pytest.raises(LaunchError, match="two servers were started with --server_index 1"):
+            rendezvous(0, port).gather(links, store_port=0)
+    for channel in [twin.result() for twin in twins] + [link.channel for link in links]:
+        channel.close()
