@@ -1,0 +1,1 @@
+"""Keeps runs in SQLite or MySQL, and answers questions about their history."""

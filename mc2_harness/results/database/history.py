@@ -1,0 +1,141 @@
+"""Each case's results over time: since when it fails, whether it is flaky, how its time has moved."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from itertools import pairwise, takewhile
+from statistics import median
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from mc2_harness.cases.errors import InputError
+from mc2_harness.results.database.connection import Database
+from mc2_harness.results.database.schema import is_set_up, results, runs
+from mc2_harness.results.record import Status
+
+# Nights differ more than the samples of one night do.
+SMALLEST_TIME_CHANGE = 0.10
+
+
+class Case(NamedTuple):
+    """Results are compared only when all of this is equal."""
+
+    op: str
+    sheet: str
+    case_name: str
+    scene: str
+    device: str
+    chip: str | None
+    world_size: int
+    standard: str | None
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    id: str
+    started_utc: datetime
+    versions: Mapping[str, str | None]
+
+
+class Outcome(NamedTuple):
+    run: StoredRun
+    case_number: int
+    status: str
+    fault: str | None
+    seconds: float
+    fused_us: float | None
+    fused_low_us: float | None
+    fused_high_us: float | None
+
+    @property
+    def passed(self) -> bool:
+        return self.status == Status.PASS
+
+
+@dataclass(frozen=True)
+class History:
+    case: Case
+    # Oldest first; never empty.
+    outcomes: list[Outcome]
+
+    @property
+    def failing_streak(self) -> list[Outcome]:
+        """The failures since the last pass, oldest first."""
+        return list(takewhile(lambda outcome: not outcome.passed, reversed(self.outcomes)))[::-1]
+
+    @property
+    def last_pass(self) -> Outcome | None:
+        return next((outcome for outcome in reversed(self.outcomes) if outcome.passed), None)
+
+    @property
+    def is_flaky(self) -> bool:
+        """Whether the verdict changed twice under one set of library versions."""
+        verdicts = defaultdict(list)
+        for outcome in self.outcomes:
+            verdicts[frozenset(outcome.run.versions.items())].append(outcome.passed)
+        return any(sum(a != b for a, b in pairwise(each)) >= 2 for each in verdicts.values())
+
+    @property
+    def time_change(self) -> tuple[float, float] | None:
+        """The median of the earlier times and the last time, if they differ by more than noise."""
+        timed = [outcome for outcome in self.outcomes if outcome.fused_us]
+        if len(timed) < 2:
+            return None
+        *earlier, last = (outcome.fused_us or 0.0 for outcome in timed)
+        usual = median(earlier)
+        within_noise = (timed[-1].fused_low_us or last) <= usual <= (timed[-1].fused_high_us or last)
+        return None if within_noise or abs(last / usual - 1) < SMALLEST_TIME_CHANGE else (usual, last)
+
+
+def load_histories(
+    database: Database, days: int, op: str | None = None, case_names: Collection[str] = ()
+) -> list[History]:
+    """The cases that ran in the `days` up to the newest run. Skipping or saving inputs is not running."""
+    empty = InputError(f"the database {database} holds no run: store one with mc2-test upload")
+    if database.is_absent:
+        raise empty
+    with database.reading() as connection:
+        if not is_set_up(connection):
+            raise empty
+        all_runs = connection.execute(sa.select(runs).order_by(runs.c.started_utc, runs.c.id)).all()
+        if not all_runs:
+            raise empty
+        newest = all_runs[-1].started_utc
+        recent = {
+            run.number: StoredRun(run.id, run.started_utc, run.versions)
+            for run in all_runs
+            if (newest - run.started_utc) / timedelta(days=1) <= days
+        }
+        columns = dict(runs.c.items()) | dict(results.c.items())
+        query = (
+            sa.select(results.c.run, results.c.fingerprint)
+            .add_columns(*(columns[name] for name in (*Case._fields, *Outcome._fields[1:])))
+            .join_from(results, runs)
+            .where(results.c.run.in_(recent), results.c.status != "SKIP", results.c.purpose != "inputs")
+            .order_by(runs.c.started_utc, runs.c.id, results.c.position)
+        )
+        if op:
+            query = query.where(results.c.op == op)
+        if case_names:
+            query = query.where(results.c.case_name.in_(case_names))
+        split = len(Case._fields)
+        return _group(
+            (Case(*cells[:split]), fingerprint, Outcome(recent[run], *cells[split:]))
+            for run, fingerprint, *cells in connection.execute(query)
+        )
+
+
+def _group(rows: Iterable[tuple[Case, str, Outcome]]) -> list[History]:
+    """Namesakes are kept apart, a moved row keeps its history, and an edited row starts a new one."""
+    outcomes = defaultdict(list)
+    current_fingerprints = {}
+    for case, fingerprint, outcome in rows:
+        outcomes[case, fingerprint].append(outcome)
+        current_fingerprints[case, outcome.case_number] = fingerprint
+    return [
+        History(case, each)
+        for (case, fingerprint), each in outcomes.items()
+        if current_fingerprints[case, each[-1].case_number] == fingerprint
+    ]

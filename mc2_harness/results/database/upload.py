@@ -1,0 +1,52 @@
+"""Stores a run in the database."""
+
+from datetime import timezone
+from typing import Literal
+
+import sqlalchemy as sa
+
+from mc2_harness.results.database.connection import Database
+from mc2_harness.results.database.schema import results, runs, set_up
+from mc2_harness.results.record import CaseRecord
+from mc2_harness.results.store import Run
+
+_COPIED_FIELDS = set(results.columns.keys()) & set(CaseRecord.model_fields) - {"seconds"}
+
+
+def upload(run: Run, database: Database) -> Literal["uploaded", "updated", "already there"]:
+    """All of the run or nothing. A run that has gone on since its last upload replaces that one."""
+    info = run.info
+    row = {
+        "id": info.id,
+        "host": info.host,
+        "started_utc": info.started.astimezone(timezone.utc).replace(tzinfo=None),
+        "chip": info.chip,
+        "standard": info.standard,
+        "versions": info.versions,
+        "attempts": sum(record.attempt for record in run.records),
+    }
+    with database.writing() as connection:
+        set_up(connection)
+        stored = connection.execute(sa.select(runs).where(runs.c.id == info.id)).first()
+        if stored:
+            if stored.attempts >= row["attempts"]:
+                return "already there"
+            connection.execute(results.delete().where(results.c.run == stored.number))
+            connection.execute(runs.update().where(runs.c.id == info.id), row)
+        else:
+            connection.execute(runs.insert(), row)
+        number = connection.scalar(sa.select(runs.c.number).where(runs.c.id == info.id))
+        if run.records:
+            rows = [{"run": number, "position": i, **_cells(record)} for i, record in enumerate(run.records)]
+            connection.execute(results.insert(), rows)
+    return "updated" if stored else "uploaded"
+
+
+def _cells(record: CaseRecord) -> dict[str, object]:
+    fused = record.timing.fused if record.timing and record.timing.valid else None
+    times = (fused.median_us, *fused.interval_us) if fused else (None, None, None)
+    return {
+        **record.model_dump(mode="json", include=_COPIED_FIELDS),
+        **dict(zip(("fused_us", "fused_low_us", "fused_high_us"), times, strict=True)),
+        "seconds": record.seconds.total,
+    }
