@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from mc2_harness.cli.database_flags import add_database_flags, not_a_url
 from mc2_harness.devices.ascend_versions import ascend_versions
-from mc2_harness.results.files import file_name, printable
+from  import file_name
+from mc2_harness.results.files import printable
 
 if TYPE_CHECKING:
     from mc2_harness.results.database.connection import Database
