@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
+from mc2_harness.cli.timing_text import describe_timing
 from mc2_harness.results.files import printable
 from mc2_harness.results.record import CaseRecord, Status
 from mc2_harness.results.store import RunWriter
@@ -82,6 +83,8 @@ def _describe(record: CaseRecord) -> list[str]:
         for element in output.worst[:3]:
             place = f"rank {output.rank} {output.output}{element.index}"
             lines.append(f"{place}: expected {element.expected:.6g}, got {element.actual:.6g}")
+    if record.timing:
+        lines += describe_timing(record.timing)
     if record.unchecked_share:
         lines.append(
             f"note: {record.unchecked_share:.1%} of the elements are rightly nan or inf, so unchecked"

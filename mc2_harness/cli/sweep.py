@@ -4,7 +4,7 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from mc2_harness.cli import flags
+from mc2_harness.cli import flags, performance
 from mc2_harness.scenes.table import SCENES, scene_called
 from mc2_harness.verdict.thresholds import STANDARDS
 
@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     switch = {"type": int, "choices": (0, 1), "nargs": "?", "const": 1, "default": 0}
     add("--weight_same", **switch, help="1: equal weights on all ranks")  # type: ignore[arg-type]
     add("--mix", **switch, help="1: shuffle the cases, as several workbooks always are")  # type: ignore[arg-type]
+    performance.add_flags(parser)
     flags.add_rank_flags(parser)
     add = parser.add_argument_group("unattended runs").add_argument
     add(
@@ -33,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     scene, topology = scene_called(args.scene), flags.topology_of(args)
+    performance.refuse_idle_flags(args, scene)
     settings = flags.choose_device(args, scene)
     from mc2_harness.cli.sweep_run import sweep
 

@@ -10,7 +10,7 @@ from functools import partial
 
 from mc2_harness import __version__
 from mc2_harness.cases.errors import InputError
-from mc2_harness.cli import flags
+from mc2_harness.cli import flags, performance
 from mc2_harness.cli.console import Report, warn
 from mc2_harness.devices.choice import sign_of_ascend
 from mc2_harness.launch.topology import Topology
@@ -21,6 +21,8 @@ from mc2_harness.results.store import RunWriter, exit_status, load_run
 from mc2_harness.scenes.settings import Settings
 from mc2_harness.tools import plan
 from mc2_harness.tools.memory import available_bytes, memory_objection
+from mc2_harness.tools.performance import PerformanceSweep
+from mc2_harness.tools.performance_tasks import PerformanceTasks
 from mc2_harness.tools.plan import Planned
 from mc2_harness.tools.ranks import open_ranks
 from mc2_harness.tools.sweep import Sweep, handle_task
@@ -37,16 +39,26 @@ def sweep(args: argparse.Namespace, topology: Topology, settings: Settings) -> i
     identity |= {"version": __version__, "device": settings.device, "kernels": bool(args.kernels)}
     if topology.is_server_head:
         identity["cases"] = _digest([(case.op.name, case.row.number, case.row.fingerprint) for case in cases])
-    with open_ranks(topology, settings, operators, handle_task, identity) as cluster:
+    is_timed = settings.scene.purpose == "performance"
+    handle = PerformanceTasks() if is_timed else handle_task
+    with open_ranks(topology, settings, operators, handle, identity) as cluster:
         if not topology.is_leader:
             return cluster.follow()
+        baseline = performance.read_baseline(args, settings.device, world_size)
         with _open_run(args, settings, operators, world_size) as run:
             pending = [case for case in cases if _is_pending(case, run, failed_too=args.resume == "failed")]
             with Report(run, settings, len(pending), len(cases)) as report:
                 job = Sweep(cluster, run, settings, partial(_repro, args, settings, world_size))
+                if is_timed:
+                    budget, effect = performance.time_budget(args), performance.smallest_effect(args)
+                    job = PerformanceSweep(
+                        cluster, run, settings, job.repro, baseline, effect, budget, len(cases)
+                    )
                 for record in job.records(pending, mix=bool(args.mix) or len(args.xlsx) > 1):
                     report.add(record)
             status = exit_status(run.counts, args.fail_on_skip)
+            if baseline:
+                status = max(status, performance.report_regressions(load_run(run.folder)))
             run.finish(status)
             if args.junit:
                 from mc2_harness.results.junit import write_junit

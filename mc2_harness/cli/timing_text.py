@@ -1,30 +1,47 @@
-"""The flags of the performance scenes, and how timings read on a terminal."""
+"""How timings read on a terminal."""
 
-import argparse
-import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
-from mc2_harness.results.timing import SMALLEST_EFFECT, Change
-
-
-def positive_number(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+from mc2_harness.results.files import printable
+from mc2_harness.results.record import CaseRecord
+from mc2_harness.results.timing import Change, Measurement, Timing
 
 
-def add_smallest_effect(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--smallest-effect",
-        type=positive_number,
-        default=100 * SMALLEST_EFFECT,
-        metavar="PERCENT",
-        help="the least change in time that counts (default: %(default)g)",
-    )
+def describe_timing(timing: Timing) -> Iterator[str]:
+    yield f"fused   {_describe_measurement(timing.fused)}"
+    yield f"cascade {_describe_measurement(timing.cascade)}"
+    samples = len(timing.fused.samples_us)
+    if not timing.valid:
+        yield "the timing is not valid, because the result is wrong"
+        return
+    mask_rate = f", mask rate {timing.mask_rate:.2f}" if timing.fused.tflops else ""
+    noisy = ", still noisy when sampling had to stop" if timing.noisy else ""
+    yield f"speed-up {timing.speed_up:.2f}{mask_rate}, {samples} samples each{noisy}"
+    if timing.slow_rank is not None:
+        yield f"rank {timing.slow_rank} is steadily slower than the others"
+    if timing.change:
+        yield f"against the baseline: {describe_change(timing.change)}"
+
+
+def _describe_measurement(measured: Measurement) -> str:
+    parts = [f"{measured.median_us:,.1f} us +-{measured.uncertainty:.1%}", f"{measured.memory_mb:,.2f} MB"]
+    if measured.tflops:
+        parts.append(f"{measured.tflops:.3g} TFLOP/s")
+    if measured.bus_gb_per_s:
+        parts.append(f"bus {measured.bus_gb_per_s:.3g} GB/s")
+    return ", ".join(parts)
 
 
 def describe_change(change: Change) -> str:
     size = "" if change.verdict == "not compared" else f" ({change.ratio - 1:+.1%})"
     return f"{change.verdict}{size}" + (f": {change.note}" if change.note else "")
+
+
+def describe_case_change(record: CaseRecord, change: Change) -> str:
+    return printable(f"{record.op}  case {record.case_number}  {record.case_name}  {describe_change(change)}")
+
+
+def count_changes(changes: Iterable[Change]) -> str:
+    counts = Counter(change.verdict for change in changes)
+    return ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())

@@ -24,16 +24,21 @@ def compare_runs(
     baseline_records: Iterable[CaseRecord],
     records: Iterable[CaseRecord],
     smallest_effect: float = SMALLEST_EFFECT,
+    cases: int = 0,
 ) -> dict[RowKey, Change]:
-    """A change for each performance case of `records`. Refuses timings from unlike machines."""
-    baseline = _by_name(baseline_records)
+    """A change for each performance case of `records`. Refuses timings from unlike machines.
+
+    When the records are only a part of their run, `cases` says how many the correction is for.
+    """
+    baseline = {(_name(each), each.fingerprint): each for each in _last_attempts(baseline_records).values()}
+    names = {name for name, _ in baseline}
     changes: dict[RowKey, Change] = {}
     pairs: dict[RowKey, tuple[Timing, Timing]] = {}
-    for name, record in _by_name(records).items():
-        key, earlier = row_key(record), baseline.get(name)
-        if earlier is None:
+    for key, record in _last_attempts(records).items():
+        earlier = baseline.get((_name(record), record.fingerprint))
+        if _name(record) not in names:
             changes[key] = _not_compared("the baseline has no such case")
-        elif earlier.fingerprint != record.fingerprint:
+        elif earlier is None:
             changes[key] = _not_compared("the row has been edited since the baseline")
         elif not (earlier.timing and earlier.timing.valid):
             changes[key] = _not_compared(f"no valid timing in the baseline ({earlier.status.value})")
@@ -43,7 +48,7 @@ def compare_runs(
             refuse_unlike(earlier, record)
             pairs[key] = earlier.timing, record.timing
             changes[key] = Change(verdict="unchanged")
-    return changes | _judge(pairs, smallest_effect)
+    return changes | _judge(pairs, smallest_effect, max(cases, len(pairs)))
 
 
 def refuse_unlike(baseline: RunInfo | CaseRecord, current: RunInfo | CaseRecord) -> None:
@@ -59,29 +64,26 @@ def _machine(source: RunInfo | CaseRecord) -> dict[str, object]:
     return {"device": source.device, "chip": chip, "world size": source.world_size}
 
 
-def _by_name(records: Iterable[CaseRecord]) -> dict[tuple[str, str, str, int], CaseRecord]:
-    """The last attempt at each performance case, under a key that inserting a row does not change."""
-    by_row = {
-        row_key(record): record for record in records if record.purpose == "performance" or record.timing
-    }
-    cases: dict[tuple[str, str, str, int], CaseRecord] = {}
-    for _, record in sorted(by_row.items()):
-        namesakes = 0
-        while (key := (record.op, record.sheet, record.case_name, namesakes)) in cases:
-            namesakes += 1
-        cases[key] = record
-    return cases
+def _last_attempts(records: Iterable[CaseRecord]) -> dict[RowKey, CaseRecord]:
+    return {row_key(record): record for record in records if record.purpose == "performance" or record.timing}
+
+
+def _name(record: CaseRecord) -> tuple[str, str, str]:
+    """Neither moving a row nor moving its workbook changes it."""
+    return record.op, record.sheet, record.case_name
 
 
 def _not_compared(reason: str) -> Change:
     return Change(verdict="not compared", note=reason)
 
 
-def _judge(pairs: Mapping[RowKey, tuple[Timing, Timing]], smallest_effect: float) -> dict[RowKey, Change]:
+def _judge(
+    pairs: Mapping[RowKey, tuple[Timing, Timing]], smallest_effect: float, cases: int
+) -> dict[RowKey, Change]:
     limit = 1 + smallest_effect
     ratios = [(_controlled(earlier), _controlled(later)) for earlier, later in pairs.values()]
-    slower = _holm([_chance_if_no_larger(later, earlier * limit) for earlier, later in ratios])
-    faster = _holm([_chance_if_no_larger(earlier, later * limit) for earlier, later in ratios])
+    slower = _holm([_chance_if_no_larger(later, earlier * limit) for earlier, later in ratios], cases)
+    faster = _holm([_chance_if_no_larger(earlier, later * limit) for earlier, later in ratios], cases)
     changes = {}
     for index, (key, timings) in enumerate(pairs.items()):
         verdict: Literal["slower", "faster", "unchanged"]
@@ -106,10 +108,10 @@ def _chance_if_no_larger(samples: Times, others: Times) -> float:
     return float(mannwhitneyu(samples, others, alternative="greater").pvalue)
 
 
-def _holm(p_values: Sequence[float]) -> list[bool]:
+def _holm(p_values: Sequence[float], cases: int) -> list[bool]:
     significant = [False] * len(p_values)
     for place, index in enumerate(np.argsort(p_values)):
-        if not p_values[index] <= FALSE_ALARM_RATE / (len(p_values) - place):
+        if not p_values[index] <= FALSE_ALARM_RATE / (cases - place):
             break
         significant[index] = True
     return significant

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 SMALLEST_EFFECT = 0.05
+TIME_BUDGET_SECONDS = 3.0
 
 
 class Measurement(BaseModel):

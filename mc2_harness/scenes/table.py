@@ -23,7 +23,9 @@ _SINGLE = [
 # The established tool needed these names to run a range on one communicator. Here every scene does.
 _RANGES = [replace(scene, name=f"one_hccl_{scene.name}") for scene in _SINGLE]
 
-SCENES = {scene.name: scene for scene in (*_SINGLE, *_RANGES)}
+_TIMED = [Scene(name, purpose="performance") for name in ("performance", "one_hccl")]
+
+SCENES = {scene.name: scene for scene in (*_SINGLE, *_TIMED, *_RANGES)}
 
 
 def scene_called(name: str) -> Scene:

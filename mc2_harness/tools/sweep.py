@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mc2_harness.cases.names import folder_name
 from mc2_harness.launch.cluster import Cluster
+from mc2_harness.launch.outcome import Outcome
 from mc2_harness.op_interface.layout import Layout
 from mc2_harness.results.record import CaseRecord, Result, Status
 from mc2_harness.results.store import RUNS, RunWriter
@@ -43,13 +44,15 @@ class Sweep:
             folder = self._case_folder(case)
             task = task_of(case.operator, case.row) | {"folder": str(folder)}
             [outcome] = self.cluster.run(layout.size, layout, [task], self.settings.timeout)
-            result = result_of(outcome, case.operator, self.run.info.chip)
-            keep_reports(outcome, self.settings.out / folder)
-            if outcome.kind != "done":
-                result.notes.append(
-                    f"each rank's phase, stack and output are in {self.settings.out / folder}"
-                )
-            yield case, result
+            yield case, self._conclude(case, outcome, folder)
+
+    def _conclude(self, case: Planned, outcome: Outcome, folder: Path) -> Result:
+        assert case.operator is not None
+        result = result_of(outcome, case.operator, self.run.info.chip)
+        keep_reports(outcome, self.settings.out / folder)
+        if outcome.kind != "done":
+            result.notes.append(f"each rank's phase, stack and output are in {self.settings.out / folder}")
+        return result
 
     def _start(self, layout: Layout) -> None:
         self.cluster.start_workers(layout.size, layout)
@@ -77,7 +80,12 @@ class Sweep:
             result.notes.append(reason)
 
     def _record(self, case: Planned, result: Result) -> CaseRecord:
-        record = CaseRecord(
+        record = self._record_of(case, result)
+        self.run.append(record)
+        return record
+
+    def _record_of(self, case: Planned, result: Result) -> CaseRecord:
+        return CaseRecord(
             **dict(result),
             op=case.op.name,
             workbook=case.row.workbook,
@@ -91,5 +99,3 @@ class Sweep:
             world_size=case.world_size,
             repro=self.repro(case),
         )
-        self.run.append(record)
-        return record

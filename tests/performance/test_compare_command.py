@@ -35,7 +35,7 @@ def test_refusals(run, capsys):
         ([run(100, chip="910B"), run(100, chip="910C")], "chip is 910B"),
         ([run(100), run(None)], "nothing to compare"),
         ([run(100), "missing"], "no run 'missing'"),
-        ([run(100), run(100), "--smallest-effect", "nan"], "not a positive number"),
+        ([run(100), run(100), "--smallest-effect", "nan"], "expected a positive percentage"),
     ]:
         assert main(["compare", *arguments]) == 2
         assert reason in capsys.readouterr().err

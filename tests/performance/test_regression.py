@@ -94,9 +94,12 @@ def test_what_cannot_be_compared_says_why(rng):
 
 
 def test_cases_match_across_moved_rows_shared_names_and_attempts(rng):
-    before = [record(timing(rng, us), number, case_name="twin") for number, us in [(1, 100), (2, 500)]]
+    before = [
+        record(timing(rng, us), number, case_name="twin", fingerprint=str(number))
+        for number, us in [(1, 100), (2, 500)]
+    ]
     after = [
-        record(timing(rng, us), number, case_name="twin", workbook="copy.xlsx")
+        record(timing(rng, us), number, case_name="twin", workbook="copy.xlsx", fingerprint=str(number - 7))
         for number, us in [(8, 900), (9, 700), (8, 100)]
     ]
     assert [found.verdict for found in compare_runs(before, after).values()] == ["unchanged", "slower"]

@@ -1,11 +1,11 @@
 """Judges each performance case of a run against an earlier run: slower, faster or unchanged."""
 
 import argparse
-from collections import Counter
 from pathlib import Path
 
 from mc2_harness.cases.errors import InputError
-from mc2_harness.cli.timing_text import add_smallest_effect, describe_change
+from mc2_harness.cli.performance import add_smallest_effect, smallest_effect
+from mc2_harness.cli.timing_text import count_changes, describe_case_change
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,12 +21,12 @@ def run(args: argparse.Namespace) -> int:
 
     baseline, current = load_run(args.baseline, args.out), load_run(args.run, args.out)
     refuse_unlike(baseline.info, current.info)
-    changes = compare_runs(baseline.records, current.records, args.smallest_effect / 100)
+    changes = compare_runs(baseline.records, current.records, smallest_effect(args))
     for record in current.records:
         if change := changes.get(row_key(record)):
-            print(f"{record.op}  case {record.case_number}  {record.case_name}  {describe_change(change)}")
-    counts = Counter(change.verdict for change in changes.values())
-    if not counts.keys() - {"not compared"}:
+            print(describe_case_change(record, change))
+    verdicts = {change.verdict for change in changes.values()}
+    if verdicts <= {"not compared"}:
         raise InputError("nothing to compare: no case has a valid timing of the same row in both runs")
-    print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
-    return 1 if counts["slower"] else 0
+    print(count_changes(changes.values()))
+    return 1 if "slower" in verdicts else 0
