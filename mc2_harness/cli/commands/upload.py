@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mc2_harness.cli.database_flags import add_database_flags, not_a_url
 from mc2_harness.devices.ascend_versions import ascend_versions
-from  import file_name
 from mc2_harness.results.files import printable
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def _is_established_call(words: list[str], out: Path) -> bool:
     if not 1 <= len(words) <= 3 or not all(word.isdecimal() for word in words[1:]):
         return False
     name = words[0]
-    if name != file_name(name) or name == "latest":
+    if not re.fullmatch(r"[^/]{1,200}", name) or name == "latest":
         return False
     return (out / f"{name}_result.csv").exists() or not (
         Path(name).exists() or (out / "runs" / name).exists()
