@@ -66,7 +66,7 @@ class ElasticBuffer:
         return lambda: (fetched, FetchContext(*route)) if self._capacity else fetched
 
     def engram_fetch_grad(self, grad_fetched: Tensor, fetch_ctx: FetchContext) -> tuple[Tensor, Tensor]:
-        """The summed gradient of each row of this shard that anyone fetched, and the rows' ascending numbers."""
+        """The summed gradient of each own row that anyone fetched, and those rows' ascending numbers."""
         _require(self._capacity > 0, "a gradient needs with_grad=True")
         operator = torch.ops.mc2_cpu.engram_fetch_grad
         sums, entries, count = operator(self._written(), grad_fetched, list(fetch_ctx), self._hcom)
@@ -88,7 +88,7 @@ class ElasticBuffer:
 def engram_fetch(
     table: Tensor, indices: Tensor, hcom: str, capacity: int
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor, Tensor]]:
-    """The rows, zero for an id outside the table, and the fields of a FetchContext. Inference has capacity 0."""
+    """The rows (zero for an id outside the table) and a FetchContext's fields. Inference has capacity 0."""
     group = checks.communicator(hcom)
     ranks, (entries, hidden) = group.size(), table.shape
     checks.typed("storage", table, WIDE_FLOATS)
