@@ -75,6 +75,7 @@ def _fetch(folder):
 def _compile(package, folder):
     for part in (folder.name, "opp", "runtime", "compiler"):  # torch_npu checks that they exist
         (folder.parent / part).mkdir()
+    (folder.parent / "compiler" / "version.info").write_text("Version=9.0.0\n")
     sources = sorted((HERE / "native").glob("*.c"))
     generated = folder / "generated.c"
     generated.write_text(_generated_source(package, "".join(source.read_text() for source in sources)))
