@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from openpyxl import Workbook
+from openpyxl import Workbook, load_workbook
 from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 from openpyxl.comments import Comment
 from openpyxl.styles import Font, PatternFill
@@ -24,23 +24,48 @@ _WIDEST = 70
 _LOOKS_ESCAPED = re.compile(r"_(?=x[0-9A-Fa-f]{4}_)")
 
 
-def write_workbook(
-    path: Path, sheets: Mapping[str, Sequence[Mapping[str, object]]], columns: type[Columns]
-) -> None:
+Sheets = Mapping[str, Sequence[Mapping[str, object]]]
+
+
+def write_workbook(path: Path, sheets: Sheets, columns: type[Columns]) -> None:
     """Each sheet gets the operator's own columns, and any other that one of its cases uses."""
+    content = io.BytesIO()
+    _book(sheets, columns).save(content)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.getvalue())
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def holds(path: Path, sheets: Sheets, columns: type[Columns]) -> bool:
+    """Whether the file has the cells, notes and drop-downs that `write_workbook` would give it."""
+    try:
+        found = load_workbook(path)
+    except Exception:  # A missing or damaged file raises nearly anything.
+        return False
+    return _content(found) == _content(_book(sheets, columns))
+
+
+def _content(book: Workbook) -> list[object]:
+    return [
+        (
+            sheet.title,
+            [[(cell.value, cell.comment and cell.comment.text) for cell in line] for line in sheet.rows],
+            [(str(each.sqref), each.formula1) for each in sheet.data_validations.dataValidation],
+        )
+        for sheet in book.worksheets
+    ]
+
+
+def _book(sheets: Sheets, columns: type[Columns]) -> Workbook:
     book = Workbook()
     book.remove(book.worksheets[0])
     for title, cases in sheets.items():
         if len(cases) >= MAX_ROWS:
             raise InputError(f"{len(cases):,} cases and a header are past the limit of {MAX_ROWS:,} rows")
         _fill(book.create_sheet(title), [Row.of(case).cells for case in cases], columns)
-    content = io.BytesIO()
-    book.save(content)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content.getvalue())
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    return book
 
 
 def _fill(sheet: Worksheet, cases: Sequence[Mapping[str, Raw]], columns: type[Columns]) -> None:

@@ -20,6 +20,13 @@ class Size:
     def step(self, ranks: int) -> int:
         return self.multiple * (ranks if self.divides_by_ranks else 1)
 
+    def least(self, ranks: int) -> int:
+        """The smallest legal value that leaves no tensor empty."""
+        return -(-max(self.low, 1) // self.step(ranks)) * self.step(ranks)
+
+    def most(self, ranks: int) -> int:
+        return self.high // self.step(ranks) * self.step(ranks)
+
     def objection(self, name: str, value: int) -> str | None:
         if not self.low <= value <= self.high:
             return f"{name.upper()}={value} is outside {self.low} to {self.high}"
@@ -30,7 +37,10 @@ class Size:
 
 @dataclass(frozen=True)
 class Example:
-    """A declared case. Sizes and options that its point leaves out take their first legal value."""
+    """A declared case. Sizes that its point leaves out take their least value, and options their first.
+
+    With no "ranks" it runs on any number, unless its cells depend on that number: then it runs on 2.
+    """
 
     label: str
     point: Point

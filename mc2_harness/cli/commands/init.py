@@ -1,0 +1,31 @@
+"""Writes the shipped workbooks: excel/ for 910B and 910C, and david_excel/ for 910D."""
+
+import argparse
+from collections import Counter
+from pathlib import Path
+
+from mc2_harness.cli.declarations import declared_operators
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", nargs="?", type=Path, default=Path(), metavar="DIR", help="default: here")
+    parser.add_argument("--force", action="store_true", help="also replace workbooks that differ")
+
+
+def run(args: argparse.Namespace) -> int:
+    operators = declared_operators(args)
+    from mc2_harness.tools.shipped import shipped_workbooks
+
+    counts: Counter[str] = Counter()
+    for workbook in shipped_workbooks(operators, args.folder):
+        if workbook.is_current():
+            counts["up to date"] += 1
+        elif workbook.path.exists() and not args.force:
+            counts["kept"] += 1
+            print(f"kept {workbook.path}: it differs from the shipped one, and only --force replaces it")
+        else:
+            workbook.write()
+            counts["written"] += 1
+            print(f"wrote {workbook.path}")
+    print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
+    return 0

@@ -1,0 +1,17 @@
+"""The operators, for commands that read their declarations and start no rank."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from mc2_harness.devices.choice import import_torch
+
+if TYPE_CHECKING:
+    from mc2_harness.op_interface.operator import Operators
+
+
+def declared_operators(args: argparse.Namespace) -> "Operators":
+    """Imports torch, without torch_npu. Import whatever needs torch only after this."""
+    import_torch("cpu", "")
+    from mc2_harness.op_interface.operator import load_operators
+
+    return load_operators(args.operators)
