@@ -110,7 +110,7 @@ class _Counts:
     def rows_by_peer(self, local: slice) -> Tensor:
         """Where these experts' rows are, among all rows ordered by peer and then by expert."""
         expert = _expert_of_each_row(self.table)
-        return ((expert >= local.start) & (expert < local.stop)).nonzero().flatten()
+        return torch.nonzero((expert >= local.start) & (expert < local.stop)).flatten()
 
     def span_by_expert(self, local: slice) -> slice:
         """Where these experts' rows are, among all rows ordered by expert and then by peer."""
