@@ -104,8 +104,22 @@ FORMATS = {
 
 # A torch dtype reaches an `int` argument as its ScalarType number. torch_npu's own codes are ACL's plus 256.
 _BY_CODE = {
-    1: INT8, 3: INT32, 4: INT64, 5: FP16, 6: FP32, 15: BF16, 23: E5M2, 24: E4M3,
-    256: FP32, 257: FP16, 258: INT8, 259: INT32, 265: INT64, 283: BF16, 291: E5M2, 292: E4M3,
+    1: INT8,
+    3: INT32,
+    4: INT64,
+    5: FP16,
+    6: FP32,
+    15: BF16,
+    23: E5M2,
+    24: E4M3,
+    256: FP32,
+    257: FP16,
+    258: INT8,
+    259: INT32,
+    265: INT64,
+    283: BF16,
+    291: E5M2,
+    292: E4M3,
     **{fmt.code: fmt for fmt in FORMATS.values() if fmt.code is not None},
 }
 _BY_DTYPE = {fmt.stored: fmt for fmt in (FP16, BF16, FP32, INT8, INT32, INT64, E4M3, E5M2)}
