@@ -15,7 +15,7 @@
 namespace mc2 {
 namespace {
 
-constexpr int failed = 1, symbol_missing = 3;
+constexpr int failed = 1, symbol_missing = 3, killed_by_signal = 128;
 
 // Where the first rank of a group leaves its root info. It lies in memory that all the ranks share.
 struct Mailbox {
@@ -83,7 +83,7 @@ int run_ranks(const std::vector<Manifest>& ranks) {
         running.erase(child);
         if (!status || result) continue;
         if (WIFSIGNALED(status)) std::fprintf(stderr, "rank %zu: %s\n", rank, strsignal(WTERMSIG(status)));
-        result = WIFEXITED(status) ? WEXITSTATUS(status) : failed;
+        result = WIFEXITED(status) ? WEXITSTATUS(status) : killed_by_signal + WTERMSIG(status);
         // The others would wait for this rank until HCCL's timeout.
         for (const auto& other : running) kill(other.first, SIGKILL);
     }

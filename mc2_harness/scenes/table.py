@@ -14,11 +14,20 @@ class Scene:
     purpose: Purpose = "precision"
     graph: bool = False
     on_cpu: bool = False
+    calls_kernel: bool = True
+    """Whether it needs the operator's Python entry."""
+    reads_files: bool = False
+    """Its ranks meet over gloo alone, which leaves HCCL's ports to the program under test."""
 
 
 _SINGLE = [
     Scene("npu"),
-    Scene("cpu", on_cpu=True),
+    Scene("cpu", "saved.reference", on_cpu=True),
+    Scene("aclnn_golden", "saved.save", "inputs", calls_kernel=False),
+    Scene("aclnn", "saved.aclnn", calls_kernel=False, reads_files=True),
+    Scene("compare", "saved.compare", calls_kernel=False, reads_files=True),
+    Scene("mc2_save_npu", "saved.save", "inputs"),
+    Scene("mc2_save_graph", "saved.save", "inputs", graph=True),
 ]
 # The established tool needed these names to run a range on one communicator. Here every scene does.
 _RANGES = [replace(scene, name=f"one_hccl_{scene.name}") for scene in _SINGLE]

@@ -66,7 +66,8 @@ def _join(seat: Seat, layout: Layout, settings: Settings, operators: Operators) 
     seat.phase("opening the device")
     device: Device = Npu(seat.local_rank) if settings.device == "npu" else Cpu()
     seat.phase("connecting")
-    group = Group.connect(device, seat.store, seat.rank, seat.world_size, layout.ep, layout.tp)
+    carrier = Cpu() if settings.scene.reads_files else device
+    group = Group.connect(carrier, seat.store, seat.rank, seat.world_size, layout.ep, layout.tp)
     for each in (group, group.ep, group.tp):
         seat.watch(each.on_device)
     seat.watch(group.on_host)

@@ -24,7 +24,8 @@ def run_case(worker: Worker, task: Json) -> Json:
         settings = replace(settings, case_folder=settings.out / task["folder"])
     case = Case(worker.operator_of(task), worker.rank, settings.weight_same)
     try:
-        worker.rank.kernels.load(case.operator.entry)
+        if settings.scene.calls_kernel:
+            worker.rank.kernels.load(case.operator.entry)
         result: Result = importlib.import_module(f"mc2_harness.scenes.{settings.scene.action}").run(
             case, settings
         )

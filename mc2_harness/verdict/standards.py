@@ -8,7 +8,7 @@ from torch import Tensor
 from mc2_harness.verdict import thresholds
 from mc2_harness.verdict.thresholds import BY_DTYPE, RATIOS, TWO_WAY
 
-_RELATIVE_MEASURES = (
+RELATIVE_MEASURES = (
     "largest relative error",
     "mean relative error",
     "RMS error",
@@ -83,6 +83,19 @@ def objection(
 def precision_2_ratios(*, actual: Tensor, cascade: Tensor, truth: Tensor) -> list[Ratio]:
     """The four figures by which precision-2.0 judges."""
     return _precision_2_ratios(_finite_part(_flatten(actual, cascade, truth)))
+
+
+def are_unrelated(cascade: Tensor, truth: Tensor) -> bool:
+    """Whether they differ by more than rounding explains, so that any kernel would pass a ratio."""
+    values = _finite_part(_flatten(cascade, cascade, truth))
+    # Saturation is no sign of other inputs, and nor is underflow.
+    values = values.where(values.cascade.abs() < torch.finfo(cascade.dtype).max)
+    rounded = values.rounded_truth()
+    spread = _rms(rounded - _mean(rounded))
+    allowed = thresholds.UNRELATED_SHARE_OF_SPREAD * spread + thresholds.UNRELATED_SHARE_OF_SIZE * _rms(
+        rounded
+    )
+    return _rms(values.cascade - rounded) > allowed
 
 
 def _flatten(actual: Tensor, cascade: Tensor, truth: Tensor) -> _Values:
@@ -164,7 +177,7 @@ def _three_way_ratios(values: _Values, rule: str) -> list[Ratio]:
 def _relative_measures(
     values: _Values, small: Tensor, small_error: float, epsilon: float
 ) -> list[list[float]]:
-    """The four `_RELATIVE_MEASURES`, of the kernel and of the cascade."""
+    """The four `RELATIVE_MEASURES`, of the kernel and of the cascade."""
     measures = []
     for error in values.errors():
         relative = error[~small] / (values.truth[~small].abs() + epsilon)
@@ -177,7 +190,7 @@ def _precision_2_ratios(values: _Values) -> list[Ratio]:
     limits = BY_DTYPE[str(values.dtype)]
     small = values.truth.abs() <= limits.small
     actual, cascade = _relative_measures(values, small, limits.small_error, thresholds.PRECISION_2_EPSILON)
-    return list(map(Ratio, _RELATIVE_MEASURES, actual, cascade, RATIOS["precision-2.0"]))
+    return list(map(Ratio, RELATIVE_MEASURES, actual, cascade, RATIOS["precision-2.0"]))
 
 
 def _unusable_cascade(values: _Values) -> str | None:
@@ -204,7 +217,7 @@ def _level_ratios(values: _Values, level: str) -> list[Ratio]:
     small = values.truth.abs() < limits.level_small
     actual, cascade = _relative_measures(values, small, limits.level_small_error, thresholds.LEVEL_EPSILON)
     floors = (limits.level_small, limits.level_small, limits.level_small, 1)
-    return list(map(Ratio, _RELATIVE_MEASURES, actual, map(max, cascade, floors), RATIOS[level]))
+    return list(map(Ratio, RELATIVE_MEASURES, actual, map(max, cascade, floors), RATIOS[level]))
 
 
 def _two_way(values: _Values, rule: str) -> str | None:

@@ -64,6 +64,9 @@ PRECISION_2_UNUSABLE_WRONG_SHARE = 0.9
 PRECISION_2_UNUSABLE_SMALL_SHARE = 0.7
 LEVEL_EPSILON = 1e-7
 ECOSYSTEM_MATCHING_SHARE = 0.99
+# A saved cascade further than this from the saved reference, in RMS, was computed from other inputs.
+UNRELATED_SHARE_OF_SPREAD = 0.5
+UNRELATED_SHARE_OF_SIZE = 0.02
 
 # The default verdict. Errors are in noise units; correct kernels stay under 4.
 ELEMENT_UNITS = 6.0

@@ -1,0 +1,72 @@
+"""How an operator appears in bin_path and to the C++ programs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from mc2_harness.op_interface.operator import Operator
+
+
+class Argument(NamedTuple):
+    """One argument of `<symbol>GetWorkspaceSize`. A tensor that the case lacks is passed as NULL."""
+
+    type: Literal["tensor", "stored", "tensors", "empty", "integer", "integers", "text", "group", "null"]
+    value: object = ""
+
+
+class OutputFiles(NamedTuple):
+    """Each version of an output, as a path from output/{rank}/. `{rank}` and `{bin_name}` are filled in."""
+
+    reference: str
+    cascade: str
+    program: str
+    fused: str
+
+    @classmethod
+    def called(cls, stem: str) -> "OutputFiles":
+        return cls(f"{stem}_cpu.bin", f"{stem}_hccl.bin", f"{stem}_npu.bin", f"{stem}.bin")
+
+
+@dataclass(frozen=True)
+class SavedForm:
+    """Of one row on one rank."""
+
+    golden: Mapping[str, object] = field(default_factory=dict)
+    """The `family` of the C++ golden, and its options."""
+    arguments: Sequence[Argument] = ()
+    no_call: str = "its C signature is not known for sure"
+    """Why there are no arguments."""
+    files: Mapping[str, OutputFiles] = field(default_factory=dict)
+    """For the outputs whose files are not simply called after them."""
+    copies: Mapping[str, str] = field(default_factory=dict)
+    """Further files that the established tool writes, from input/{rank}/, each with the input that it holds."""
+    counts: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """Lists that the kernel takes as arguments, and that the established tool saves among the inputs."""
+    reference_in_output_dtype: bool = False
+    bin_name: str = ""
+    """If it is not the case's name."""
+    ranges: object = ()
+    """The cell that MC2.csv repeats."""
+
+    def files_of(self, output: str) -> OutputFiles:
+        return self.files.get(output) or OutputFiles.called(output)
+
+
+Describe = Callable[[Any, int, str | None], SavedForm]
+_describers: dict[str, Describe] = {}
+
+
+def describes(*operator_names: str) -> Callable[[Describe], Describe]:
+    """Registers a function of a placed row, a rank and the chip."""
+
+    def add(describe: Describe) -> Describe:
+        _describers.update(dict.fromkeys(operator_names, describe))
+        return describe
+
+    return add
+
+
+def saved_form(operator: Operator, rank: int, chip: str | None) -> SavedForm:
+    """An operator that nothing describes can be saved and compared, but no program runs it."""
+    describe = _describers.get(operator.name)
+    return describe(operator, rank, chip) if describe else SavedForm()

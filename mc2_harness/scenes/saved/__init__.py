@@ -1,0 +1,1 @@
+"""The scenes that write and judge bin_path."""

@@ -1,0 +1,39 @@
+"""aclnn_golden and the mc2_save scenes: they save a case, and judge nothing."""
+
+from dataclasses import replace
+
+from mc2_harness.op_interface.case import Case
+from mc2_harness.results.record import Result, Status
+from mc2_harness.scenes.saved.case_list import list_case
+from mc2_harness.scenes.saved.folder import CaseFolder
+from mc2_harness.scenes.saved.reference import save_reference
+from mc2_harness.scenes.settings import Settings
+from mc2_harness.verdict.calls import call_in_a_row, is_large, run_cascade
+from mc2_harness.verdict.wording import name_ranks
+
+
+def run(case: Case, settings: Settings) -> Result:
+    folder = CaseFolder(case, settings)
+    upload = case.upload(case.random_inputs())
+    cascade = run_cascade(case, upload)
+    case.rank.phase("saving")
+    folder.save_inputs(upload.host, cascade)
+    if settings.scene.calls_kernel:
+        [call] = call_in_a_row(case, [upload], cascade)
+        # A raw file would hide a wrong shape or dtype of the right size.
+        forms = {name: (tensor.shape, tensor.dtype) for name, tensor in call.outputs.items()}
+        malformed = case.group.share(
+            forms != {name: (v.data.shape, v.data.dtype) for name, v in cascade.items()}
+        )
+        if wrong := [rank for rank, is_wrong in enumerate(malformed) if is_wrong]:
+            message = f"an output's shape or dtype differs from the cascade's (on {name_ranks(wrong)})"
+            return Result(status=Status.FAIL, fault="shape-or-dtype", message=message, ranks=wrong)
+        folder.save_outputs(
+            "fused", {name: replace(cascade[name], data=call.outputs[name]) for name in cascade}
+        )
+        if case.group.rank == 0:
+            list_case(folder, next(iter(cascade.values())).data.dtype, settings)
+    # The offline report needs the reference. The aclnn scene does not, so there it is saved only if cheap.
+    if settings.scene.calls_kernel or not is_large(case):
+        save_reference(folder, upload.host, cascade)
+    return Result(status=Status.PASS, message=f"saved in {folder.path}, and not judged")
