@@ -62,7 +62,7 @@ class StandIn:
         }
 
     def calls(self, *symbols, rank=0):
-        """The rank's calls of these symbols (or of all), in order, as {"symbol": ..., argument: value}.
+        """The rank's calls of these symbols (or of all), in order, as {"symbol", "time", each argument}.
 
         A tensor is {"dtype", "shape", "strides", "format"}, or None when absent.
         """

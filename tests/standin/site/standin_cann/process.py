@@ -34,7 +34,7 @@ def card():
 
 def log_call(symbol, arguments):
     with (FOLDER / f"calls-{card()}.jsonl").open("a") as log:
-        print(json.dumps({"symbol": symbol, **arguments}), file=log)
+        print(json.dumps({"symbol": symbol, "time": datetime.now().timestamp(), **arguments}), file=log)
 
 
 def report(symbol, error):

@@ -1,0 +1,89 @@
+"""Runs the whole tool over the stand-in, many cases a launch, and tells what each case called."""
+
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from mc2_harness.cases.writer import write_workbook
+from mc2_harness.results.store import load_run
+from op_class.registry import operators
+from tests.standin.machine import StandIn
+
+ENTRY = Path(__file__).parents[2] / "mc2_test.py"
+
+
+def row(op, name, cells=None, **point):
+    """A case for `sweep`. Options that the point leaves out take their plainest value."""
+    operator = operators()[op]
+    plainest = {option: values[0] for option, values in operator.options.items()}
+    return op, {"case_name": name, **operator.cells(plainest | point), **(cells or {})}
+
+
+def tensor(dtype, *shape, transposed=False, layout="ND"):
+    """A dense tensor, or the view of one with its last two axes swapped, as the call log shows it."""
+    order = list(range(len(shape)))
+    if transposed:
+        order[-2:] = order[-1], order[-2]
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * shape[axis]
+    return {"dtype": dtype, "shape": list(shape), "strides": strides, "format": layout}
+
+
+@dataclass
+class Swept:
+    standin: StandIn
+    process: subprocess.CompletedProcess
+
+    @cached_property
+    def run(self):
+        assert (self.standin.folder / "out" / "runs").exists(), self.process.stderr
+        return load_run("latest", self.standin.folder / "out")
+
+    def record(self, name):
+        [record] = [record for record in self.run.records if record.case_name == name]
+        return record
+
+    def calls(self, name, *symbols, rank=0):
+        """The calls that a rank made during one case."""
+        end = self.record(name).finished
+        ends = [record.finished for record in self.run.records if record.finished < end]
+        start = max(ends, default=self.run.info.started)
+        calls = self.standin.calls(*symbols, rank=rank)
+        return [call for call in calls if start.timestamp() < call["time"] <= end.timestamp()]
+
+    def assert_passed_through(self, name, symbol, **arguments):
+        """The case passed, its record names the symbol, and every rank called that with these arguments."""
+        record = self.record(name)
+        assert (record.status, record.device, record.symbol) == ("PASS", "npu", symbol), record
+        for rank in range(record.world_size):
+            calls = [call for call in self.calls(name, rank=rank) if _is_fused(call)]
+            assert {call["symbol"] for call in calls} == {symbol}, calls
+            for call in calls:
+                found = {argument: call[argument] for argument in arguments}
+                assert found == arguments, f"{found} != {arguments}"
+
+
+def _is_fused(call):
+    return call["symbol"].startswith("aclnn") and "group" in call
+
+
+def sweep(standin, rows, *flags, ranks=2, environment=None):
+    """Writes the rows, whose names must all differ, to one workbook per operator and runs them."""
+    books = standin.folder / "books"
+    for op in dict(rows):
+        write_workbook(
+            books / f"{op}.xlsx", {"Sheet1": [cells for o, cells in rows if o == op]}, operators()[op]
+        )
+    words = [ENTRY, "--xlsx", books, "--world_size", ranks, "--out", standin.folder / "out", *flags]
+    process = subprocess.run(
+        [sys.executable, *map(str, words)],
+        env=environment or standin.environment(),
+        cwd=standin.folder,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    return Swept(standin, process)
