@@ -47,11 +47,15 @@ class Npu(Device):
             self.runtime.set_device(card)
             returned = sent.to(self.torch_device).cpu()
         except RuntimeError as error:
-            raise InputError(f"card {card} does not work: {error}") from error
+            one_line = " ".join(str(error).split())
+            raise InputError(f"card {card} does not work: {one_line}") from error
         if not torch.equal(sent, returned):
             raise InputError(f"card {card} does not work: data copied to it came back changed")
 
     def find_kernel(self, entry: str) -> Kernel:
+        if entry == "npu_format_cast" and self.chip != "910D":
+            # Otherwise a cast to NZ returns ND with a mere warning. 910D casts without it, and refuses it.
+            self.runtime.config.allow_internal_format = True
         module = _OTHER_MODULES.get(entry, "torch_npu")
         try:
             kernel: Kernel = getattr(importlib.import_module(module), entry)

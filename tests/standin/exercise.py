@@ -3,10 +3,13 @@
 import multiprocessing
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as functional
 import torch_npu
+
+from mc2_harness.devices.npu import Npu
 
 RANKS = 2
 INDEX = torch.tensor([3, 0, 3, 1])
@@ -40,11 +43,11 @@ def small_operators():
             same(operator(x.npu()), operator(x), name)
 
 
-def quantised_matmuls():
+def quantised_matmuls(device):
     x, w = torch.randint(-3, 4, (6, 64), dtype=torch.int8), torch.randint(-3, 4, (64, 40), dtype=torch.int8)
     scale, exact = torch.full((40,), 0.5), x.float() @ w.float()
     packed = torch_npu.npu_trans_quant_param(scale.npu())
-    for weight in (w.npu(), torch_npu.npu_format_cast(w.npu(), 29)):
+    for weight in (w.npu(), device.find_kernel("npu_format_cast")(w.npu(), 29)):
         same(torch_npu.npu_quant_matmul(x.npu(), weight, packed, output_dtype=torch.half), exact.half() / 2)
     assert torch_npu.get_npu_format(weight) == 29
     same(
@@ -75,6 +78,13 @@ def collectives(rank):
     same(results("npu", dist.new_group([0, 1])), results("cpu", dist.new_group(backend="gloo")))
 
 
+def fp32_matmul_keeps_its_precision(device):
+    torch.npu.matmul.allow_hf32 = True
+    x = torch.ones(3, 5).npu()
+    same(device.matmul(x, x.t()), torch.full((3, 3), 5.0))
+    assert torch.npu.matmul.allow_hf32
+
+
 def events_and_memory():
     start, end = torch.npu.Event(enable_timing=True), torch.npu.Event(enable_timing=True)
     start.record()
@@ -85,18 +95,35 @@ def events_and_memory():
     assert torch.npu.max_memory_allocated() >= 4 << 20
 
 
+def graphs(rank):
+    import torchair
+
+    def run(**keywords):
+        backend = torchair.get_npu_backend(compiler_config=torchair.CompilerConfig())
+        fused = torch.compile(
+            lambda x: torch_npu.npu_mm_reduce_scatter_base(x, x.t(), hcom, RANKS, **keywords),
+            backend=backend,
+            fullgraph=True,
+        )
+        return fused(torch.ones(4, 256, dtype=torch.half).npu())
+
+    hcom = dist.group.WORLD._get_backend(torch.device("npu")).get_hccl_comm_name(rank)
+    same(run(), torch.full((2, 4), 512, dtype=torch.half))
+    with pytest.raises(RuntimeError, match="comm_mode"):
+        run(comm_mode="aiv")
+
+
 def rank_main(rank, store):
-    torch.npu.config.allow_internal_format = True
-    torch.npu.set_device(rank)
+    device = Npu(rank)
     dist.init_process_group("hccl", store=dist.FileStore(store, RANKS), rank=rank, world_size=RANKS)
     small_operators()
-    quantised_matmuls()
+    quantised_matmuls(device)
+    fp32_matmul_keeps_its_precision(device)
     collectives(rank)
     events_and_memory()
-    try:
+    graphs(rank)
+    with pytest.raises(RuntimeError, match="the stand-in does not implement aclnnSin"):
         torch.ones(1).npu().sin()
-    except RuntimeError as error:
-        print(error, flush=True)
 
 
 if __name__ == "__main__":

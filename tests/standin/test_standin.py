@@ -2,20 +2,34 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
+import pytest
+
+from tests.standin.build import HERE
 from tests.standin.machine import StandIn
 
-HERE = Path(__file__).parent
+KEEP_DTYPE = 0
 
 
-def test_operators_and_collectives_agree_with_torch_and_others_fail_by_name(tmp_path):
-    command = [sys.executable, HERE / "exercise.py", tmp_path / "store"]
-    done = subprocess.run(
-        command, env=StandIn(tmp_path).environment(), capture_output=True, text=True, timeout=120
-    )
+@pytest.fixture(scope="module")
+def exercised(tmp_path_factory):
+    standin = StandIn(tmp_path_factory.mktemp("standin"))
+    command = [sys.executable, "-m", "tests.standin.exercise", standin.folder / "store"]
+    subprocess.run(command, env=standin.environment(), cwd=HERE.parents[1], check=True, timeout=300)
+    return standin
 
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("the stand-in does not implement aclnnSin") == 2
-    plogs = list(tmp_path.glob("log/debug/plog/*.log"))
+
+def test_a_missing_operator_leaves_a_plog_line_on_each_rank(exercised):
+    plogs = exercised.folder.glob("log/debug/plog/*.log")
     assert ["errno[561003] OpName:[aclnnSin]" in plog.read_text() for plog in plogs] == [True, True]
+
+
+def test_torchair_converts_for_real(exercised):
+    [graph] = exercised.calls("GeGraph")
+    [fused] = [operator for operator in graph["operators"] if operator["type"] == "MatmulReduceScatter"]
+    assert (graph["dynamic"], fused["rank_size"], fused["reduce_op"]) == (False, 2, "sum")
+
+
+def test_the_cascade_turns_hf32_off(exercised):
+    [call] = [call for call in exercised.calls("aclnnMatmul") if call["x1"]["dtype"] == "float32"]
+    assert call["cube_math"] == KEEP_DTYPE
