@@ -1,4 +1,4 @@
-"""Rewrites the files of this checkout that derive from the operators' declarations, where they changed."""
+"""Rewrites this checkout's workbooks, where they changed, and docs/operators.md from the declarations."""
 
 import argparse
 import sys
@@ -8,6 +8,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from mc2_harness.op_interface.operator import load_operators, operator_called
+from mc2_harness.tools.catalogue import manual_page
 from mc2_harness.tools.shipped import shipped_workbooks
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -23,6 +24,7 @@ def main() -> None:
         if not workbook.is_current():
             workbook.write()
             print(f"wrote {workbook.path.relative_to(ROOT)}")
+    (ROOT / "docs/operators.md").write_text(manual_page(operators), "utf-8")
 
 
 if __name__ == "__main__":

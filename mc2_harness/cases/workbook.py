@@ -11,9 +11,17 @@ from pydantic import BaseModel, ConfigDict
 from mc2_harness.cases.cells import Raw, excerpt, raw_cell
 from mc2_harness.cases.errors import InputError
 from mc2_harness.cases.names import column_name, operator_name
-from mc2_harness.cases.xlsx import Grid, Stored, Unreadable, read_grid, sheet_names
+from mc2_harness.cases.xlsx import Grid, Stored, Unreadable, read_grid, read_grids, sheet_names
 
-__all__ = ["NoHeaderError", "Row", "find_workbooks", "operator_name", "read_rows", "sheet_names"]
+__all__ = [
+    "NoHeaderError",
+    "Row",
+    "find_workbooks",
+    "operator_name",
+    "read_rows",
+    "read_sheets",
+    "sheet_names",
+]
 
 MAX_COLUMNS = 256
 
@@ -102,6 +110,17 @@ def read_rows(path: Path, sheet: str | None, first: int | None = None, last: int
         blank = f"case {first} is a blank row" if first == last else f"cases {first} to {last} are blank rows"
         raise InputError(f"{where}: {blank}")
     return chosen
+
+
+def read_sheets(path: Path) -> dict[str, list[Row] | None]:
+    """Each sheet's cases; None for a sheet that has no header."""
+    sheets: dict[str, list[Row] | None] = {}
+    for grid in read_grids(path):
+        try:
+            sheets[grid.sheet] = list(_Table(path, grid).rows())
+        except NoHeaderError:
+            sheets[grid.sheet] = None
+    return sheets
 
 
 def _text(raw: Raw) -> str | None:

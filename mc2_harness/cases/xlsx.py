@@ -62,18 +62,24 @@ def read_grid(path: Path, sheet: str | None) -> Grid:
             raise InputError(
                 f"{path} has no sheet {sheet!r}. Its sheets: {listed}.{did_you_mean(sheet, names)}"
             )
-        chosen = book[names[0] if sheet is None else sheet]
-        with chosen._get_source() as source:
-            parser = _Parser(source, chosen._shared_strings, data_only=True, date_formats=book._date_formats)
-            rows = {}
-            for number, cells in parser.parse():
-                if values := {cell["column"]: cell["value"] for cell in cells if cell["value"] is not None}:
-                    rows[number] = values
-                    if number > MAX_ROWS:
-                        raise InputError(
-                            f"{path}, {chosen.title}: row {number} is past the limit of {MAX_ROWS:,}"
-                        )
-        return Grid(chosen.title, rows, list(parser.merged_cells.mergeCell) if parser.merged_cells else [])
+        return _grid(path, book, book[names[0] if sheet is None else sheet])
+
+
+def read_grids(path: Path) -> list[Grid]:
+    with _opened(path) as book:
+        return [_grid(path, book, sheet) for sheet in book.worksheets]
+
+
+def _grid(path: Path, book: Any, sheet: Any) -> Grid:
+    with sheet._get_source() as source:
+        parser = _Parser(source, sheet._shared_strings, data_only=True, date_formats=book._date_formats)
+        rows = {}
+        for number, cells in parser.parse():
+            if values := {cell["column"]: cell["value"] for cell in cells if cell["value"] is not None}:
+                rows[number] = values
+                if number > MAX_ROWS:
+                    raise InputError(f"{path}, {sheet.title}: row {number} is past the limit of {MAX_ROWS:,}")
+    return Grid(sheet.title, rows, list(parser.merged_cells.mergeCell) if parser.merged_cells else [])
 
 
 class _Parser(WorkSheetParser):

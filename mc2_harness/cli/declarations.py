@@ -3,7 +3,8 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from mc2_harness.devices.choice import import_torch
+from mc2_harness.cli.flags import rank_count
+from mc2_harness.devices.choice import CHIPS, import_torch
 
 if TYPE_CHECKING:
     from mc2_harness.op_interface.operator import Operators
@@ -15,3 +16,9 @@ def declared_operators(args: argparse.Namespace) -> "Operators":
     from mc2_harness.op_interface.operator import load_operators
 
     return load_operators(args.operators)
+
+
+def add_scope_flags(parser: argparse.ArgumentParser, ranks: str) -> None:
+    """`ranks` is the help of --world_size."""
+    parser.add_argument("--world_size", type=rank_count, help=ranks)
+    parser.add_argument("--soc", nargs=1, choices=CHIPS, type=str.upper, default=[], help="default: any chip")

@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const="unfinished",
         help="continue the newest run of this command; `failed` also reruns what did not pass",
     )
+    add("--shard", type=flags.shard, metavar="I/N", help="part I, from 0, of N parts of about equal cost")
     add("--fail-on-skip", action="store_true", help="a skipped case gives exit status 1")
     add("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
 

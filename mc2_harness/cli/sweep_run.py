@@ -25,6 +25,7 @@ from mc2_harness.tools.performance import PerformanceSweep
 from mc2_harness.tools.performance_tasks import PerformanceTasks
 from mc2_harness.tools.plan import Planned
 from mc2_harness.tools.ranks import open_ranks
+from mc2_harness.tools.shards import shard_of
 from mc2_harness.tools.sweep import Sweep, handle_task
 
 # These change what a case means, so servers must agree on them, a rerun repeats them, and so must --resume.
@@ -35,7 +36,7 @@ def sweep(args: argparse.Namespace, topology: Topology, settings: Settings) -> i
     operators = load_operators(args.operators)
     # One process of each server reads the workbooks, so that the servers can compare them.
     cases, world_size = _plan(args, topology, settings, operators) if topology.is_server_head else ([], 0)
-    identity = {name: getattr(args, name) for name in _CASE_FLAGS}
+    identity = {name: getattr(args, name) for name in (*_CASE_FLAGS, "shard")}
     identity |= {"version": __version__, "device": settings.device, "kernels": bool(args.kernels)}
     if topology.is_server_head:
         identity["cases"] = _digest([(case.op.name, case.row.number, case.row.fingerprint) for case in cases])
@@ -83,6 +84,10 @@ def _plan(
         raise InputError(f"--ep {args.ep} times --tp {args.tp} must be the world size, {world_size}")
     if bool(args.ep) != bool(args.tp):
         warn("--ep and --tp count only together, so the one given is ignored")
+    if args.shard:
+        whole, cases = len(cases), shard_of(cases, *args.shard)
+        if not cases:
+            warn(f"this shard is empty: {whole} case(s) cannot fill {args.shard[1]} shards. Use fewer shards")
     available = available_bytes()
     for case in cases:
         plan.place(case, world_size, args.ep, args.tp, validate=settings.scene.purpose != "dfx")
@@ -96,7 +101,7 @@ def _plan(
 def _open_run(
     args: argparse.Namespace, settings: Settings, operators: Operators, world_size: int
 ) -> RunWriter:
-    chosen = [*_CASE_FLAGS, "xlsx", "sheet", "cases", "kernels"]
+    chosen = [*_CASE_FLAGS, "xlsx", "sheet", "cases", "shard", "kernels"]
     info = RunInfo(
         command=["mc2-test", *args.argv],
         identity=_digest([settings.device, world_size, *(getattr(args, name) for name in chosen)]),
@@ -105,6 +110,7 @@ def _open_run(
         standard=settings.standard,
         device=settings.device,
         world_size=world_size,
+        shard=args.shard,
         versions={"mc2_test": __version__, "python": platform.python_version()},
         environment={name: value for name, value in os.environ.items() if name.startswith("HCCL_")},
     )

@@ -1,4 +1,4 @@
-"""Draws legal cases from an operator's declarations: all pairs of options, and the sizes that break tilings."""
+"""Draws legal cases from an operator's declarations: all pairs of options, and awkward sizes."""
 
 import random
 import zlib

@@ -34,14 +34,18 @@ def read_cases(
     cases = []
     for path in dict.fromkeys(find_workbooks(paths)):
         rows = read_rows(path, sheet, *([numbers[0], numbers[-1]] if numbers else []))
-        try:
-            op = operator_called(operator_name(path), operators)
-        except InputError as error:
-            raise InputError(f"{path}: a workbook is named after its operator, and {error}") from None
+        op = operator_of_workbook(path, operators)
         cases += [parse(op, row) for row in rows]
     if not cases:
         raise InputError(f"no cases in {', '.join(map(str, paths))}")
     return cases
+
+
+def operator_of_workbook(path: Path, operators: Operators) -> type[Operator]:
+    try:
+        return operator_called(operator_name(path), operators)
+    except InputError as error:
+        raise InputError(f"{path}: a workbook is named after its operator, and {error}") from None
 
 
 def parse(op: type[Operator], row: Row) -> Planned:

@@ -1,0 +1,33 @@
+"""Validates every sheet of some workbooks, without starting a rank."""
+
+import argparse
+from pathlib import Path
+
+from mc2_harness.cli.declarations import add_scope_flags, declared_operators
+from mc2_harness.cli.main import NOTHING_RAN
+from mc2_harness.results.files import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", type=Path, metavar="FILE", help="workbooks, or folders of them")
+    add_scope_flags(parser, ranks="for rows with an empty world_size (default: as a run would choose)")
+
+
+def run(args: argparse.Namespace) -> int:
+    operators = declared_operators(args)
+    from mc2_harness.cases.workbook import find_workbooks
+    from mc2_harness.tools.check import check_workbook
+    from mc2_harness.tools.generate import Scope
+
+    scope = Scope(world_size=args.world_size, chips=args.soc)
+    cases = errors = warnings = 0
+    for path in find_workbooks(args.paths):
+        found = check_workbook(path, operators, scope)
+        for kind, messages in (("error", found.errors), ("warning", found.warnings)):
+            for message in messages:
+                print(f"{kind}: {printable(message)}")
+        cases += found.cases
+        errors += len(found.errors)
+        warnings += len(found.warnings)
+    print(f"{cases} case(s) checked: {errors} error(s), {warnings} warning(s)")
+    return min(errors, 1) if cases else NOTHING_RAN

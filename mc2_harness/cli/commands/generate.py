@@ -1,0 +1,45 @@
+"""Writes a workbook of legal cases: all pairs of options, then each size's limits, then cases at random."""
+
+import argparse
+import math
+from pathlib import Path
+
+from mc2_harness.cases.errors import InputError
+from mc2_harness.cli import flags
+from mc2_harness.cli.declarations import add_scope_flags, declared_operators
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("op", metavar="OP", help="an operator, as `mc2-test ops` lists them")
+    add("--count", type=flags.count, default=100, metavar="N", help="how many cases (default: 100)")
+    add("--seed", type=flags.count, default=0, help="another seed gives other cases (default: 0)")
+    add_scope_flags(parser, ranks="default: an empty cell, with sizes that fit 2, 4, 8 and 16 ranks")
+    add("--budget", type=float, default=16, metavar="MB", help="a rank's inputs and outputs (default: 16)")
+    add("--xlsx-out", type=Path, metavar="FILE", help="default: OP.generated.xlsx")
+    add("--force", action="store_true", help="replace the file if it exists")
+
+
+def run(args: argparse.Namespace) -> int:
+    from mc2_harness.cases.workbook import operator_name
+    from mc2_harness.cases.writer import write_workbook
+    from mc2_harness.cases.xlsx import MAX_ROWS
+
+    if not 0 < args.count < MAX_ROWS:
+        raise InputError(f"--count {args.count}: a sheet holds 1 to {MAX_ROWS - 1:,} cases")
+    if not 0 < args.budget < math.inf:
+        raise InputError(f"--budget {args.budget:g}: expected a positive number of megabytes")
+    operators = declared_operators(args)
+    from mc2_harness.op_interface.operator import operator_called
+    from mc2_harness.tools.generate import Scope, generate
+
+    op = operator_called(args.op, operators)
+    path = args.xlsx_out or Path(f"{op.name}.generated.xlsx")
+    if operator_name(path) != op.name or path.suffix.lower() != ".xlsx":
+        raise InputError(f"{path}: a workbook is named after its operator, such as {op.name}.mine.xlsx")
+    if path.exists() and not args.force:
+        raise InputError(f"{path} exists: give another --xlsx-out, or --force to replace it")
+    cases = generate(op, args.count, Scope(args.budget, args.world_size, args.soc), args.seed)
+    write_workbook(path, {"Sheet1": cases}, op)
+    print(f"wrote {len(cases)} case(s) to {path}")
+    return 0

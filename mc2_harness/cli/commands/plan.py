@@ -1,0 +1,82 @@
+"""Deals a suite's tasks to groups of servers, and prints them or runs one group."""
+
+import argparse
+import json
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mc2_harness.cases.errors import InputError
+from mc2_harness.cli import flags
+from mc2_harness.cli.declarations import declared_operators
+from mc2_harness.cli.main import NOTHING_RAN
+
+MOST_GROUPS = 1000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("suite", type=Path, metavar="SUITE.toml", help="workbooks, sheets, scenes and pieces, per chip")
+    add("--soc", type=str.upper, help="one of the suite's chips (default: all)")
+    add("--groups", type=flags.count, default=1, metavar="N", help="how many servers share it (default: 1)")
+    add("--json", action="store_true", help="print JSON, which also has each group's commands")
+    add("--run", nargs=argparse.REMAINDER, help="GROUP [FLAG ...]: run that group, from 0, with these flags")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not 1 <= args.groups <= MOST_GROUPS:
+        raise InputError(f"--groups {args.groups}: expected 1 to {MOST_GROUPS}")
+    if args.run is not None and (args.run or [""])[0] not in map(str, range(args.groups)):
+        raise InputError(f"--run takes a group from 0 to {args.groups - 1} first; --groups goes before it")
+    plans = _plans(args)
+    if args.run:
+        if len(plans) > 1:
+            raise InputError(f"--run needs one chip: put --soc {' or '.join(plans)} before it")
+        [groups] = plans.values()
+        return _run_group(groups[int(args.run[0])]["commands"], args.run[1:])
+    if args.json:
+        print(json.dumps(plans, indent=2))
+        return 0
+    for chip, groups in plans.items():
+        for number, group in enumerate(groups):
+            print(f"{chip} group {number}: {group['cases']} cases, {group['cost_share']:.1%} of the cost")
+            print("".join(f"  {task}\n" for task in group["tasks"]), end="")
+    return 0
+
+
+def _plans(args: argparse.Namespace) -> dict[str, list[dict[str, Any]]]:
+    operators = declared_operators(args)
+    from mc2_harness.tools.suite import commands_of, dealt, read_suite, tasks_of
+
+    suite = read_suite(args.suite)
+    if args.soc and args.soc not in suite:
+        raise InputError(f"{args.suite} has no chip {args.soc}. Its chips: {', '.join(suite)}")
+    plans = {}
+    for chip in [args.soc] if args.soc else suite:
+        tasks = tasks_of(chip, suite[chip], args.suite.parent, operators)
+        plans[chip] = [
+            {
+                "tasks": [task.name for task in group],
+                "cases": sum(task.cases for task in group),
+                "cost_share": sum(task.cost for task in group) / sum(task.cost for task in tasks),
+                "commands": commands_of(group),
+            }
+            for group in dealt(tasks, args.groups)
+        ]
+    return plans
+
+
+def _run_group(commands: Sequence[Sequence[str]], more_flags: Sequence[str]) -> int:
+    if not commands:
+        raise InputError("this group has no task: use fewer groups, or cut the operators into more pieces")
+    statuses = []
+    for number, command in enumerate(commands, 1):
+        words = [*command, *more_flags]
+        print(f"sweep {number} of {len(commands)}: mc2-test {shlex.join(words)}", flush=True)
+        statuses.append(subprocess.call([sys.executable, sys.argv[0], *words]))
+    unhappy = [f"sweep {number} gave {status}" for number, status in enumerate(statuses, 1) if status]
+    print(f"{statuses.count(0)} of {len(statuses)} sweeps passed", *unhappy, sep="; ")
+    return 1 if 1 in statuses else NOTHING_RAN if unhappy else 0

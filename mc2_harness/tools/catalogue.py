@@ -1,0 +1,74 @@
+"""Describes the operators from their declarations, for `mc2-test ops` and the manual."""
+
+import inspect
+from collections.abc import Iterable, Sequence
+
+from mc2_harness.cases.columns import DTYPES, ColumnInfo, Columns, list_columns
+from mc2_harness.op_interface.operator import Operator, Operators
+from mc2_harness.op_interface.space import Size
+
+_PREFACE = """# Operators
+
+`script/write_workbooks.py` writes this page from the operators' declarations; `mc2-test ops OP` prints the same.
+Every operator also has [the common columns](workbooks.md#columns-of-every-operator).
+
+Chips, ranks and sizes are what CANN documents. A row outside them draws a warning and still runs. Options are the
+modes that `mc2-test generate` combines.
+"""
+
+
+def summary(op: type[Operator]) -> str:
+    return " ".join((inspect.getdoc(op) or "").split())
+
+
+def facts(op: type[Operator]) -> dict[str, str]:
+    return {
+        "Entry": op.entry,
+        "Chips": "; ".join(f"{chip} on {_listed(ranks)} ranks" for chip, ranks in op.chips.items()),
+        "Sizes": "; ".join(f"{name} {_limits(size)}" for name, size in op.sizes.items()),
+        "Options": "; ".join(f"{name}: {_listed(values)}" for name, values in op.options.items()) or "none",
+    }
+
+
+def when_empty(column: ColumnInfo) -> str:
+    return "required" if column.required else column.default_text or "optional"
+
+
+def meaning(column: ColumnInfo) -> str:
+    is_telling = column.choices not in ((), ("0", "1"), DTYPES)
+    return column.description + (f" One of {_listed(column.choices)}." if is_telling else "")
+
+
+def manual_page(operators: Operators) -> str:
+    overview = [
+        (f"[{name}](#{name.lower()})", _listed(op.chips), summary(op)) for name, op in operators.items()
+    ]
+    parts = [_PREFACE, _table(("Operator", "Chips", "Computes"), overview)]
+    for name, op in operators.items():
+        own = [column for column in list_columns(op) if column.name not in Columns.model_fields]
+        rows = [(f"`{column.name}`", when_empty(column), meaning(column)) for column in own]
+        parts += [
+            f"## {name}\n",
+            "".join(f"- {label}: {text}\n" for label, text in facts(op).items()),
+            _table(("Column", "When empty", "Meaning"), rows),
+        ]
+    return "\n".join(parts)
+
+
+def _listed(values: Iterable[object]) -> str:
+    return ", ".join(str(int(value) if isinstance(value, bool) else value) for value in values)
+
+
+def _limits(size: Size) -> str:
+    return ", ".join(
+        [
+            f"from {size.low}" if size.high == Size().high else f"{size.low} to {size.high}",
+            *[f"a multiple of {size.multiple}"] * (size.multiple > 1),
+            *["divisible by the ranks"] * size.divides_by_ranks,
+        ]
+    )
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |\n" for line in lines)

@@ -1,0 +1,66 @@
+"""Finds what is wrong with a workbook, without starting a rank."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mc2_harness.cases.columns import header_typos
+from mc2_harness.cases.errors import InputError
+from mc2_harness.cases.workbook import Row, read_sheets
+from mc2_harness.op_interface.operator import Operator, Operators
+from mc2_harness.tools import plan
+from mc2_harness.tools.generate import Scope
+
+ILLEGAL_SHEET = "exception"
+
+
+@dataclass
+class Findings:
+    cases: int = 0
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def check_workbook(path: Path, operators: Operators, scope: Scope) -> Findings:
+    findings = Findings()
+    try:
+        sheets = read_sheets(path)
+        op = plan.operator_of_workbook(path, operators)
+    except InputError as error:
+        return Findings(errors=[str(error)])
+    for sheet, rows in sheets.items():
+        if rows is None:
+            findings.warnings.append(f"{path.name}, {sheet} is left out: no cell reads case_name")
+        elif rows:
+            _check_sheet(op, rows, scope, findings)
+    if not findings.cases:
+        findings.errors.append(f"{path} holds no case")
+    return findings
+
+
+def _check_sheet(op: type[Operator], rows: Sequence[Row], scope: Scope, findings: Findings) -> None:
+    findings.cases += len(rows)
+    header = rows[0].model_copy(update={"number": 0})
+    findings.warnings += [
+        f"{header.locate(typo)}: this column is ignored. Is it meant to be {meant}?"
+        for typo, meant in header_typos(header, op).items()
+    ]
+    cases = [plan.parse(op, row) for row in rows]
+    world_size = scope.world_size or plan.largest_world_size(cases)
+    for case in cases:
+        if case.operator:
+            is_illegal = bool(case.operator.expect_error) or case.row.sheet.casefold() == ILLEGAL_SHEET
+            plan.place(case, case.operator.ranks_wanted or world_size, validate=not is_illegal)
+            if not case.settled and not is_illegal:
+                findings.warnings += [
+                    f"{case.row.locate()}: {text}" for text in _doubts(case.operator, scope)
+                ]
+        if case.settled:
+            findings.errors.append(case.settled.message)
+
+
+def _doubts(operator: Operator, scope: Scope) -> Iterator[str]:
+    yield from (f"outside CANN's documented limits: {warning}" for warning in operator.warnings())
+    if not scope.takes(operator):
+        chips = " or ".join(scope.chips) or "any chip"
+        yield f"this mode on {operator.ranks} ranks is not documented for {chips}"
