@@ -41,8 +41,8 @@ class MC2_OP(Operator):
     def listed(self, index: int, name: str, role: Role, transposed: bool = False, **more: Any) -> TensorSpec:
         """Entry `index` of the three lists. If it is transposed, its cell holds the stored shape."""
         for column in ("input_tensor_shape", "input_tensor_dtype", "input_tensor_range"):
-            entries = len(getattr(self, column))
-            require(index < entries, column, f"{name} is entry {index + 1}, but the list has {entries}")
+            if index >= (entries := len(getattr(self, column))):
+                raise ColumnError(column, f"{name} is entry {index + 1}, but the list has {entries}")
         shape = self.input_tensor_shape[index]
         number_format, value_range = FORMATS[self.input_tensor_dtype[index]], self.input_tensor_range[index]
         logical = swapped(shape) if transposed else shape
@@ -82,11 +82,9 @@ class MatmulOp(MC2_OP):
         allowed = " or ".join(map(str, self.x1_axes))
         require(len(x1) in self.x1_axes, column, f"x1 has {len(x1)} axes, expected {allowed}")
         require(len(x2) == 2, column, f"x2 has {len(x2)} axes, expected 2")
-        if self.inner_size != x2[0]:
-            hint = (
-                f" Is is_trans_b meant to be {int(not self.is_trans_b)}?" if self.inner_size == x2[1] else ""
-            )
-            raise ColumnError(column, f"x1 has K={self.inner_size} but x2 has K={x2[0]}.{hint}")
+        if (k := self.inner_size) != x2[0]:
+            hint = f" Is is_trans_b meant to be {int(not self.is_trans_b)}?" if k == x2[1] else ""
+            raise ColumnError(column, f"x1 has K={k} but x2 has K={x2[0]}.{hint}")
         if bias:
             require(bias.shape == x2[1:], column, f"the bias is {list(bias.shape)}, expected [{x2[1]}]")
 
@@ -99,9 +97,8 @@ class MatmulOp(MC2_OP):
         x1, x2, column = self.x1.format.name, self.x2.format.name, "input_tensor_dtype"
         require(x1 in PLAIN, column, f"x1 is {x1}, expected {', '.join(PLAIN)}")
         require(x2 == x1, column, f"x1 is {x1} but x2 is {x2}")
-        if self.bias:
-            bias = self.bias.format.name
-            require(bias == x1, column, f"x1 is {x1} but the bias is {bias}")
+        if bias := self.bias:
+            require(bias.format.name == x1, column, f"x1 is {x1} but the bias is {bias.format.name}")
 
     def warnings(self) -> Iterator[str]:
         yield from super().warnings()
@@ -120,5 +117,6 @@ class MatmulOp(MC2_OP):
         }
 
     def point(self) -> Point:
-        (*_, m, k), n = self.x1.shape, self.x2.shape[-1]
-        return {"m": m, "k": k, "n": n, "dtype": self.x1.format.name, "transposed": self.is_trans_b}
+        x1 = self.x1
+        (*_, m, k), n = x1.shape, self.x2.shape[-1]
+        return {"m": m, "k": k, "n": n, "dtype": x1.format.name, "transposed": self.is_trans_b}

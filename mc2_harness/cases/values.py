@@ -32,6 +32,7 @@ _SWITCHES = dict.fromkeys(("1", "1.0", "true", "yes", "y", "on", "是"), True) |
     ("0", "0.0", "false", "no", "n", "off", "否"), False
 )
 _SEQUENCES = (list, tuple)
+_ABSENT: tuple[object, ...] = (None, [], (), "", "None", "none", "null")
 
 
 def switch(value: object) -> bool:
@@ -89,6 +90,9 @@ def dtypes(value: object) -> tuple[str, ...]:
 
 
 def value_range(value: object) -> tuple[float, float]:
+    match value:  # The usual spelling, at a fifth of the cost.
+        case (first, second) if {type(first), type(second)} <= {int, float} and first <= second:
+            return float(first), float(second)
     bounds = _entries(_unwrapped(value))
     try:
         low, high = map(_bound, bounds)
@@ -140,7 +144,7 @@ def _naturals(value: object, expected: str) -> tuple[int, ...]:
 
 
 def _absent(entry: object) -> bool:
-    return entry in (None, [], (), "", "None", "none", "null")
+    return entry in _ABSENT
 
 
 def _entries(value: object) -> Sequence[object]:

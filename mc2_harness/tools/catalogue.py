@@ -9,11 +9,11 @@ from mc2_harness.op_interface.space import Size
 
 _PREFACE = """# Operators
 
-`script/write_workbooks.py` writes this page from the operators' declarations; `mc2-test ops OP` prints the same.
+`script/write_workbooks.py` writes this page from the declarations that `mc2-test ops OP` prints.
 Every operator also has [the common columns](workbooks.md#columns-of-every-operator).
 
-Chips, ranks and sizes are what CANN documents. A row outside them draws a warning and still runs. Options are the
-modes that `mc2-test generate` combines.
+Chips, ranks and sizes are what CANN documents. A row outside them draws a warning and still runs. Options
+are the modes that `mc2-test generate` combines.
 """
 
 

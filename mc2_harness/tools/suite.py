@@ -104,7 +104,7 @@ def dealt(tasks: Sequence[Task], groups: int) -> list[Sequence[Task]]:
 
 
 def commands_of(tasks: Sequence[Task]) -> list[list[str]]:
-    """The arguments of each sweep. Whole operators share one where they can, to start the ranks less often."""
+    """The arguments of each sweep. Whole operators share one where they can, to start ranks less often."""
     workbooks: dict[tuple[Path | None, tuple[str, ...]], list[str]] = defaultdict(list)
     for path, flags in (run for task in tasks for run in task.runs):
         workbooks[path if "--shard" in flags else None, flags].append(str(path))
