@@ -71,12 +71,16 @@ def is_settled(measured: Measurement) -> bool:
     return len(measured.samples_us) >= FEWEST_SAMPLES and measured.uncertainty <= TARGET_UNCERTAINTY
 
 
-def steadily_slow_rank(times: Times, call_us: float) -> int | None:
-    """The rank that lags the others in nearly every sample, by enough to matter to a call of `call_us`."""
-    samples, ranks = times.shape
+def steadily_slow_rank(computing: Times, calls: Times) -> int | None:
+    """The rank that computes longer than the others in nearly every call, and by more than the calls vary.
+
+    Whole calls cannot show it, because the others wait for it in the collective.
+    """
+    samples, ranks = computing.shape
     if ranks < 2 or samples < FEWEST_SAMPLES:
         return None
-    suspect = int(np.median(times, axis=0).argmax())
-    lag = times[:, suspect] - np.median(np.delete(times, suspect, axis=1), axis=1)
-    lagging = lag > SLOW_RANK_LAG * call_us
+    suspect = int(np.median(computing, axis=0).argmax())
+    lag = computing[:, suspect] - np.median(np.delete(computing, suspect, axis=1), axis=1)
+    quick, usual, slow = np.percentile(calls.max(axis=1), [10, 50, 90])
+    lagging = lag > max(SLOW_RANK_LAG * usual, slow - quick)
     return suspect if lagging.mean() >= SLOW_RANK_SHARE else None

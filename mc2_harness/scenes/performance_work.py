@@ -18,7 +18,8 @@ def _multiplying(operation: Operation) -> Operation:
     def counted(ops: "_Counting", left: Value, *operands: Any, **options: Any) -> Value:
         before = ops.work.flops
         product = operation(ops, left, *operands, **options)
-        ops.work.flops = before + 2 * product.data.numel() * left.shape[-1]
+        depth = left.data.shape[-1] * (8 * left.data.element_size() // left.format.bits)
+        ops.work.flops = before + 2 * product.data.numel() * depth
         return product
 
     return counted

@@ -48,13 +48,13 @@ class Trial:
     def add(self, turns: Sequence[Turn], chip: str | None) -> None:
         if not all(min(side(turn).samples_us) > 0 for turn in turns for side in (_fused, _cascade)):
             message = "the profile is empty for this case: it shows no device task during a call"
-            return self.fail(Result(status=Status.ERROR, message=message))
+            self.fail(Result(status=Status.ERROR, message=message))
+            return
         self.rounds.append(turns)
         self.result.seconds.device += max(turn.seconds for turn in turns)
         self.result.timing = timing = self._timing(chip)
         has_time = self._seconds * (1 + FEWEST_PAIRS / self._pairs) < self.budget_seconds
         self.is_over = not (timing.valid and timing.noisy and has_time and self._pairs < MOST_PAIRS)
-        return None
 
     def fail(self, mishap: Result) -> None:
         """A wrong result stays the finding, and a case that passed its verdict is never skipped."""
@@ -77,16 +77,10 @@ class Trial:
 
     def _timing(self, chip: str | None) -> Timing:
         fused, cascade = self._measurement(_fused), self._measurement(_cascade)
-        cascade_compute = self._table(lambda turn: [call.compute_us for call in turn.cascade.profiled])
-        fused_compute = self._table(lambda turn: [call.compute_us for call in turn.fused.profiled])
-        totals = self._table(lambda turn: [call.total_us for call in turn.cascade.profiled])
+        computing, calls = self._profiled(_cascade)
         # As a share, because on the CPU the profiled calls are not the timed ones.
-        compute_share = float(np.median(cascade_compute.max(axis=1) / totals.max(axis=1)))
-        # Whole calls cannot show a slow rank: the others wait for it in the collective.
-        slow_ranks = (
-            steadily_slow_rank(cascade_compute, cascade.median_us),
-            steadily_slow_rank(fused_compute, fused.median_us),
-        )
+        compute_share = float(np.median(computing.max(axis=1) / calls.max(axis=1)))
+        slow_ranks = (steadily_slow_rank(computing, calls), steadily_slow_rank(*self._profiled(_fused)))
         return Timing(
             fused=fused,
             cascade=cascade,
@@ -107,6 +101,13 @@ class Trial:
         )
         memory_mb = max(side(turn).memory_mb for turn in first)
         return measurement(self._table(lambda turn: side(turn).samples_us), memory_mb, work)
+
+    def _profiled(self, side: Side) -> tuple[Times, Times]:
+        """The time outside collectives, and the whole time."""
+        return (
+            self._table(lambda turn: [call.compute_us for call in side(turn).profiled]),
+            self._table(lambda turn: [call.total_us for call in side(turn).profiled]),
+        )
 
     def _table(self, times: Callable[[Turn], list[float]]) -> Times:
         return np.concatenate([np.array([times(turn) for turn in turns]).T for turns in self.rounds])

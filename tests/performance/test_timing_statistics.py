@@ -55,12 +55,14 @@ def test_sampling_stops_when_the_interval_is_within_3_percent(samples, noise, se
 
 
 def test_only_a_steadily_slow_rank_is_named():
-    times = 100 * np.random.default_rng(2).lognormal(0, 0.03, (40, 8))
-    assert steadily_slow_rank(times, 100) is None
-    times[:25, 5] *= 1.3
-    assert steadily_slow_rank(times, 100) is None
-    times[25:, 5] *= 1.3
-    assert steadily_slow_rank(times, 100) == 5
-    assert steadily_slow_rank(times, 10_000) is None
-    assert steadily_slow_rank(times[:5], 100) is None
-    assert steadily_slow_rank(times[:, 5:6], 100) is None
+    rng = np.random.default_rng(2)
+    computing, calls = 100 * rng.lognormal(0, 0.03, (40, 8)), np.full((40, 8), 150.0)
+    assert steadily_slow_rank(computing, calls) is None
+    computing[:25, 5] *= 1.3
+    assert steadily_slow_rank(computing, calls) is None
+    computing[25:, 5] *= 1.3
+    assert steadily_slow_rank(computing, calls) == 5
+    assert steadily_slow_rank(computing, calls * 100) is None
+    assert steadily_slow_rank(computing, calls * rng.uniform(1, 2, (40, 1))) is None
+    assert steadily_slow_rank(computing[:5], calls[:5]) is None
+    assert steadily_slow_rank(computing[:, 5:6], calls[:, 5:6]) is None

@@ -1,0 +1,86 @@
+import csv
+import json
+
+import pytest
+
+from mc2_harness.cli.main import main
+from mc2_harness.results.record import Status
+from tests.performance import cpu_kernels
+from tests.performance.launches import HERE, OP, K, N, launch, row
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    out = tmp_path_factory.mktemp("out")
+    (out / "Profiling_Result_mc2_plain").mkdir()
+    (out / "Profiling_Result_mc2_plain" / "earlier").touch()
+    rows = [
+        row("plain", 8),
+        row("hangs", cpu_kernels.HANGS_LATER),
+        row("../hungry", cpu_kernels.HUNGRY),
+        row("wrong", cpu_kernels.WRONG),
+    ]
+    flags = ["--scene", "one_hccl", "--kernels", HERE / "cpu_kernels.py", "--time-budget", "0.2"]
+    return out, *launch(out, rows, *flags, "--timeout", "5")
+
+
+def test_a_case_gets_its_verdict_and_its_figures(run):
+    _, done, records = run
+    timing = records["plain"].timing
+    assert (records["plain"].status, timing.valid) == (Status.PASS, True)
+    assert len(timing.fused.samples_us) == len(timing.cascade.samples_us) >= 6
+    assert timing.fused.tflops * timing.fused.median_us * 1e6 == pytest.approx(2 * 8 * K * N)
+    assert timing.cascade.bus_gb_per_s * timing.cascade.median_us * 1e3 == pytest.approx(8 * N * 2)
+    assert min(timing.communication_us, timing.compute_us) > 0
+    assert timing.communication_us + timing.compute_us == pytest.approx(timing.cascade.median_us)
+    assert f"speed-up {timing.speed_up:.2f}" in done.stdout
+
+
+def test_memory_is_the_peak_of_the_call(run):
+    plain, hungry = (run[2][name].timing for name in ("plain", "../hungry"))
+    assert hungry.fused.memory_mb - plain.fused.memory_mb == pytest.approx(64, abs=0.1)
+    assert 0 < hungry.cascade.memory_mb < 1
+
+
+def test_a_wrong_result_fails_and_its_timing_is_not_valid(run):
+    out, done, records = run
+    assert (done.returncode, records["wrong"].status, records["wrong"].timing.valid) == (
+        1,
+        Status.FAIL,
+        False,
+    )
+    with (out / f"{OP}_performance_result.csv").open() as lines:
+        rows = {cells["case_name"]: cells for cells in csv.DictReader(lines)}
+    assert (list(rows), rows["wrong"]["result"]) == (["plain", "../hungry", "wrong"], "INVALID")
+    assert rows["plain"]["input_tensor_shape"] == f"[[8, {K}], [{K}, {N}]]"
+    assert float(rows["plain"]["mc2_prof"]) == records["plain"].timing.fused.median_us
+
+
+def test_a_hang_while_timing_costs_its_case(run):
+    hung = run[2]["hangs"]
+    assert (hung.status, hung.ranks, hung.timing) == (Status.TIMEOUT, [1], None)
+    assert hung.message.startswith("while timing")
+
+
+def test_each_rank_leaves_a_trace_beside_the_earlier_ones(run):
+    out = run[0]
+    assert (out / "Profiling_Result_mc2_plain" / "earlier").exists()
+    assert len(list(out.glob("Profiling_Result_mc2_hungry~*/*.json"))) == 2
+    for contender in ("mc2", "hccl_mm"):
+        [trace] = out.glob(f"Profiling_Result_{contender}_plain/rank1_*.json")
+        assert {"aten::mm", "gloo:all_reduce"} <= {
+            e["name"] for e in json.loads(trace.read_text())["traceEvents"]
+        }
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (["--baseline", "latest"], "--baseline needs the scene performance or one_hccl"),
+        (["--scene", "performance", "--smallest-effect", "3"], "needs --baseline"),
+        (["--scene", "performance", "--time-budget", "0"], "positive number of seconds"),
+    ],
+)
+def test_a_flag_that_would_do_nothing_is_refused(flags, reason, capsys):
+    assert main(["--xlsx", "any.xlsx", *flags]) == 2
+    assert reason in capsys.readouterr().err
