@@ -4,11 +4,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.device import Device
+from mc2_harness.devices.graph import Graph
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.op_interface.cascade import Cascade
 from mc2_harness.op_interface.operator import Operator
@@ -16,7 +18,7 @@ from mc2_harness.op_interface.truth import Truth
 from mc2_harness.op_interface.uploads import Upload, as_values
 from mc2_harness.op_interface.values import Inputs, Outputs
 from mc2_harness.op_interface.views import EVERYTHING, View
-from mc2_harness.tensors.probe import probe_inputs
+from mc2_harness.tensors.probe import Recipe, probe_inputs
 from mc2_harness.tensors.random_inputs import Seeds, random_inputs
 from mc2_harness.tensors.specs import HostInputs, Role
 
@@ -32,6 +34,8 @@ class Rank:
     """Names what the rank is doing, for the report of a hang or a crash."""
     pause_clock: Callable[[], AbstractContextManager[None]]
     """Stops the case's timeout, as for compilation."""
+    graph: bool = False
+    """Whether kernels run compiled."""
 
 
 class Case:
@@ -46,25 +50,31 @@ class Case:
         self.device_seconds = 0.0
         self._weight_same = weight_same
 
-    def random_inputs(self, call: int = 0) -> HostInputs:
+    def random_inputs(self, call: int = 0, calibrated: bool = True) -> HostInputs:
         self.rank.phase("making inputs")
         inputs = random_inputs(self.specs, self._seeds(call))
-        if any(spec.role is Role.CALIBRATED for spec in self.specs.values()):
+        if calibrated and any(spec.role is Role.CALIBRATED for spec in self.specs.values()):
             inputs |= self.operator.calibrate(
                 as_values(self.specs, inputs), Truth(self.group, with_noise=False)
             )
         return inputs
 
-    def probe_inputs(self, call: int = 1) -> HostInputs:
+    def probe_inputs(self, call: int = 1, recipe: Recipe | None = None) -> HostInputs:
         self.rank.phase("making inputs")
-        return probe_inputs(self.specs, self._seeds(call), self.group.size)
+        recipe = recipe or Recipe(self.operator.probe_deviation)
+        return probe_inputs(self.specs, self._seeds(call), self.group.size, recipe)
 
     def upload(self, inputs: HostInputs) -> Upload:
         return Upload(self.specs, inputs, self.device)
 
     def fused(self, upload: Upload) -> dict[str, Tensor]:
         """Launches the kernel, and does not wait for it."""
-        return self.operator.fused(Inputs(upload.tensors), self.rank.kernels, self.group)
+        inputs, kernels = Inputs(upload.tensors), self.rank.kernels
+        if not self.rank.graph:
+            return self.operator.fused(inputs, kernels, self.group)
+        with self._graph.required(nz=[upload.tensors[name] for name in self.specs if self.specs[name].nz]):
+            kernels = kernels.compiled_by(self._graph.compiled, self.operator.entry)
+            return self.operator.fused(inputs, kernels, self.group)
 
     def cascade(self, upload: Upload, with_magnitude: bool = False) -> Outputs:
         return self.operator.golden(upload.values(), Cascade(self.group, self.device, with_magnitude))
@@ -82,6 +92,21 @@ class Case:
         self.device.synchronize()
         self.device_seconds += time.perf_counter() - start
         self.rank.phase("checking")
+
+    @cached_property
+    def _graph(self) -> Graph:
+        with self._compiling():
+            return Graph(self.device, self.operator.graph_type == 2, self._compiling, self.group.meet)
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        """Counts neither against the timeout nor as device time."""
+        self.rank.phase("compiling")
+        start = time.perf_counter()
+        with self.rank.pause_clock():
+            yield
+        self.device_seconds -= time.perf_counter() - start
+        self.rank.phase("fused")
 
     def _seeds(self, call: int) -> Seeds:
         return Seeds(self.operator.seed or 0, call, self.group.rank, self._weight_same)

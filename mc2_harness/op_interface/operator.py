@@ -16,6 +16,7 @@ from mc2_harness.op_interface.layout import Layout
 from mc2_harness.op_interface.small_ops import SmallOps
 from mc2_harness.op_interface.space import Example, Point, Size
 from mc2_harness.op_interface.values import Inputs, Outputs, Value
+from mc2_harness.tensors.probe import DEVIATION
 from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec
 
 Self = TypeVar("Self", bound="Operator")
@@ -89,6 +90,11 @@ class Operator(Columns):
         """What lies outside CANN's documented limits."""
         point = self.point()
         yield from filter(None, (size.objection(name, point[name]) for name, size in self.sizes.items()))
+
+    @property
+    def probe_deviation(self) -> float:
+        """How large the probe's sums are. Where coarse noise judges it, small sums keep a lost unit visible."""
+        return DEVIATION
 
     @property
     def ranks(self) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mc2_harness.tensors.formats import FP32
+from mc2_harness.tensors.formats import FP32, Format
 from mc2_harness.tensors.random_inputs import Seeds, given_values
 from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec, companion, spread
 
@@ -28,6 +28,17 @@ _MEAN_SQUARE_OF_SCALE = 2.5
 
 
 @dataclass(frozen=True)
+class Recipe:
+    """The verdict uses the default. Diagnosis leaves things out, to see which one a fault needs."""
+
+    deviation: float = DEVIATION
+    """Of the sums, at most."""
+    demands_precision: bool = True
+    neutral: tuple[Role, ...] = ()
+    """Scales become 1, and addends and offsets 0."""
+
+
+@dataclass(frozen=True)
 class _Pairing:
     """For each k: which independent draw it repeats, and what multiplies it on either side."""
 
@@ -36,14 +47,20 @@ class _Pairing:
     right: Tensor
 
 
-def probe_inputs(specs: Mapping[str, TensorSpec], seeds: Seeds, ranks: int) -> HostInputs:
-    inputs = {
-        name: _plain(spec, seeds) for name, spec in specs.items() if spec.role not in (Role.LEFT, Role.RIGHT)
-    }
-    for name, spec in specs.items():
-        if name not in inputs:
-            inputs[name] = _operand(spec, _pairing(specs, spec.product, seeds, ranks), seeds)
-            _undo_dequantisation(inputs, spec, specs)
+def probe_inputs(specs: Mapping[str, TensorSpec], seeds: Seeds, ranks: int, recipe: Recipe) -> HostInputs:
+    operands = {name: spec for name, spec in specs.items() if spec.role in (Role.LEFT, Role.RIGHT)}
+    inputs = {name: _plain(spec, seeds, recipe) for name, spec in specs.items() if name not in operands}
+    live = _live_count(specs, ranks, recipe.deviation)
+    for left in (spec for spec in operands.values() if spec.role is Role.LEFT):
+        rights = [
+            spec for spec in operands.values() if spec.role is Role.RIGHT and spec.product == left.product
+        ]
+        order = seeds.shared(f"pairs {left.product}").permutation(left.shape[-1])
+        pairing = _pairing(order, live, (left.format, rights[0].format) if recipe.demands_precision else None)
+        for spec in (left, *rights):
+            inputs[spec.name] = _operand(spec, pairing, seeds)
+    for spec in operands.values():
+        _undo_dequantisation(inputs, spec, specs)
     return inputs
 
 
@@ -53,50 +70,27 @@ def _signs(shape: tuple[int, ...], stream: np.random.Generator) -> Tensor:
     return torch.from_numpy(bits).view(torch.int8).mul_(2).sub_(1).reshape(shape)
 
 
-def _plain(spec: TensorSpec, seeds: Seeds) -> Tensor:
+def _plain(spec: TensorSpec, seeds: Seeds, recipe: Recipe) -> Tensor:
     if spec.role in (Role.INDEX, Role.CALIBRATED):
         return given_values(spec)
+    if spec.role in recipe.neutral:
+        return torch.full(spec.shape, int(spec.role is Role.SCALE), dtype=spec.format.host)
     stream = seeds.of(spec)
     values = _signs(spec.shape, stream)
     if spec.role is Role.SCALE:
         values = (values + 3) // 2
+        # Even a single scale has an effect, and differs from its neighbour's.
+        values.view(-1)[:1] = 2 if spec.weight and seeds.weight_same else 2 - seeds.rank % 2
     elif spec.role is Role.ADDEND:
         values *= torch.from_numpy(stream.integers(4, size=spec.shape, dtype=np.int8) == 0)
-        values.view(-1)[:1] = 1  # even the shortest bias has an effect
+        values.view(-1)[:1] = 1
     return values.to(spec.format.host)
 
 
-def _pairing(specs: Mapping[str, TensorSpec], product: str, seeds: Seeds, ranks: int) -> _Pairing:
-    left, right = (
-        next(spec for spec in specs.values() if spec.role is role and spec.product == product)
-        for role in (Role.LEFT, Role.RIGHT)
-    )
-    inner = left.shape[-1]
-    has_heavy_pair = left.format.bits == 16 and inner > 2
-    order = seeds.shared(f"pairs {product}").permutation(inner)
-    if has_heavy_pair:
-        order = np.array([0, inner - 1, *order[(order > 0) & (order < inner - 1)]])
-    pairs = max((inner - _live_count(specs, ranks)) // 2, has_heavy_pair)
-    first, second = order[0 : 2 * pairs : 2], order[1 : 2 * pairs : 2]
-
-    source = np.empty(inner, np.int64)
-    source[first] = source[second] = np.arange(pairs)
-    source[order[2 * pairs :]] = np.arange(pairs, inner - pairs)
-    left_factor, right_factor = np.ones(inner), np.ones(inner)
-    right_factor[second] = -1
-    if has_heavy_pair:
-        right_share = 64 if right.format.bits == 16 else 1
-        left_factor[[0, -1]] *= HEAVY_PRODUCT / right_share
-        right_factor[[0, -1]] *= right_share
-    if left.format is FP32:
-        left_factor[0::2] *= FP32_FACTOR
-        right_factor[1::2] *= FP32_FACTOR
-    return _Pairing(*map(torch.from_numpy, (source, left_factor, right_factor)))
-
-
-def _live_count(specs: Mapping[str, TensorSpec], ranks: int) -> int:
-    int8_communication = any(spec.role is Role.CALIBRATED for spec in specs.values())
-    variance = float(INT8_DEVIATION if int8_communication else DEVIATION) ** 2
+def _live_count(specs: Mapping[str, TensorSpec], ranks: int, deviation: float) -> int:
+    if any(spec.role is Role.CALIBRATED for spec in specs.values()):
+        deviation = min(deviation, INT8_DEVIATION)
+    variance = deviation**2
     for spec in specs.values():
         if spec.role is Role.SCALE:
             variance /= _unit(specs[spec.applies_to]) ** 2 if spec.block else _MEAN_SQUARE_OF_SCALE
@@ -108,15 +102,48 @@ def _unit(operand: TensorSpec) -> int:
     return 1 if operand.format.is_float else 2
 
 
+def _pairing(order: np.ndarray, live: int, demanded: tuple[Format, Format] | None) -> _Pairing:
+    """Pairs up the k in this order, until `live` are left. `demanded` holds the operands' formats."""
+    inner = len(order)
+    special = _demanding_pairs(*demanded)[: max(inner - 1, 0) // 2] if demanded else []
+    if special:
+        order = np.array([0, inner - 1, *order[(order > 0) & (order < inner - 1)]])
+    pairs = max((inner - live) // 2, len(special))
+    first, second = order[0 : 2 * pairs : 2], order[1 : 2 * pairs : 2]
+
+    source = np.empty(inner, np.int64)
+    source[first] = source[second] = np.arange(pairs)
+    source[order[2 * pairs :]] = np.arange(pairs, inner - pairs)
+    left, right = np.ones(inner), np.ones(inner)
+    for pair, (left_factors, right_factors) in enumerate(special):
+        members = [first[pair], second[pair]]
+        left[members], right[members] = left_factors, right_factors
+    right[second] *= -1
+    if demanded and demanded[0] is FP32:
+        left[0::2] *= FP32_FACTOR
+        right[1::2] *= FP32_FACTOR
+    return _Pairing(*map(torch.from_numpy, (source, left, right)))
+
+
+def _demanding_pairs(left: Format, right: Format) -> list[tuple[tuple[int, int], tuple[int, int]]]:
+    """The factors, on either side, of pairs that only full precision gets right."""
+    if left.bits != 16:
+        return []
+    share = 64 if right.bits == 16 else 1
+    heavy = ((HEAVY_PRODUCT // share, HEAVY_PRODUCT // share), (share, share))
+    # These two differ in the format's last bit, so an operand that is narrowed loses their difference.
+    neighbours = (2**left.mantissa_bits + 1, 2**left.mantissa_bits)
+    return [heavy, (neighbours, (1, 1)), *([((1, 1), neighbours)] if right is left else [])]
+
+
 def _operand(spec: TensorSpec, pairing: _Pairing, seeds: Seeds) -> Tensor:
     is_left = spec.role is Role.LEFT
     axis = -1 if is_left != spec.transposed else -2
     shape = list(spec.stored_shape)
-    inner = len(pairing.source)
     if 0 in shape:
         return torch.zeros(spec.shape, dtype=spec.format.host)
     # Where ranks join their x1 side by side, x2 holds one pairing for each of them.
-    repeats = shape[axis] // inner
+    repeats = shape[axis] // len(pairing.source)
     draws = int(pairing.source.max()) + 1
     source = torch.cat([pairing.source + draws * repeat for repeat in range(repeats)])
     factor = (pairing.left if is_left else pairing.right).repeat(repeats).to(spec.format.host)

@@ -31,8 +31,8 @@ def judge(case: Case, calls: Sequence[Call], sampled: bool = False, standard: st
     return result
 
 
-def objections_of(case: Case, look: Look, standard: str) -> list[str | None]:
-    """Each rank's objection under a named standard, from a look at the whole of a call with a cascade."""
+def objection_of(case: Case, look: Look, standard: str) -> str | None:
+    """This rank's objection under a named standard, from a look at the whole of a call with a cascade."""
     assert look.call.cascade is not None
     found = list(look.malformations)
     for name, comparison in look.comparisons.items():
@@ -47,7 +47,7 @@ def objections_of(case: Case, look: Look, standard: str) -> list[str | None]:
         )
         if objection:
             found.append(f"{name}: {objection}")
-    return case.group.share(found[0] if found else None)
+    return found[0] if found else None
 
 
 def _findings(case: Case, looks: Sequence[Look]) -> Result:
@@ -73,7 +73,7 @@ def _findings(case: Case, looks: Sequence[Look]) -> Result:
 
 
 def _by_standard(case: Case, look: Look, standard: str, default: Result) -> Result:
-    objections = objections_of(case, look, standard)
+    objections = case.group.share(objection_of(case, look, standard))
     wrong = [rank for rank, objection in enumerate(objections) if objection]
     if not wrong:
         disagreement = (

@@ -126,8 +126,9 @@ def _search(case: Case, call: Call, own_suspects: list[int], exact: bool) -> Loo
     """The first batch of suspect columns in which some rank finds a fault."""
     suspects = sorted(set(chain(*case.group.share(own_suspects))))
     at_once = max(_ELEMENTS_AT_ONCE // _rows(case), 1)
+    context = range(_LEAST_SAMPLED_COLUMNS)  # tells a wrong element from a wrong row
     for start in range(0, len(suspects), at_once):
-        look = look_at(case, call, Chosen(suspects[start : start + at_once]), exact)
+        look = look_at(case, call, Chosen(sorted({*context, *suspects[start : start + at_once]})), exact)
         if case.group.anyone(look.in_doubt):
             return look
     return None

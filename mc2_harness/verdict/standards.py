@@ -69,7 +69,8 @@ def objection(
         return _two_way(values, established_rule)
     if standard == "established":
         largest = torch.finfo(values.dtype).max
-        values = _Values(*(each.clamp(-largest, largest) for each in values[:3]), values.dtype)
+        actual, cascade, truth = (each.clamp(-largest, largest) for each in values[:3])
+        values = _Values(actual, cascade, truth, values.dtype)
     finite = _finite_part(values)
     if complaint := _wrong_non_finite(values, finite):
         return complaint

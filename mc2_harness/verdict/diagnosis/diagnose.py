@@ -1,18 +1,72 @@
-from collections.abc import Sequence
+"""Tries the causes in turn, from the plainest to see to the least specific. A wrong name is worse than none."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from mc2_harness.op_interface.case import Case
-from mc2_harness.results.record import Fault
+from mc2_harness.tensors.probe import Recipe
+from mc2_harness.verdict.diagnosis import history, operands, order, patterns, precision, terms
+from mc2_harness.verdict.diagnosis.inquiry import Finding, Inquiry
 from mc2_harness.verdict.looks import Look
 
+_CAUSES: Sequence[Callable[[Inquiry], Finding | None]] = (
+    patterns.isolated,
+    terms.one_factor,
+    terms.rank_factors,
+    patterns.left_at_zero,
+    order.moved_rows,
+    order.moved_elements,
+    operands.lost_at_an_end,
+    operands.misread,
+    operands.other_reading,
+    order.exchanged_inputs,
+)
 
-def diagnose(case: Case, looks: Sequence[Look]) -> tuple[Fault, str]:
-    own = [
-        *(text for look in looks for text in [*look.malformations, *look.call.damage]),
-        *(
-            f"{name} {'probe' if look.call.is_probe else 'random'} {each.objection}"
-            for look in looks
-            for name, each in look.comparisons.items()
-            if each.failed
-        ),
+
+def diagnose(case: Case, looks: Sequence[Look]) -> Finding:
+    case.rank.phase("diagnosis")
+    if finding := _plain_to_see(case, looks):
+        return finding
+    inquiries = (Inquiry.of_first_wrong_output(case, look) for look in _probes_first(looks))
+    first = next(filter(None, inquiries))
+    exact = all(look.exact for look in looks if look.call.is_probe)
+    return (
+        patterns.poison(first)
+        or patterns.non_finite(first)
+        or history.depends_on_other_calls(first, looks)
+        or _on_the_plainest_data(first, looks, exact)
+    )
+
+
+def _probes_first(looks: Sequence[Look]) -> list[Look]:
+    """On a probe every wrong element shows, however slight."""
+    return sorted(looks, key=lambda look: not look.call.is_probe)
+
+
+def _plain_to_see(case: Case, looks: Sequence[Look]) -> Finding | None:
+    own: list[Finding] = [("shape-or-dtype", text) for look in looks for text in look.malformations]
+    own += [("input-modified", f"the kernel changed {what}") for look in looks for what in look.call.damage]
+    own += [
+        ("aliased", f"{name} lies in memory that the next call wrote over")
+        for look in looks
+        for name in look.call.aliased
+        if name in look.comparisons and look.comparisons[name].failed
     ]
-    return "unknown", "; ".join(next(filter(None, case.group.share(own))))
+    return next(((found[0][0], found[0][1]) for found in case.group.share(own[:1]) if found), None)
+
+
+def _on_the_plainest_data(first: Inquiry, looks: Sequence[Look], exact: bool) -> Finding:
+    # This probe asks for no precision, so whatever is wrong on it is something else.
+    easy = Recipe(first.case.operator.probe_deviation, demands_precision=False)
+    inquiry = first.probe_again(easy, exact)
+    if inquiry is None and first.look.call.is_probe:
+        return precision.lost_bits(first, looks)
+    inquiry = inquiry or first
+    return (
+        next(filter(None, (cause(inquiry) for cause in _CAUSES)), None)
+        or operands.needs_bias_or_scales(inquiry, easy, exact)
+        or patterns.region(inquiry)
+        or precision.if_right_on_small_numbers(inquiry, looks, replace(easy, deviation=1), exact)
+        or operands.lost_in_the_middle(inquiry)
+        or patterns.unknown(inquiry)
+    )

@@ -1,0 +1,82 @@
+"""Seeds faults in this device's kernels, runs correct variants too, and shows what each verdict makes of them."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING
+
+from mc2_harness import __version__
+from mc2_harness.cli import flags
+from mc2_harness.results.record import Status
+from mc2_harness.verdict.thresholds import STANDARDS
+
+if TYPE_CHECKING:
+    from mc2_harness.tools.selftest.trials import Tally, Trial
+
+DEFAULT_RANKS = 2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("names", nargs="*", metavar="OP", help="default: every operator")
+    add("--thorough", action="store_true", help="every option's every value, four ranges, and M = 1")
+    add("--sampled", action="store_true", help="judge as large cases are judged")
+    add("--verbose", action="store_true", help="show every trial")
+    flags.add_rank_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    topology, settings = flags.topology_of(args), flags.choose_device(args)
+    from mc2_harness.op_interface.operator import load_operators, operator_called
+    from mc2_harness.tools.ranks import open_ranks
+    from mc2_harness.tools.selftest.subjects import subjects
+    from mc2_harness.tools.selftest.trials import Tally, run_trial, trials
+
+    operators = load_operators(args.operators)
+    chosen = [operator_called(name, operators) for name in args.names or operators]
+    ranks = topology.fixed_world_size or args.world_size or DEFAULT_RANKS
+    with open_ranks(topology, settings, operators, run_trial, {"version": __version__}) as cluster:
+        if not topology.is_leader:
+            return cluster.follow()
+        tally = Tally()
+        for op in chosen:
+            before = tally.faults + tally.correct
+            for operator, row in subjects(op, ranks, args.thorough):
+                for trial in trials(cluster, operator, row, args.sampled, settings.timeout):
+                    _show(trial, args.verbose)
+                    if trial.result.status is not Status.SKIP:
+                        tally.add(trial)
+            print(f"{op.name}: {tally.faults + tally.correct - before} trials", flush=True)
+        _show_table(tally, f"{ranks} ranks on the {settings.device} device")
+        status = int(bool(tally.mistakes)) if tally.correct else 2
+        cluster.finish(status)
+        return status
+
+
+def _show(trial: Trial, verbose: bool) -> None:
+    result = trial.result
+    if verbose or trial.mistake or result.status is Status.SKIP:
+        verdict = ": ".join(filter(None, (result.status.value, result.fault, result.message)))
+        subject = f"{trial.op} {trial.case_name}, a kernel that {trial.wrapper.description}"
+        print(f"{trial.mistake or 'ok'}: {subject}: {verdict}", flush=True)
+
+
+def _show_table(tally: Tally, where: str) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table("verdict", "faults caught", "named correctly", "misnamed", "false alarms", box=None)
+    for judge in ("default", *STANDARDS):
+        naming = (
+            (f"{tally.named}/{tally.faults}", str(tally.mistakes["misnamed"]))
+            if judge == "default"
+            else ("-", "-")
+        )
+        table.add_row(
+            judge,
+            f"{tally.caught[judge]}/{tally.faults}",
+            *naming,
+            f"{tally.false_alarms[judge]}/{tally.correct}",
+        )
+    print(f"\n{where}")
+    Console().print(table)

@@ -1,0 +1,71 @@
+"""The small cases that the selftest seeds its faults in."""
+
+from collections.abc import Iterator
+
+from mc2_harness.cases.workbook import Row
+from mc2_harness.op_interface.operator import Operator
+from mc2_harness.op_interface.space import Point, Size
+from mc2_harness.tensors.specs import Role
+from mc2_harness.tools.points import Cells, cells_of, filled, label_of, legal
+
+# Positive data lets sums grow, and the last range is subnormal in fp16.
+RANGES = ((0, 1), (0, 10), (-0.001, 0.001))
+_SIZES = {"k": 300, "n": 72}
+_OTHER_SIZES = 24
+# A size that cannot pass this counts things, such as experts or groups.
+_COUNT_LIMIT, _COUNT = 64, 2
+
+
+def subjects(op: type[Operator], ranks: int, thorough: bool) -> Iterator[tuple[Operator, Row]]:
+    """The plainest case and one with options; if thorough, every value of every option, range and M = 1."""
+    for cells in (
+        _thorough(op, ranks) if thorough else (_cells(op, point) for point in _points(op, ranks)[:2])
+    ):
+        if operator := legal(op, cells, ranks):
+            yield operator, Row.of(cells)
+
+
+def _thorough(op: type[Operator], ranks: int) -> Iterator[Cells]:
+    points = _points(op, ranks)
+    yield from (_cells(op, point) for point in points)
+    if "dtype" in op.options:
+        yield _cells(op, {**points[1], "dtype": "fp32"})
+    for point in points[:2]:
+        cells = _cells(op, point)
+        lists = {name: value for name, value in cells.items() if "range" in name and isinstance(value, list)}
+        # Quantised inputs have ranges that suit their scales.
+        for bounds in RANGES if "dtype" in op.options and _is_unquantised(op, cells, ranks) else ():
+            ranged = {name: [bounds] * len(value) for name, value in lists.items()}
+            yield cells | ranged | {"case_name": f"{cells['case_name']} in {bounds}"}
+        if "m" in op.sizes:
+            yield _cells(op, {**point, "m": op.sizes["m"].least(ranks), "batch": None})
+
+
+def _is_unquantised(op: type[Operator], cells: Cells, ranks: int) -> bool:
+    operator = legal(op, cells, ranks)
+    return operator is not None and all(spec.role is not Role.SCALE for spec in operator.inputs(0))
+
+
+def _points(op: type[Operator], ranks: int) -> list[Point]:
+    sizes = {name: _modest(name, size, ranks) for name, size in op.sizes.items()}
+    return [
+        filled(
+            op,
+            {
+                "ranks": ranks,
+                **sizes,
+                **{name: values[turn % len(values)] for name, values in op.options.items()},
+            },
+        )
+        for turn in range(max([2, *map(len, op.options.values())]))
+    ]
+
+
+def _modest(name: str, size: Size, ranks: int) -> int:
+    wanted = _COUNT if size.high <= _COUNT_LIMIT else _SIZES.get(name, _OTHER_SIZES)
+    step = size.step(ranks)
+    return min(max(-(-wanted // step) * step, size.least(ranks)), size.most(ranks))
+
+
+def _cells(op: type[Operator], point: Point) -> Cells:
+    return {"case_name": label_of(op, point), **cells_of(op, point)}

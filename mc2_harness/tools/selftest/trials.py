@@ -1,0 +1,102 @@
+"""Puts each wrapped kernel before the default verdict and the named standards, and counts what they say."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from mc2_harness.cases.workbook import Row
+from mc2_harness.devices.device import MissingEntry
+from mc2_harness.launch.channel import Json
+from mc2_harness.launch.cluster import Cluster
+from mc2_harness.op_interface.operator import Operator
+from mc2_harness.op_interface.views import EVERYTHING
+from mc2_harness.results.record import Result, Status
+from mc2_harness.tools.ranks import Worker, task_of
+from mc2_harness.tools.run_case import result_of
+from mc2_harness.tools.selftest.faults import FAULTS
+from mc2_harness.tools.selftest.rig import Rig, Wrapper
+from mc2_harness.tools.selftest.variants import VARIANTS
+from mc2_harness.verdict.calls import call_twice
+from mc2_harness.verdict.judge import judge, objection_of
+from mc2_harness.verdict.looks import look_at
+from mc2_harness.verdict.thresholds import STANDARDS
+
+WRAPPERS = [*VARIANTS, *FAULTS]
+DEFAULT = "default"
+
+
+@dataclass(frozen=True)
+class Trial:
+    op: str
+    case_name: str
+    wrapper: Wrapper
+    result: Result
+    objecting: set[str]
+    """The default verdict and the standards that fail it."""
+
+    @property
+    def mistake(self) -> str | None:
+        """What the default verdict got wrong."""
+        status, seeded, named = self.result.status, self.wrapper.fault, self.result.fault
+        if status not in (Status.PASS, Status.FAIL):
+            return None if status is Status.SKIP else status.value
+        if seeded is None:
+            return "false alarm" if status is Status.FAIL else None
+        if status is Status.PASS:
+            return "missed"
+        return None if named in (seeded, "unknown") else "misnamed"
+
+
+@dataclass
+class Tally:
+    faults: int = 0
+    correct: int = 0
+    named: int = 0
+    caught: Counter[str] = field(default_factory=Counter)
+    false_alarms: Counter[str] = field(default_factory=Counter)
+    mistakes: Counter[str] = field(default_factory=Counter)
+
+    def add(self, trial: Trial) -> None:
+        self.mistakes.update(filter(None, [trial.mistake]))
+        if trial.wrapper.fault:
+            self.faults += 1
+            self.named += trial.result.fault == trial.wrapper.fault
+            self.caught.update(trial.objecting)
+        else:
+            self.correct += 1
+            self.false_alarms.update(trial.objecting)
+
+
+def run_trial(worker: Worker, task: Json) -> Json:
+    """None if the case cannot have this fault."""
+    operator, wrapper = worker.operator_of(task), WRAPPERS[task["wrapper"]]
+    try:
+        worker.rank.kernels.load(operator.entry)
+    except MissingEntry as missing:
+        return Result(status=Status.SKIP, message=str(missing)).model_dump()
+    rig = Rig(operator, worker.rank, wrapper)
+    if not wrapper.applies(rig):
+        return None
+    sampled = task["sampled"] and operator.linear_in_columns
+    calls = call_twice(rig, sampled)
+    result = judge(rig, calls, sampled)
+    whole = look_at(rig, calls[0], EVERYTHING, exact=True, with_noise=False)
+    objecting = [standard for standard in STANDARDS if objection_of(rig, whole, standard)]
+    return result.model_dump() | {"objecting": objecting}
+
+
+def trials(cluster: Cluster, operator: Operator, row: Row, sampled: bool, timeout: float) -> Iterator[Trial]:
+    """Ends early if the device's own kernel does not pass, since no fault can be seeded in it then."""
+    layout = operator.layout
+    tasks = [
+        task_of(operator, row) | {"wrapper": index, "sampled": sampled} for index in range(len(WRAPPERS))
+    ]
+    for wrapper, outcome in zip(WRAPPERS, cluster.run(layout.size, layout, tasks, timeout), strict=True):
+        if outcome.kind == "done" and outcome.results[0] is None:
+            continue
+        result = result_of(outcome, operator, cluster.greetings[0]["chip"])
+        objecting = {name for each in outcome.results if each for name in each.get("objecting", ())}
+        objecting |= {DEFAULT} if result.status is Status.FAIL else set()
+        yield Trial(operator.name, row.name, wrapper, result, objecting)
+        if wrapper is WRAPPERS[0] and result.status is not Status.PASS:
+            return

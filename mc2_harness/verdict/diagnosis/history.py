@@ -1,0 +1,65 @@
+"""Faults that depend on other calls, or on chance."""
+
+from collections.abc import Iterator, Sequence
+
+from mc2_harness.tensors.alterations import ROWS, taken_from
+from mc2_harness.tensors.specs import Role
+from mc2_harness.verdict.calls import Call
+from mc2_harness.verdict.diagnosis.inquiry import Finding, Hypothesis, Inquiry
+from mc2_harness.verdict.diagnosis.patterns import describe
+from mc2_harness.verdict.looks import Look
+
+_REPEATS = 2
+
+
+def depends_on_other_calls(inquiry: Inquiry, looks: Sequence[Look]) -> Finding | None:
+    index = next(index for index, look in enumerate(looks) if look is inquiry.look)
+    neighbours = {
+        which: looks[place].call
+        for which, place in (("previous", index - 1), ("next", index + 1), ("last but one", index - 2))
+        if 0 <= place < len(looks)
+    }
+    if finding := inquiry.agree(_holds_other_output(inquiry, neighbours)):
+        return finding
+    repeats = all(inquiry.is_unchanged_by(inquiry.inputs) for _ in range(_REPEATS))
+    # A kernel that keeps an input for good repeats itself, but was right the first time.
+    if repeats and inquiry.group.anyone(looks[0].failed):
+        return None
+    if finding := inquiry.first_reproducing(_mixtures(inquiry, neighbours, by_rank=not repeats)):
+        return finding
+    sentence = f"the same inputs give another result each time; this one is wrong in {describe(inquiry)}"
+    return None if repeats else inquiry.agree(("nondeterministic", sentence))
+
+
+def _holds_other_output(inquiry: Inquiry, neighbours: dict[str, Call]) -> Finding | None:
+    for which, call in neighbours.items():
+        other = inquiry.in_view(call)
+        if inquiry.explains(other, 0 * other, inquiry.wrong) and other[inquiry.wrong].any():
+            # The same garbage in both calls is not left over from either.
+            if len(other[inquiry.wrong].unique()) > 1:
+                return "stale", f"the {which} call's result stands in {describe(inquiry)}"
+        total = inquiry.expected + other
+        if inquiry.explains(
+            total, 4 * inquiry.format.unit_roundoff * total.abs() + inquiry.unit, inquiry.wrong
+        ):
+            return "stale", f"the {which} call's result is added to {describe(inquiry)}"
+    return None
+
+
+def _mixtures(inquiry: Inquiry, neighbours: dict[str, Call], by_rank: bool) -> Iterator[Hypothesis]:
+    """The inputs, with some of them taken from another call on some ranks."""
+    ranks = range(inquiry.group.size)
+    holders = {"all ranks": set(ranks)}
+    if by_rank:
+        holders |= {f"rank {rank}": {rank} for rank in ranks}
+        holders |= {f"all ranks but {rank}": set(ranks) - {rank} for rank in ranks if len(ranks) > 2}
+    parts = {"inputs": tuple(Role), "x1": ROWS, "weight": (Role.RIGHT,)}
+    for who, members in holders.items():
+        for part, roles in parts.items():
+            for which, call in neighbours.items():
+                mixed = taken_from(inquiry.specs, inquiry.inputs, call.inputs, roles)
+                finding: Finding = (
+                    "stale",
+                    f"{inquiry.name} is computed from the {which} call's {part} of {who}",
+                )
+                yield finding, mixed if inquiry.group.rank in members else inquiry.inputs

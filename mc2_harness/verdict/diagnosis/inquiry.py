@@ -1,0 +1,131 @@
+"""One wrong output of one call, and the means to question it."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from mc2_harness.op_interface.case import Case
+from mc2_harness.op_interface.noise import Noise
+from mc2_harness.op_interface.values import Value
+from mc2_harness.results.record import Fault
+from mc2_harness.tensors.alterations import ROWS, TERMS, zeroed
+from mc2_harness.tensors.probe import Recipe
+from mc2_harness.tensors.specs import HostInputs, Role
+from mc2_harness.verdict.calls import Call, call_in_a_row, run_cascade
+from mc2_harness.verdict.looks import Look, look_at
+from mc2_harness.verdict.thresholds import ELEMENT_UNITS
+
+Finding = tuple[Fault, str]
+Hypothesis = tuple[Finding, HostInputs]
+
+# Fewer wrong elements can agree with a hypothesis by chance.
+ENOUGH_ELEMENTS = 6
+# A cause must account for most of the error.
+_UNEXPLAINED_SHARE = 0.6
+# Far from the numbers of the verdict's and the stress test's calls.
+_SPARE_CALL = 1 << 30
+
+
+class Inquiry:
+    """Every rank holds one and makes the same calls on it, also the ranks whose output is right."""
+
+    def __init__(self, case: Case, look: Look, name: str) -> None:
+        self.case, self.look, self.name = case, look, name
+        self.group, self.specs, self.inputs = case.group, case.specs, look.call.inputs
+        self.format = look.truth[name].format
+        comparison = look.comparisons[name]
+        self.is_wrong = comparison.failed
+        self.actual, self.expected = comparison.actual.double(), comparison.expected.double()
+        self.unit = torch.zeros_like(self.expected) if comparison.unit is None else comparison.unit
+        self.finite = self.actual.isfinite() & self.expected.isfinite()
+        # A failure on the whole singles out no element.
+        everywhere = self.finite if comparison.objection else torch.zeros_like(self.finite)
+        self.wrong = everywhere if comparison.wrong is None else comparison.wrong
+
+    @classmethod
+    def of_first_wrong_output(cls, case: Case, look: Look) -> "Inquiry | None":
+        if case.group.anyone(bool(look.malformations)):
+            return None
+        wrong = (name for name, each in look.comparisons.items() if case.group.anyone(each.failed))
+        return next((cls(case, look, name) for name in wrong), None)
+
+    def agree(self, finding: Finding | None) -> Finding | None:
+        """The first wrong rank's finding, if every wrong rank names the same fault."""
+        findings = [found for wrong, found in self.group.share([self.is_wrong, finding]) if wrong]
+        if not all(found and found[0] == findings[0][0] for found in findings):
+            return None
+        return findings[0][0], findings[0][1]
+
+    def explains(self, values: Tensor, tolerance: Tensor, where: Tensor) -> bool:
+        """Whether the output equals these values there, and they are much nearer to it than the truth is."""
+        where = where & self.finite
+        residual, error = (self.actual - values)[where], (self.actual - self.expected)[where]
+        return (
+            int((self.wrong & where).sum()) >= ENOUGH_ELEMENTS
+            and bool((residual.abs() <= tolerance[where]).all())
+            and bool(residual.norm() <= _UNEXPLAINED_SHARE * error.norm())
+        )
+
+    def is_reproduced_by(self, other: Value) -> bool:
+        """Whether the wrong elements are right for another truth."""
+        unit = Noise(*other.layers).variance.sqrt() if other.layers else torch.zeros_like(self.unit)
+        if other.data.shape != self.actual.shape:
+            return False
+        return self.explains(other.data.double(), ELEMENT_UNITS * unit, self.wrong)
+
+    def first_reproducing(self, hypotheses: Iterable[Hypothesis]) -> Finding | None:
+        """Recomputes the truth from each set of inputs. Ranks may be explained by different ones."""
+        own = None
+        for finding, inputs in hypotheses:
+            truth = self.case.truth(inputs, self.look.view)[self.name]
+            if own is None and self.is_reproduced_by(truth):
+                own = finding
+            if not self.group.anyone(self.is_wrong and own is None):
+                break
+        return self.agree(own)
+
+    def truth_of(self, inputs: HostInputs) -> Tensor:
+        return self.case.truth(inputs, self.look.view, with_noise=False)[self.name].data.double()
+
+    @cached_property
+    def rank_terms(self) -> list[Tensor]:
+        """What each rank's rows bring to this rank's output, without addends."""
+        return self._contributions([Role.ADDEND])
+
+    @cached_property
+    def rank_addends(self) -> list[Tensor]:
+        return self._contributions(ROWS) if self.has(Role.ADDEND) else []
+
+    def _contributions(self, left_out: Iterable[Role]) -> list[Tensor]:
+        own, silent = (zeroed(self.specs, self.inputs, tuple(roles)) for roles in (left_out, TERMS))
+        return [self.truth_of(own if rank == self.group.rank else silent) for rank in range(self.group.size)]
+
+    def has(self, role: Role) -> bool:
+        return any(spec.role is role for spec in self.specs.values())
+
+    def in_view(self, call: Call) -> Tensor:
+        """Another call's output, as `actual` holds this one's. All NaN if it is malformed."""
+        output, own = call.outputs.get(self.name), self.look.call.outputs[self.name]
+        if output is None or (output.shape, output.dtype) != (own.shape, own.dtype):
+            return torch.full_like(self.actual, torch.nan)
+        is_copy = self.look.truth[self.name].is_copy
+        return self.format.decode(output.contiguous()).double() if is_copy else self.look.view(output)
+
+    def call_with(self, inputs: HostInputs) -> Call:
+        assert self.look.call.cascade is not None
+        return call_in_a_row(self.case, [self.case.upload(inputs)], self.look.call.cascade)[0]
+
+    def is_unchanged_by(self, inputs: HostInputs) -> bool:
+        """Whether the kernel gives the same wrong elements for these inputs, on every rank."""
+        again = self.in_view(self.call_with(inputs))
+        tolerance = 0 if self.look.exact else 2 * ELEMENT_UNITS * self.unit
+        same = (again == self.actual) | ((again - self.actual).abs() <= tolerance)
+        return not self.group.anyone(not bool((same | self.actual.isnan())[self.wrong].all()))
+
+    def probe_again(self, recipe: Recipe, exact: bool) -> "Inquiry | None":
+        """Calls the kernel on another probe. None if it gets that one right."""
+        call = self.call_with(self.case.probe_inputs(_SPARE_CALL, recipe))
+        call.cascade = run_cascade(self.case, self.case.upload(call.inputs))
+        return self.of_first_wrong_output(self.case, look_at(self.case, call, self.look.view, exact))

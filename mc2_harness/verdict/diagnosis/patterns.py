@@ -1,0 +1,92 @@
+"""Faults that show in which elements are wrong, and in what they hold."""
+
+import torch
+
+from mc2_harness.devices.device import POISON_BYTE
+from mc2_harness.verdict.diagnosis.inquiry import ENOUGH_ELEMENTS, Finding, Inquiry
+from mc2_harness.verdict.wording import name_numbers
+from mc2_harness.verdict.wrong_outputs import as_matrix, columns_in_view
+
+_FEW_ELEMENTS, _FEW_SHARE = 8, 0.01
+_LEAST_REGION = 4
+_DENSE = 0.3
+# Poison that went through a sum is still this large, in formats that can hold it.
+_POISONED = 1e35
+
+
+def poison(inquiry: Inquiry) -> Finding | None:
+    pattern = torch.full((8,), POISON_BYTE, dtype=torch.uint8).view(inquiry.format.stored)
+    values = inquiry.actual[inquiry.wrong]
+    poisoned = (values == float(inquiry.format.decode(pattern)[0])) | (
+        values.abs() > _POISONED
+    ) & values.isfinite()
+    sentence = f"the kernel never wrote {describe(inquiry)}"
+    return inquiry.agree(("unwritten", sentence) if _mostly(poisoned) else None)
+
+
+def non_finite(inquiry: Inquiry) -> Finding | None:
+    holds = "is nan or inf" if not inquiry.actual[inquiry.wrong].isfinite().all() else "hides a nan or inf"
+    sentence = f"the result {holds} in {describe(inquiry)}"
+    return inquiry.agree(("non-finite", sentence) if _mostly(~inquiry.finite[inquiry.wrong]) else None)
+
+
+def left_at_zero(inquiry: Inquiry) -> Finding | None:
+    values = inquiry.actual[inquiry.wrong]
+    is_blank = len(values) >= ENOUGH_ELEMENTS and not values.any()
+    return inquiry.agree(("unwritten", f"only zeros stand in {describe(inquiry)}") if is_blank else None)
+
+
+def isolated(inquiry: Inquiry) -> Finding | None:
+    count, size = int(inquiry.wrong.sum()), inquiry.wrong.numel()
+    is_few = count <= min(max(_FEW_ELEMENTS, _FEW_SHARE * size), size / 4) and not _region(inquiry)
+    return inquiry.agree(("isolated", f"all is right but {describe(inquiry)}") if is_few else None)
+
+
+def region(inquiry: Inquiry) -> Finding | None:
+    place = _region(inquiry)
+    return inquiry.agree(("region", f"all is right but {place} of {inquiry.name}") if place else None)
+
+
+def unknown(inquiry: Inquiry) -> Finding:
+    objection = inquiry.look.comparisons[inquiry.name].objection
+    sentence = (
+        f"{inquiry.name}: {objection}" if objection else f"no known cause reproduces {describe(inquiry)}"
+    )
+    return inquiry.agree(("unknown", sentence)) or ("unknown", sentence)
+
+
+def describe(inquiry: Inquiry) -> str:
+    """The wrong part of the output, as a noun phrase."""
+    count, size = int(inquiry.wrong.sum()), inquiry.wrong.numel()
+    if place := _region(inquiry):
+        return f"{place} of {inquiry.name}"
+    return f"{count} of {size} checked elements of {inquiry.name}"
+
+
+def _region(inquiry: Inquiry) -> str | None:
+    """The rows, columns or tile that hold the wrong elements, unless they are scattered or everywhere."""
+    wrong = as_matrix(inquiry.wrong)
+    count, (height, width) = int(wrong.sum()), wrong.shape
+    if count < _LEAST_REGION:
+        return None
+    rows, columns = (wrong.any(axis).nonzero().flatten().tolist() for axis in (1, 0))
+    name_rows = name_numbers("row", rows)
+    name_columns = name_numbers("column", columns_in_view(inquiry.look, inquiry.name)[columns].tolist())
+    tall, wide = rows[-1] - rows[0] + 1, columns[-1] - columns[0] + 1
+    spans_rows, spans_columns = tall > 0.8 * height, wide > 0.8 * width
+    if len(rows) < height and spans_columns and count >= _DENSE * len(rows) * width:
+        return name_rows
+    if (
+        height >= _LEAST_REGION
+        and spans_rows
+        and len(columns) <= 0.8 * width
+        and count >= _DENSE * height * len(columns)
+    ):
+        return name_columns
+    if not (spans_rows and spans_columns) and count >= _DENSE * tall * wide:
+        return f"{name_rows}, {name_columns}"
+    return None
+
+
+def _mostly(holds: torch.Tensor) -> bool:
+    return 2 * int(holds.sum()) > len(holds)

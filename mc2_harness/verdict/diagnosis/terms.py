@@ -1,0 +1,91 @@
+"""Faults that count some rank's term, or an addend, the wrong number of times: found by fitting the output."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mc2_harness.verdict.diagnosis.inquiry import Finding, Inquiry
+from mc2_harness.verdict.diagnosis.patterns import describe
+from mc2_harness.verdict.thresholds import ELEMENT_UNITS
+from mc2_harness.verdict.wording import name_ranks
+
+_ELEMENTS_PER_FACTOR = 3
+
+
+def one_factor(inquiry: Inquiry) -> Finding | None:
+    factors = _fit(inquiry, [inquiry.expected], inquiry.finite)
+    if not factors or not factors[0]:
+        return inquiry.agree(None)
+    is_mean = abs(factors[0] * inquiry.group.size - 1) < 0.01
+    hint = ", as if the ranks were averaged" if is_mean else ""
+    return inquiry.agree(("scale", f"{inquiry.name} is {factors[0]:.4g} times the truth{hint}"))
+
+
+def rank_factors(inquiry: Inquiry) -> Finding | None:
+    basis = [*inquiry.rank_terms, *inquiry.rank_addends]
+    if factors := _fit(inquiry, basis, inquiry.finite):
+        return inquiry.agree(_name(inquiry, factors, inquiry.name))
+    factors = _fit(inquiry, basis, inquiry.wrong & inquiry.finite)
+    finding = _name(inquiry, factors, describe(inquiry)) if factors else None
+    # A factor on part of the output, or nothing there at all, is better told as a region.
+    is_telling = factors and finding and finding[0] != "scale" and len(set(factors) - {None}) > 1
+    return inquiry.agree(finding if is_telling else None)
+
+
+def _fit(inquiry: Inquiry, basis: Sequence[Tensor], where: Tensor) -> list[float | None] | None:
+    """The factors of a mix that reproduces the output; None for a term that is zero there."""
+    columns = torch.stack([term[where] for term in basis], dim=1)
+    present = columns.any(0)
+    if (
+        not present.any()
+        or len(columns) < _ELEMENTS_PER_FACTOR * int(present.sum())
+        or not columns.isfinite().all()
+    ):
+        return None
+    fitted = torch.zeros(len(basis), dtype=torch.float64)
+    fitted[present] = torch.linalg.lstsq(columns[:, present], inquiry.actual[where][:, None]).solution[:, 0]
+    for factors in (fitted.round(), fitted):
+        terms = torch.stack(list(basis), dim=-1) * factors
+        rounding = inquiry.format.unit_roundoff * len(basis) ** 0.5 * terms.abs().sum(-1)
+        if inquiry.explains(terms.sum(-1), ELEMENT_UNITS * inquiry.unit + rounding, where):
+            return [
+                round(factor, 4) if used else None
+                for factor, used in zip(factors.tolist(), present, strict=True)
+            ]
+    return None
+
+
+def _name(inquiry: Inquiry, factors: Sequence[float | None], subject: str) -> Finding | None:
+    size = inquiry.group.size
+    terms, addends = (
+        {rank: factor for rank, factor in enumerate(part) if factor is not None}
+        for part in (factors[:size], factors[size:])
+    )
+    odd = {rank: factor for rank, factor in terms.items() if abs(factor - 1) > 0.003}
+    if not odd:
+        return ("bias", f"in {subject}, {_addend_counts(addends)}") if addends else None
+    if not any(terms.values()):
+        return None
+    missing = [rank for rank, factor in odd.items() if abs(factor) < 0.01]
+    repeated = [rank for rank, factor in odd.items() if factor >= 2 and factor.is_integer()]
+    if len(missing) == len(odd):
+        return "missing-rank", f"{subject} equals the result without {name_ranks(missing)}"
+    if len(missing) + len(repeated) == len(odd) and len(repeated) < len(terms):
+        instead = f", and not {name_ranks(missing)}" if missing else ""
+        return (
+            "duplicated-rank",
+            f"{subject} holds {odd[repeated[0]]:g} copies of {name_ranks(repeated)}{instead}",
+        )
+    return (
+        "scale",
+        f"in {subject}, the term of {name_ranks(odd)} has a factor of {next(iter(odd.values())):.4g}",
+    )
+
+
+def _addend_counts(addends: dict[int, float]) -> str:
+    missing = [rank for rank, factor in addends.items() if abs(factor) < 0.05]
+    if missing:
+        return f"the bias or x3 of {name_ranks(missing)} is not added"
+    rank, factor = max(addends.items(), key=lambda each: abs(each[1] - 1))
+    return f"the bias or x3 of rank {rank} is added {factor:.3g} times"
