@@ -3,21 +3,32 @@
 import argparse
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mc2_harness.cli import flags, performance
+from mc2_harness.scenes.settings import Settings
 from mc2_harness.scenes.table import SCENES, scene_called
 from mc2_harness.verdict.thresholds import STANDARDS
 
+_SWITCH: dict[str, Any] = {"type": int, "choices": (0, 1), "nargs": "?", "const": 1, "default": 0}
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_case_flags(parser)
+
+def add_check_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what is checked").add_argument
     add("--scene", default="npu", help=f"default: npu. One of {', '.join(SCENES)}")
     add("--standard", choices=STANDARDS, help="a named standard decides, in place of the default checks")
     add("--stress", type=flags.count, default=0, metavar="N", help="N more calls, back to back")
-    switch = {"type": int, "choices": (0, 1), "nargs": "?", "const": 1, "default": 0}
-    add("--weight_same", **switch, help="1: equal weights on all ranks")  # type: ignore[arg-type]
-    add("--mix", **switch, help="1: shuffle the cases, as several workbooks always are")  # type: ignore[arg-type]
+    add("--weight_same", **_SWITCH, help="1: equal weights on all ranks")
+
+
+def with_checks(settings: Settings, args: argparse.Namespace) -> Settings:
+    return replace(settings, weight_same=bool(args.weight_same), standard=args.standard, stress=args.stress)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_case_flags(parser)
+    add_check_flags(parser)
+    parser.add_argument("--mix", **_SWITCH, help="1: shuffle the cases, as several workbooks always are")
     performance.add_flags(parser)
     flags.add_rank_flags(parser)
     add = parser.add_argument_group("unattended runs").add_argument
@@ -39,5 +50,4 @@ def run(args: argparse.Namespace) -> int:
     settings = flags.choose_device(args, scene)
     from mc2_harness.cli.sweep_run import sweep
 
-    checks = {"weight_same": bool(args.weight_same), "standard": args.standard, "stress": args.stress}
-    return sweep(args, topology, replace(settings, **checks))
+    return sweep(args, topology, with_checks(settings, args))

@@ -35,7 +35,9 @@ _CASE_FLAGS = ("scene", "standard", "stress", "weight_same", "ep", "tp")
 def sweep(args: argparse.Namespace, topology: Topology, settings: Settings) -> int:
     operators = load_operators(args.operators)
     # One process of each server reads the workbooks, so that the servers can compare them.
-    cases, world_size = _plan(args, topology, settings, operators) if topology.is_server_head else ([], 0)
+    cases, world_size = (
+        plan_cases(args, topology, settings, operators) if topology.is_server_head else ([], 0)
+    )
     identity = {name: getattr(args, name) for name in (*_CASE_FLAGS, "shard")}
     identity |= {"version": __version__, "device": settings.device, "kernels": bool(args.kernels)}
     if topology.is_server_head:
@@ -69,7 +71,7 @@ def sweep(args: argparse.Namespace, topology: Topology, settings: Settings) -> i
         return status
 
 
-def _plan(
+def plan_cases(
     args: argparse.Namespace, topology: Topology, settings: Settings, operators: Operators
 ) -> tuple[list[Planned], int]:
     cases = plan.read_cases(args.xlsx, args.sheet, flags.case_numbers(args), operators)

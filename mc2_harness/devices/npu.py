@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from mc2_harness.devices.choice import chip_called
 from mc2_harness.devices.device import Device, Kernel, MissingEntry
 
 # Where the entries that torch_npu lacks are found.
-_OTHER_MODULES = {
+OTHER_MODULES = {
     "npu_alltoall_allgather_bmm": "mindspeed.ops.npu_all_to_all_all_gather_bmm",
     "npu_grouped_mat_mul_all_reduce": "mindspeed.ops.npu_grouped_mat_mul_all_reduce",
     "quant_all_reduce": "cann_ops_transformer.ops",
@@ -27,6 +28,7 @@ _OTHER_MODULES = {
 class Npu(Device):
     name = "npu"
     backend = "hccl"
+    compiles_in_first_run = True
 
     def __init__(self, local_rank: int) -> None:
         self.torch_npu = importlib.import_module("torch_npu")
@@ -56,7 +58,7 @@ class Npu(Device):
         if entry == "npu_format_cast" and self.chip != "910D":
             # Otherwise a cast to NZ returns ND with a mere warning. 910D casts without it, and refuses it.
             self.runtime.config.allow_internal_format = True
-        module = _OTHER_MODULES.get(entry, "torch_npu")
+        module = OTHER_MODULES.get(entry, "torch_npu")
         try:
             kernel: Kernel = getattr(importlib.import_module(module), entry)
         except (ImportError, AttributeError) as error:
@@ -78,6 +80,11 @@ class Npu(Device):
 
     def synchronize(self) -> None:
         self.runtime.synchronize()
+
+    def graph_backend(self) -> Callable[..., Kernel]:
+        torchair = importlib.import_module("torchair")
+        backend: Callable[..., Kernel] = torchair.get_npu_backend(compiler_config=torchair.CompilerConfig())
+        return backend
 
     def versions(self) -> dict[str, str | None]:
         home = Path(os.environ.get("ASCEND_HOME_PATH", "/usr/local/Ascend/ascend-toolkit/latest"))

@@ -1,0 +1,1 @@
+"""Makes a failing case as small as it can be, and writes a bug report that stands alone."""

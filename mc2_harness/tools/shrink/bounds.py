@@ -1,0 +1,42 @@
+"""The verdict's check of each element, as plain tensors that a script with only torch can apply."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mc2_harness.op_interface.case import Case
+from mc2_harness.op_interface.noise import Noise
+from mc2_harness.op_interface.uploads import Upload
+from mc2_harness.op_interface.values import Value
+from mc2_harness.verdict import thresholds
+from mc2_harness.verdict.calls import run_cascade
+from mc2_harness.verdict.checks import errors_in_units
+
+
+def expectations(case: Case, upload: Upload, is_probe: bool) -> dict[str, dict[str, Any]]:
+    truth, cascade = case.truth(upload.host), run_cascade(case, upload)
+    computed = {name: value for name, value in truth.items() if not value.is_copy}
+    rounds = any(value.lossy or (cascade[name].data != value.data).any() for name, value in computed.items())
+    exact = is_probe and not case.group.anyone(rounds)
+    return {
+        name: {"copy": value.format.encode(value.data.contiguous()).clone()}
+        if value.is_copy
+        else _bounds(value, cascade[name].data, exact, case.device.saturates)
+        for name, value in truth.items()
+    }
+
+
+def _bounds(truth: Value, cascade: Tensor, exact: bool, saturates: bool) -> dict[str, Any]:
+    unit = Noise(*truth.layers).variance.sqrt()
+    errors = errors_in_units(cascade, truth, unit, saturates)[0]
+    worst = float(errors.abs().max()) if errors.numel() else 0.0
+    units = 0 if exact else max(thresholds.ELEMENT_UNITS, thresholds.TIMES_THE_CASCADE * worst)
+    allowed = {
+        word: errors_in_units(torch.full_like(truth.data, float(word)), truth, unit, saturates)[0] == 0
+        for word in ("nan", "inf", "-inf")
+    }
+    tolerance = (units * unit).nan_to_num(0, 0, 0)
+    if saturates:
+        tolerance[allowed["inf"] | allowed["-inf"]] = torch.inf
+    return {"truth": truth.data.clone(), "tolerance": tolerance, "dtype": truth.format.stored, **allowed}

@@ -1,0 +1,92 @@
+"""Writes the smallest failing case as a workbook of one row, and as a script that stands alone."""
+
+import pprint
+import subprocess
+import sys
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mc2_harness.cases.names import folder_name
+from mc2_harness.cases.workbook import Row
+from mc2_harness.cases.writer import write_workbook
+from mc2_harness.devices.npu import OTHER_MODULES
+from mc2_harness.op_interface.operator import Operator
+from mc2_harness.results.files import printable, replace_file, writing
+from mc2_harness.results.record import Result
+from mc2_harness.scenes.settings import Settings
+
+_TEMPLATE = Path(__file__).with_name("replay.py")
+_BLANK_CASE = "CASE: dict[str, Any] = {}"
+
+
+def new_folder(out: Path, case_name: str) -> Path:
+    first = out / "shrunk" / folder_name(case_name)
+    with writing(first):
+        names = (first.with_name(f"{first.name}~{number}") if number > 1 else first for number in count(1))
+        folder = next(name for name in names if not name.exists())
+        folder.mkdir(parents=True)
+    return folder
+
+
+def write_row(folder: Path, operator: Operator, row: Row) -> Path:
+    cells: dict[str, object] = {name: row.cells.get(name) for name in type(operator).model_fields}
+    cells |= {"case_name": row.name, "world_size": operator.ranks}
+    # --ep and --tp may have replaced these.
+    cells |= operator.model_dump(include={"ep_size", "tp_size", "ep_ranks_list", "tp_ranks_list"})
+    path = folder / f"{operator.name}.xlsx"
+    write_workbook(path, {"Sheet1": [cells]}, type(operator))
+    return path
+
+
+def write_script(folder: Path, operator: Operator, failure: Result, settings: Settings) -> Path:
+    """The ranks' tapes are in the folder already."""
+    steps = torch.load(folder / "rank0.pt", weights_only=True)["steps"]
+    layout, entry = operator.layout, operator.entry
+    case = {
+        "ranks": layout.size,
+        "ep": list(map(list, layout.ep)),
+        "tp": list(map(list, layout.tp)),
+        "device": settings.device,
+        "kernels": str(settings.kernels.resolve()) if settings.kernels else None,
+        "modules": {name: module for name, module in OTHER_MODULES.items() if name == entry},
+        "timeout": settings.timeout,
+    }
+    heading = [
+        f"{operator.name} on {layout.size} rank(s) of the {settings.device} device",
+        "",
+        ": ".join(filter(None, (failure.status.value, failure.fault, failure.message))),
+        "",
+        "Rank 0 calls:",
+        *(f"    {call}" for call in dict.fromkeys(map(_spelled_call, steps))),
+    ]
+    comment = "".join(f"# {printable(' '.join(line.splitlines()))}".rstrip() + "\n" for line in heading)
+    body = _TEMPLATE.read_text("utf-8").replace(
+        _BLANK_CASE, f"CASE = {pprint.pformat(case, sort_dicts=False)}"
+    )
+    path = folder / "reproduce.py"
+    replace_file(path, (comment + body).encode())
+    return path
+
+
+def reproduces(script: Path) -> bool:
+    return subprocess.run([sys.executable, script], capture_output=True, check=False).returncode != 0
+
+
+def _spelled_call(step: dict[str, Any]) -> str:
+    keywords = [f"{name}={_spelled(node)}" for name, node in step["keywords"].items()]
+    return f"{step.get('kernel') or step['method']}({', '.join([*map(_spelled, step['args']), *keywords])})"
+
+
+def _spelled(node: object) -> str:
+    if isinstance(node, list | tuple):
+        return f"[{', '.join(map(_spelled, node))}]"
+    if not isinstance(node, dict):
+        return repr(node)
+    if "memory" in node:
+        shape, strides, _ = node["view"]
+        transposed = len(shape) > 1 and strides[-2] < strides[-1]
+        return f"<{'transposed ' * transposed}{str(node['dtype']).removeprefix('torch.')} {list(shape)}>"
+    return next((f"<{node[kind]} {kind}>" for kind in ("hcom", "group") if kind in node), "<a result>")
