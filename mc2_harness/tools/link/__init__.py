@@ -1,0 +1,1 @@
+"""The link benchmark: how fast, and how faithfully, bytes travel between ranks."""

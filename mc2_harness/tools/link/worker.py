@@ -1,0 +1,51 @@
+"""A rank's side of the link benchmark."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from mc2_harness.devices.communicators import Group
+from mc2_harness.devices.cpu import Cpu
+from mc2_harness.devices.device import Device
+from mc2_harness.devices.npu import Npu
+from mc2_harness.launch.channel import Json
+from mc2_harness.launch.seat import Seat
+from mc2_harness.launch.topology import Topology
+from mc2_harness.results.link import Route
+from mc2_harness.tools.link.arena import Arena
+from mc2_harness.tools.link.collectives import measure_collective
+from mc2_harness.tools.link.memfabric import MemFabricTransport
+from mc2_harness.tools.link.plan import Plan
+from mc2_harness.tools.link.transfers import Transfer
+from mc2_harness.tools.link.transport import TorchTransport, Transport
+
+
+class LinkWorker:
+    """Its setup is the route that MemFabric is to serve, or None for torch.distributed."""
+
+    def __init__(self, plan: Plan, topology: Topology, seat: Seat, setup: Json) -> None:
+        self._plan = plan
+        seat.phase("opening the device")
+        self._device: Device = Npu(seat.local_rank) if plan.device == "npu" else Cpu()
+        self._arena = Arena(self._device, plan.arena_bytes)
+        seat.phase("connecting")
+        carrier = Cpu() if setup else self._device
+        self._world = world = Group.connect(carrier, seat.store, seat.rank, seat.world_size, (), ())
+        seat.watch(world.on_device)
+        self._transport: Transport = (
+            MemFabricTransport(seat, topology, world, self._arena.memory, plan.data_op_type, Route(*setup))
+            if setup
+            else TorchTransport(self._device, self._arena.memory, plan.threads)
+        )
+        self._pool = ThreadPoolExecutor(plan.threads)
+        seat.announce({"chip": self._device.chip, "server": topology.server_index})
+
+    def __call__(self, task: Json) -> Json:
+        if "collective" in task:
+            return measure_collective(
+                self._device, self._world, task["collective"], task["size"], self._plan.budget
+            )
+        route = Route(*task["route"])
+        if self._world.rank not in route:
+            return None
+        shape = task["size"], task["blocks"], task["threads"]
+        transfer = Transfer(self._world, self._arena, self._transport, self._pool, route, *shape)
+        return transfer.measure(task["most"], self._plan.budget)
