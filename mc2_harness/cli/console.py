@@ -1,6 +1,5 @@
 """What a sweep shows: progress, one line per case, and a summary."""
 
-import sys
 import time
 from collections import Counter
 
@@ -8,6 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
+from mc2_harness.cli.terminal import drop_output, warn
 from mc2_harness.cli.timing_text import describe_timing
 from mc2_harness.results.files import printable
 from mc2_harness.results.record import CaseRecord, Status
@@ -18,8 +18,10 @@ _STYLES = {Status.PASS: "green", Status.SKIP: "yellow"}
 _INDENT = " " * 6
 
 
-def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """The record matters more than its reader, so the sweep goes on."""
+        drop_output()
 
 
 class Report:
@@ -29,7 +31,7 @@ class Report:
         self._done_before = total - pending
         self._started = time.monotonic()
         self._other_symbols: Counter[tuple[str, str]] = Counter()
-        self._console = console = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
+        self._console = console = _Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
         columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
         self._progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
         self._bar = self._progress.add_task("", total=pending)

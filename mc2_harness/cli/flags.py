@@ -2,15 +2,18 @@
 
 import argparse
 import math
+import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mc2_harness.cases.errors import InputError
-from mc2_harness.devices.choice import CHIPS, import_torch, limit_hccl_waits, sign_of_ascend
-from mc2_harness.launch.topology import Topology
+from mc2_harness.devices.choice import CHIPS, configure_dfx, configure_hccl, import_torch, sign_of_ascend
+from mc2_harness.launch.topology import MOST_RANKS, Topology
 from mc2_harness.scenes.settings import Settings
 from mc2_harness.scenes.table import SCENES, Scene
 
-MOST_RANKS = 1024
+if TYPE_CHECKING:
+    from mc2_harness.tools.books import Books
 
 
 def count(text: str) -> int:
@@ -84,13 +87,23 @@ def case_numbers(args: argparse.Namespace) -> list[int]:
     return list(args.cases)
 
 
+def books_of(args: argparse.Namespace, topology: Topology) -> "Books":
+    """One process of each server reads the workbooks, so that the servers can compare them."""
+    from mc2_harness.tools.books import read_books
+
+    numbers = case_numbers(args)
+    return read_books(args.xlsx, args.sheet, numbers) if topology.is_server_head else {}
+
+
 def choose_device(args: argparse.Namespace, scene: Scene = SCENES["npu"]) -> Settings:
     """Settles the device and imports torch for it. Import whatever needs torch only after this."""
-    if args.kernels and not args.kernels.is_file():
-        raise InputError(f"--kernels {args.kernels}: no such file")
+    if args.kernels and not (args.kernels.is_file() and os.access(args.kernels, os.R_OK)):
+        raise InputError(f"--kernels {args.kernels}: no such file, or it cannot be read")
     sign = "--device npu is given" if args.device == "npu" else sign_of_ascend(args.soc)
     device = "npu" if sign and args.device != "cpu" and not scene.on_cpu else "cpu"
     if device == "npu":
-        limit_hccl_waits(args.timeout)
+        configure_hccl(args.timeout, deterministic=scene.purpose == "determinism")
+        if scene.purpose == "dfx":
+            configure_dfx(args.out / "log")
     import_torch(device, sign or "")
     return Settings(device, scene, args.out, args.timeout, args.soc, args.kernels)

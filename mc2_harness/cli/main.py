@@ -3,31 +3,46 @@
 import argparse
 import importlib
 import pkgutil
+import re
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from mc2_harness.cases.errors import InputError, did_you_mean
-from mc2_harness.cli import commands
+from mc2_harness.cli import commands, terminal
 
 NOTHING_RAN = 2
 INTERRUPTED = 130
+CLOSED_PIPE = 141
 SUBCOMMANDS = [module.name for module in pkgutil.iter_modules(commands.__path__)]
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        # An unknown argument is echoed, and may be a database address with a password.
+        message = re.sub(r"://\S*@", "://***@", message)
         raise InputError(f"{message} (see {self.prog} --help)")
+
+    def print_help(self, file: Any = None) -> None:
+        if terminal.speaks_for_server():
+            print(self.format_help(), end="", file=file, flush=True)
 
 
 def main(argv: Sequence[str], operators: str = "") -> int:
+    terminal.tolerate_any_text()
     try:
-        return _dispatch(list(argv), operators)
+        exit_status = _dispatch(list(argv), operators)
+        sys.stdout.flush()
+        return exit_status
+    except BrokenPipeError:
+        terminal.drop_output()
+        return CLOSED_PIPE
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        terminal.fail(str(error))
         return NOTHING_RAN
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+        if terminal.speaks_for_server():
+            print("interrupted", file=sys.stderr)
         return INTERRUPTED
 
 

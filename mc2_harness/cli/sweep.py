@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mc2_harness.cases.errors import InputError
 from mc2_harness.cli import flags, performance
 from mc2_harness.scenes.settings import Settings
-from mc2_harness.scenes.table import SCENES, scene_called
+from mc2_harness.scenes.table import SCENES, Scene, scene_called
 from mc2_harness.verdict.thresholds import STANDARDS
 
 _SWITCH: dict[str, Any] = {"type": int, "choices": (0, 1), "nargs": "?", "const": 1, "default": 0}
@@ -47,7 +48,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     scene, topology = scene_called(args.scene), flags.topology_of(args)
     performance.refuse_idle_flags(args, scene)
+    _refuse_idle_checks(args, scene)
+    books = flags.books_of(args, topology)
     settings = flags.choose_device(args, scene)
     from mc2_harness.cli.sweep_run import sweep
 
-    return sweep(args, topology, with_checks(settings, args))
+    return sweep(args, topology, with_checks(settings, args), books)
+
+
+def _refuse_idle_checks(args: argparse.Namespace, scene: Scene) -> None:
+    judges = scene.purpose not in ("dfx", "inputs")
+    for flag, counts in (("standard", judges), ("stress", judges and scene.calls_kernel)):
+        if getattr(args, flag) and not counts:
+            raise InputError(f"--{flag} would do nothing in the scene {scene.name}")

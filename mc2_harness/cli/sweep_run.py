@@ -10,52 +10,58 @@ from functools import partial
 
 from mc2_harness import __version__
 from mc2_harness.cases.errors import InputError
-from mc2_harness.cli import flags, performance
-from mc2_harness.cli.console import Report, warn
+from mc2_harness.cli import performance
+from mc2_harness.cli.console import Report
+from mc2_harness.cli.terminal import warn
 from mc2_harness.devices.choice import sign_of_ascend
-from mc2_harness.launch.topology import Topology
+from mc2_harness.launch.channel import Json
+from mc2_harness.launch.topology import MOST_RANKS, Topology
 from mc2_harness.op_interface.operator import Operators, load_operators
 from mc2_harness.results.csv_files import CsvFiles
 from mc2_harness.results.record import Result, RunInfo, Status
-from mc2_harness.results.store import RunWriter, exit_status, load_run
+from mc2_harness.results.store import RowKey, RunWriter, exit_status, load_run
 from mc2_harness.scenes.settings import Settings
 from mc2_harness.tools import plan
+from mc2_harness.tools.books import Books
+from mc2_harness.tools.dfx import DfxSweep, handle_dfx_task
 from mc2_harness.tools.memory import available_bytes, memory_objection
 from mc2_harness.tools.performance import PerformanceSweep
 from mc2_harness.tools.performance_tasks import PerformanceTasks
 from mc2_harness.tools.plan import Planned
 from mc2_harness.tools.ranks import open_ranks
+from mc2_harness.tools.run_case import run_case
 from mc2_harness.tools.shards import shard_of
-from mc2_harness.tools.sweep import Sweep, handle_task
+from mc2_harness.tools.sweep import Sweep
 
 # These change what a case means, so servers must agree on them, a rerun repeats them, and so must --resume.
 _CASE_FLAGS = ("scene", "standard", "stress", "weight_same", "ep", "tp")
 
 
-def sweep(args: argparse.Namespace, topology: Topology, settings: Settings) -> int:
+def sweep(args: argparse.Namespace, topology: Topology, settings: Settings, books: Books) -> int:
     operators = load_operators(args.operators)
-    # One process of each server reads the workbooks, so that the servers can compare them.
-    cases, world_size = (
-        plan_cases(args, topology, settings, operators) if topology.is_server_head else ([], 0)
-    )
-    identity = {name: getattr(args, name) for name in (*_CASE_FLAGS, "shard")}
-    identity |= {"version": __version__, "device": settings.device, "kernels": bool(args.kernels)}
-    if topology.is_server_head:
-        identity["cases"] = _digest([(case.op.name, case.row.number, case.row.fingerprint) for case in cases])
-    is_timed = settings.scene.purpose == "performance"
-    handle = PerformanceTasks() if is_timed else handle_task
-    with open_ranks(topology, settings, operators, handle, identity) as cluster:
+    cases, world_size = plan_cases(args, topology, settings, operators, books) if books else ([], 0)
+    purpose = settings.scene.purpose
+    handle = {"performance": PerformanceTasks(), "dfx": handle_dfx_task}.get(purpose, run_case)
+    with open_ranks(topology, settings, operators, handle, _agreement(args, settings, cases)) as cluster:
         if not topology.is_leader:
             return cluster.follow()
         baseline = performance.read_baseline(args, settings.device, world_size)
         with _open_run(args, settings, operators, world_size) as run:
-            pending = [case for case in cases if _is_pending(case, run, failed_too=args.resume == "failed")]
+            repro = partial(_repro, args, settings, world_size)
+            if run.resumed:
+                run.follow_rows({_key(case): (case.row.name, repro(case)) for case in cases})
+            failed_too = args.resume == "failed"
+            pending = [
+                case for case in cases if run.is_pending(*_key(case), case.row.fingerprint, failed_too)
+            ]
             with Report(run, settings, len(pending), len(cases)) as report:
-                job = Sweep(cluster, run, settings, partial(_repro, args, settings, world_size))
-                if is_timed:
+                job = Sweep(cluster, run, settings, repro)
+                if purpose == "dfx":
+                    job = DfxSweep(cluster, run, settings, repro, several_servers=topology.server_num > 1)
+                elif purpose == "performance":
                     budget, effect = performance.time_budget(args), performance.smallest_effect(args)
                     job = PerformanceSweep(
-                        cluster, run, settings, job.repro, baseline, effect, budget, len(cases)
+                        cluster, run, settings, repro, baseline, effect, budget, len(cases)
                     )
                 for record in job.records(pending, mix=bool(args.mix) or len(args.xlsx) > 1):
                     report.add(record)
@@ -71,17 +77,30 @@ def sweep(args: argparse.Namespace, topology: Topology, settings: Settings) -> i
         return status
 
 
+def _agreement(args: argparse.Namespace, settings: Settings, cases: Sequence[Planned]) -> dict[str, Json]:
+    """What all servers must have in common. Paths are not: each server keeps its files where it likes."""
+    shared = (*_CASE_FLAGS, "sheet", "cases", "shard", "timeout", "mix", "resume", "fail_on_skip", "soc")
+    agreement: dict[str, Json] = {"version": __version__, "device": settings.device}
+    agreement |= {f"--{name}": getattr(args, name) for name in shared}
+    agreement["the content of --kernels"] = args.kernels and _digest([args.kernels.read_bytes()])
+    if cases:
+        agreement["cases"] = {
+            f"{case.op.name} case {case.row.number}": case.row.fingerprint for case in cases
+        }
+    return agreement
+
+
 def plan_cases(
-    args: argparse.Namespace, topology: Topology, settings: Settings, operators: Operators
+    args: argparse.Namespace, topology: Topology, settings: Settings, operators: Operators, books: Books
 ) -> tuple[list[Planned], int]:
-    cases = plan.read_cases(args.xlsx, args.sheet, flags.case_numbers(args), operators)
+    cases = plan.cases_in(books, operators)
     world_size = (
         topology.fixed_world_size or args.world_size or args.ep * args.tp or plan.largest_world_size(cases)
     )
     if args.world_size not in (None, world_size):
         warn(f"--world_size {args.world_size} is ignored: this launch has {world_size} ranks")
-    if world_size > flags.MOST_RANKS:
-        raise InputError(f"a row asks for {world_size} ranks, and the limit is {flags.MOST_RANKS}")
+    if world_size > MOST_RANKS:
+        raise InputError(f"{world_size} ranks are past the limit of {MOST_RANKS}")
     if args.ep * args.tp not in (0, world_size):
         raise InputError(f"--ep {args.ep} times --tp {args.tp} must be the world size, {world_size}")
     if bool(args.ep) != bool(args.tp):
@@ -126,9 +145,8 @@ def _open_run(
     return run
 
 
-def _is_pending(case: Planned, run: RunWriter, failed_too: bool) -> bool:
-    row = case.row
-    return run.is_pending(row.workbook, row.sheet, row.number, row.fingerprint, failed_too)
+def _key(case: Planned) -> RowKey:
+    return case.row.workbook, case.row.sheet, case.row.number
 
 
 def _repro(args: argparse.Namespace, settings: Settings, world_size: int, case: Planned) -> str:

@@ -42,13 +42,27 @@ def import_torch(device: str, reason: str) -> None:
         try:
             importlib.import_module("torch_npu")
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
             raise InputError(
-                f"the npu device was chosen because {reason}, but torch_npu does not load: {cause.rstrip('.')}. "
+                f"the npu device was chosen because {reason}, but torch_npu does not load: {cause}. "
                 "Source CANN's set_env.sh, or pass --device cpu."
             ) from error
 
 
-def limit_hccl_waits(timeout: float) -> None:
-    """Lets HCCL give up, and log whom it waited for, before the supervisor does."""
+def configure_hccl(timeout: float, deterministic: bool) -> None:
+    # HCCL gives up, and logs whom it waited for, before the supervisor does.
     os.environ.setdefault("HCCL_EXEC_TIMEOUT", str(min(max(int(timeout * 0.8), 1), 1091)))
+    # Its default ports are fixed, so a second run on the server could not listen.
+    os.environ.setdefault("HCCL_NPU_SOCKET_PORT_RANGE", "auto")
+    if "HCCL_IF_BASE_PORT" not in os.environ:
+        os.environ.setdefault("HCCL_HOST_SOCKET_PORT_RANGE", "auto")
+    if deterministic and os.environ.get("HCCL_DETERMINISTIC", "").lower() != "strict":
+        os.environ["HCCL_DETERMINISTIC"] = "true"
+
+
+def configure_dfx(log_folder: Path) -> None:
+    """Makes an error surface in the call that caused it, and reach the log files."""
+    os.environ.setdefault("ASCEND_PROCESS_LOG_PATH", str(log_folder.absolute()))
+    os.environ.setdefault("ASCEND_LAUNCH_BLOCKING", "1")
+    os.environ.setdefault("ASCEND_LOG_SYNC_SAVE", "1")
+    os.environ["ASCEND_SLOG_PRINT_TO_STDOUT"] = "0"

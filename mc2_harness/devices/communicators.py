@@ -61,6 +61,10 @@ class Group:
         """The same ranks on a communicator that carries nothing else, for kernels that demand one."""
         return Group(self._device, dist.new_group(timeout=_FOREVER), self.on_host)
 
+    def meet(self) -> None:
+        """Waits for every rank."""
+        self.anyone(False)
+
     def anyone(self, holds: bool) -> bool:
         """Whether it holds on any rank."""
         return any(self._gather(torch.tensor([holds])).tolist())

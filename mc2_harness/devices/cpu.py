@@ -1,7 +1,7 @@
 """The embedded device: real fused kernels on gloo."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -39,6 +39,9 @@ class Cpu(Device):
 
     def synchronize(self) -> None:
         """Every cpu kernel has finished when it returns."""
+
+    def graph_backend(self) -> Callable[..., Kernel]:
+        return torch._dynamo.lookup_backend("aot_eager")
 
     @contextmanager
     def poisoned(self, sizes: Sequence[int]) -> Iterator[None]:

@@ -27,6 +27,8 @@ class Device(ABC):
     """910B, 910C, 910D, 310P, or a name that we do not know. The cpu has none."""
     saturates: bool = False
     """Whether an overflow gives the largest finite number in place of infinity."""
+    compiles_in_first_run: ClassVar[bool] = False
+    """Whether a graph's first run finishes its compilation. Such a run does not wait for the kernel."""
 
     @abstractmethod
     def find_kernel(self, entry: str) -> Kernel:
@@ -42,6 +44,10 @@ class Device(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def graph_backend(self) -> Callable[..., Kernel]:
+        """For torch.compile."""
 
     def versions(self) -> dict[str, str | None]:
         return {"torch": torch.__version__}

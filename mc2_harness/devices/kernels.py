@@ -2,7 +2,7 @@
 
 import importlib.util
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from mc2_harness.cases.errors import InputError, did_you_mean
@@ -14,12 +14,25 @@ class Kernels:
         self.chip = device.chip
         self.replaced = frozenset(replacements)
         self._device = device
+        self._compile: Callable[[Kernel], Kernel] = lambda kernel: kernel
         vars(self).update(replacements)
 
     def load(self, entry: str) -> None:
-        """Makes an entry an attribute. Some packages compile on import, so none is loaded before it is needed."""
+        """Makes an entry an attribute. Some packages compile on import, so none is loaded early."""
         if entry not in vars(self):
             setattr(self, entry, self._device.find_kernel(entry))
+
+    def compiled_by(self, compile_: Callable[[Kernel], Kernel], entry: str) -> "Kernels":
+        """These kernels for a graph scene."""
+        kernels = Kernels(self._device, {})
+        vars(kernels).update(vars(self), _compile=compile_)
+        if not isinstance(kernel := getattr(self, entry), type):
+            setattr(kernels, entry, compile_(kernel))
+        return kernels
+
+    def in_graph(self, function: Kernel) -> Kernel:
+        """For an entry that is a class: marks the calls of its methods that graph scenes compile."""
+        return self._compile(function)
 
     def __getattr__(self, entry: str) -> Kernel:
         raise MissingEntry(f"{entry} is not the operator's entry")

@@ -3,11 +3,11 @@
 import re
 import signal
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import groupby
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from mc2_harness.launch.outcome import Kind, RankReport
+from mc2_harness.verdict.wording import name_ranks
 
 # What gloo, the store and HCCL raise on a rank whose peer is gone or late.
 _PEER_GONE = re.compile(
@@ -76,16 +76,6 @@ def waits_for_returned_rank(reports: Reports) -> bool:
         for gone in counts
         if counts[waiter] > counts[gone]
     )
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """As in "rank 3" or "ranks 0-2, 5"."""
-    ordered = sorted(ranks)
-    runs = [
-        [rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
-    ]
-    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return f"rank {spans}" if len(ordered) == 1 else f"ranks {spans}"
 
 
 def _hang(reports: Reports, what: str) -> Blame:

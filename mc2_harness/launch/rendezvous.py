@@ -11,7 +11,6 @@ from collections.abc import Mapping
 import psutil
 from torch._C._distributed_c10d import TCPStore
 
-from mc2_harness.launch.blame import name_ranks
 from mc2_harness.launch.bounds import Bounds, LaunchError
 from mc2_harness.launch.channel import Channel, Json, Message, readable
 from mc2_harness.launch.crew import Link
@@ -19,6 +18,7 @@ from mc2_harness.launch.processes import Child, private
 from mc2_harness.launch.store import connect_store, fork_store
 from mc2_harness.launch.topology import LOOPBACK, Topology
 from mc2_harness.launch.worker import Network
+from mc2_harness.verdict.wording import name_ranks
 
 _RETRY_SECONDS = 0.05
 _CONNECT_SECONDS = 5.0
@@ -121,8 +121,9 @@ class Rendezvous:
             raise LaunchError(refusal or self._absence(missing))
 
     def _objection(self, server: int, theirs: Message, is_expected: bool) -> str | None:
-        for key in self._identity | theirs:
-            if difference := _difference(theirs.get(key), self._identity.get(key)):
+        # A process leaves out what only its server's head knows.
+        for key in (key for key in self._identity if key in theirs):
+            if difference := _difference(theirs[key], self._identity[key]):
                 return f"server {server} and server 0 disagree on {key}{difference}"
         return None if is_expected else f"two servers were started with --server_index {server}"
 

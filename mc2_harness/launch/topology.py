@@ -8,6 +8,7 @@ from mc2_harness.cases.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 50001
+MOST_RANKS = 1024
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,8 @@ def _check_ranges(server_num: int, server_index: int, dev_num: int, master_port:
         )
     if dev_num < 0:
         raise InputError(f"--dev_num cannot be negative: {dev_num}")
+    if server_num * dev_num > MOST_RANKS:
+        raise InputError(f"--server_num times --dev_num is past the limit of {MOST_RANKS} ranks")
     if master_port is not None and not 0 < master_port < 65536:
         raise InputError(f"--master_port must be from 1 to 65535, not {master_port}")
 

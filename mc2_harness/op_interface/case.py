@@ -1,10 +1,12 @@
 """One row of a workbook on one rank: its inputs, and the three ways to compute its outputs."""
 
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
@@ -49,6 +51,8 @@ class Case:
         self.specs = {spec.name: spec for spec in operator.inputs(self.group.rank)}
         self.device_seconds = 0.0
         self._weight_same = weight_same
+        self._prepared: Any = None
+        self._prepared_for: weakref.ref[Upload] | None = None
 
     def random_inputs(self, call: int = 0, calibrated: bool = True) -> HostInputs:
         self.rank.phase("making inputs")
@@ -66,6 +70,14 @@ class Case:
 
     def upload(self, inputs: HostInputs) -> Upload:
         return Upload(self.specs, inputs, self.device)
+
+    def arguments(self, upload: Upload) -> Inputs[Tensor]:
+        """What the operator's `fused` takes. Only the latest that this gave may be used."""
+        if not self._prepared_for or self._prepared_for() is not upload:
+            given = Inputs(upload.tensors, self._prepared)
+            self._prepared = self.operator.prepare(given, self.rank.kernels, self.group)
+            self._prepared_for = weakref.ref(upload)
+        return Inputs(upload.tensors, self._prepared)
 
     def fused(self, upload: Upload) -> dict[str, Tensor]:
         """Launches the kernel, and does not wait for it."""

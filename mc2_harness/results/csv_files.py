@@ -10,17 +10,20 @@ from mc2_harness.results.performance_csv import performance_rows
 from mc2_harness.results.record import CaseRecord, Status
 
 
+def _failed_ranks(record: CaseRecord) -> set[int]:
+    ranks = set(range(record.world_size))
+    if record.status is Status.FAIL:
+        return ranks.intersection(record.ranks) or ranks
+    return set() if record.status is Status.PASS else ranks
+
+
 def _verdicts(record: CaseRecord, stem: str) -> Iterator[Rows]:
     if record.purpose not in ("precision", "performance", "determinism"):
         return
-    ranks = set(range(record.world_size))
-    if record.status is Status.PASS:
-        failed = set()
-    elif record.status is Status.FAIL:
-        failed = ranks.intersection(record.ranks) or ranks
-    else:
-        failed = ranks
-    rows = [(record.case_name, rank, "FAIL" if rank in failed else "PASS") for rank in sorted(ranks)]
+    failed = _failed_ranks(record)
+    rows = [
+        (record.case_name, rank, "FAIL" if rank in failed else "PASS") for rank in range(record.world_size)
+    ]
     yield Rows(f"{stem}_result.csv", rows, line_end="\n")
 
 
@@ -36,7 +39,9 @@ def _case_name_rows(record: CaseRecord, tag: str) -> Iterator[Rows]:
 def _determinism_rows(record: CaseRecord, tag: str) -> Iterator[Rows]:
     if record.purpose == "determinism":
         repeatable = record.repeatable or [False] * record.world_size
-        rows = [(record.case_name, rank, same) for rank, same in enumerate(repeatable)]
+        # People read this file as the verdict, so a steadily wrong output is False too.
+        failed = _failed_ranks(record)
+        rows = [(record.case_name, rank, same and rank not in failed) for rank, same in enumerate(repeatable)]
         yield Rows(f"{record.op}{tag}_determin.csv", rows)
 
 

@@ -13,7 +13,6 @@ from typing import Any, BinaryIO, NamedTuple
 from pydantic import ValidationError
 
 from mc2_harness.cases.errors import InputError
-from mc2_harness.cases.names import folder_name
 from mc2_harness.results.csv_files import CsvFiles
 from mc2_harness.results.files import replace_file, writing
 from mc2_harness.results.journal import ADVICE, Append, Journal
@@ -23,6 +22,7 @@ RUNS = "runs"
 LATEST = "latest"
 INFO = "run.json"
 RESULTS = "results.jsonl"
+WITHDRAWN = "withdrawn.jsonl"
 
 # A case within one run: workbook, sheet, case number.
 RowKey = tuple[str, str, int]
@@ -128,6 +128,10 @@ def _storable(value: Any) -> Any:
     return [_storable(item) for item in value] if isinstance(value, list) else value
 
 
+def _line(record: CaseRecord) -> str:
+    return record.model_dump_json() + "\n"
+
+
 def _cut_torn_line(path: Path) -> None:
     with writing(path), path.open("r+b") as lines:
         lines.truncate(sum(len(line) for line in lines if line.endswith(b"\n")))
@@ -210,7 +214,7 @@ class RunWriter:
         last = self._attempts.get((_storable(record.workbook), record.sheet, record.case_number))
         record.attempt = last.number + 1 if last else 1
         record = CaseRecord.model_validate(_storable(record.model_dump()))
-        line = Append(file=f"{RUNS}/{self.folder.name}/{RESULTS}", text=record.model_dump_json() + "\n")
+        line = Append(file=f"{RUNS}/{self.folder.name}/{RESULTS}", text=_line(record))
         self._count(record)
         self._journal.commit([line, *self._csv_files.appends(record)])
 
@@ -221,16 +225,31 @@ class RunWriter:
     def finish(self, exit_status: int) -> None:
         self.update(finished=now(), exit_status=exit_status)
 
-    def case_folder(self, case_number: int, case_name: str) -> Path:
-        """Makes a new folder for the evidence of one attempt."""
-        first = self.folder / "cases" / f"{case_number}-{folder_name(case_name)}"
-        folder, copies = first, 1
-        with writing(first, ADVICE):
-            while folder.exists():
-                copies += 1
-                folder = first.with_name(f"{first.name}~{copies}")
-            folder.mkdir(parents=True)
-        return folder
+    def follow_rows(self, rows: Mapping[RowKey, tuple[str, str]]) -> None:
+        """Renumbers the records of rows that have moved, and sets aside those of rows that are gone.
+
+        `rows` gives the name and the rerun command of each row as the workbooks now stand.
+        """
+        present = {(_storable(book), sheet, number): row for (book, sheet, number), row in rows.items()}
+        numbers = {(*key[:2], name): key[2] for key, (name, _) in reversed(present.items())}
+        records, kept, withdrawn = list(_read_records(self.folder)), [], []
+        for record in records:
+            book, sheet, number = row_key(record)
+            if present.get((book, sheet, number), ("", ""))[0] == record.case_name:
+                kept.append(record)
+            elif number := numbers.get((book, sheet, record.case_name), 0):
+                repro = _storable(present[book, sheet, number][1])
+                kept.append(record.model_copy(update={"case_number": number, "repro": repro}))
+            else:
+                withdrawn.append(record)
+        if len(kept) == len(records) and all(new is old for new, old in zip(kept, records, strict=True)):
+            return
+        with writing(self.folder / WITHDRAWN, ADVICE), (self.folder / WITHDRAWN).open("ab") as file:
+            file.write("".join(map(_line, withdrawn)).encode())
+        replace_file(self.folder / RESULTS, "".join(map(_line, kept)).encode(), ADVICE)
+        self.counts, self._attempts = Counter(), {}
+        for record in kept:
+            self._count(record)
 
     def _catch_up(self) -> None:
         self._journal.recover()

@@ -23,6 +23,11 @@ class Scene:
 _SINGLE = [
     Scene("npu"),
     Scene("cpu", "saved.reference", on_cpu=True),
+    Scene("graph", graph=True),
+    Scene("determin", "determinism", "determinism"),
+    Scene("determin_graph", "determinism", "determinism", graph=True),
+    Scene("dfx", "dfx", "dfx"),
+    Scene("dfx_graph", "dfx", "dfx", graph=True),
     Scene("aclnn_golden", "saved.save", "inputs", calls_kernel=False),
     Scene("aclnn", "saved.aclnn", calls_kernel=False, reads_files=True),
     Scene("compare", "saved.compare", calls_kernel=False, reads_files=True),

@@ -12,8 +12,6 @@ from mc2_harness.op_interface.operator import Operator, Operators
 from mc2_harness.tools import plan
 from mc2_harness.tools.generate import Scope
 
-ILLEGAL_SHEET = "exception"
-
 
 @dataclass
 class Findings:
@@ -59,9 +57,8 @@ def _check_sheet(op: type[Operator], rows: Sequence[Row], scope: Scope, findings
     world_size = scope.world_size or plan.largest_world_size(cases)
     for case in cases:
         if case.operator:
-            is_illegal = bool(case.operator.expect_error) or case.row.sheet.casefold() == ILLEGAL_SHEET
-            plan.place(case, case.operator.ranks_wanted or world_size, validate=not is_illegal)
-            if not case.settled and not is_illegal:
+            plan.place(case, case.operator.ranks_wanted or world_size, validate=not case.is_illegal)
+            if not case.settled and not case.is_illegal:
                 findings.warnings += [
                     f"{case.row.locate()}: {text}" for text in _doubts(case.operator, scope)
                 ]

@@ -7,12 +7,15 @@ from pathlib import Path
 
 from mc2_harness.cases.columns import ColumnError, RowError
 from mc2_harness.cases.errors import InputError
-from mc2_harness.cases.workbook import Row, find_workbooks, operator_name, read_rows
+from mc2_harness.cases.workbook import Row, operator_name
+from mc2_harness.launch.topology import MOST_RANKS
 from mc2_harness.op_interface.layout import Layout
 from mc2_harness.op_interface.operator import Operator, Operators, operator_called
 from mc2_harness.results.record import Result, Status
+from mc2_harness.tools.books import Books, read_books
 
 DEFAULT_WORLD_SIZE = 8
+ILLEGAL_SHEET = "exception"
 
 
 @dataclass
@@ -26,19 +29,23 @@ class Planned:
     settled: Result | None = None
     """Set when it cannot run."""
 
+    @property
+    def is_illegal(self) -> bool:
+        """Whether the kernel is meant to refuse it."""
+        expects_error = self.operator is not None and bool(self.operator.expect_error)
+        return expects_error or self.row.sheet.strip().casefold() == ILLEGAL_SHEET
+
 
 def read_cases(
     paths: Sequence[Path], sheet: str | None, numbers: Sequence[int], operators: Operators
 ) -> list[Planned]:
     """`numbers` holds no case number, one, or the first and the last."""
-    cases = []
-    for path in dict.fromkeys(find_workbooks(paths)):
-        rows = read_rows(path, sheet, *([numbers[0], numbers[-1]] if numbers else []))
-        op = operator_of_workbook(path, operators)
-        cases += [parse(op, row) for row in rows]
-    if not cases:
-        raise InputError(f"no cases in {', '.join(map(str, paths))}")
-    return cases
+    return cases_in(read_books(paths, sheet, numbers), operators)
+
+
+def cases_in(books: Books, operators: Operators) -> list[Planned]:
+    ops = {path: operator_of_workbook(path, operators) for path in books}
+    return [parse(ops[path], row) for path, rows in books.items() for row in rows]
 
 
 def operator_of_workbook(path: Path, operators: Operators) -> type[Operator]:
@@ -50,7 +57,11 @@ def operator_of_workbook(path: Path, operators: Operators) -> type[Operator]:
 
 def parse(op: type[Operator], row: Row) -> Planned:
     try:
-        return Planned(op, row, operator=op.from_row(row))
+        operator = op.from_row(row)
+        if (ranks := operator.ranks_wanted or 0) > MOST_RANKS:
+            column = "world_size" if operator.world_size else "ep_size"
+            raise RowError.at(row, ColumnError(column, f"{ranks} ranks are past the limit of {MOST_RANKS}"))
+        return Planned(op, row, operator=operator)
     except RowError as error:
         return Planned(op, row, settled=Result(status=Status.ERROR, message=str(error)))
 

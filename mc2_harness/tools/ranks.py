@@ -4,10 +4,13 @@ import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import torch
+
 from mc2_harness.cases.workbook import Row
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.cpu import Cpu
 from mc2_harness.devices.device import Device
+from mc2_harness.devices.graph import import_compiler
 from mc2_harness.devices.kernels import Kernels, read_replacements
 from mc2_harness.devices.npu import Npu
 from mc2_harness.launch.channel import Json
@@ -58,8 +61,19 @@ def open_ranks(
         worker = Worker(_join(seat, Layout(*setup), settings, operators), seat, settings, operators)
         return lambda task: handle(worker, task)
 
-    importlib.import_module(f"mc2_harness.scenes.{settings.scene.action}")
+    _prepare_inheritance(settings)
     return Cluster(topology, start, identity, keeps_workers=lambda error: is_refusal(str(error)))
+
+
+def _prepare_inheritance(settings: Settings) -> None:
+    """Does once, before the fork, what every worker would otherwise repeat at every start."""
+    importlib.import_module(f"mc2_harness.scenes.{settings.scene.action}")
+    if settings.scene.graph:
+        import_compiler(settings.device)
+    if settings.scene.purpose == "determinism":
+        torch.use_deterministic_algorithms(True)
+        # Filling new tensors would hide that a kernel reads memory which it has not written.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def _join(seat: Seat, layout: Layout, settings: Settings, operators: Operators) -> Rank:
@@ -75,4 +89,4 @@ def _join(seat: Seat, layout: Layout, settings: Settings, operators: Operators) 
     entries = {operator.entry for operator in operators.values()}
     kernels = Kernels(device, read_replacements(settings.kernels, entries) if settings.kernels else {})
     seat.announce({"chip": device.chip, "versions": device.versions(), "replaced": sorted(kernels.replaced)})
-    return Rank(device, group, kernels, seat.phase, seat.pause_clock)
+    return Rank(device, group, kernels, seat.phase, seat.pause_clock, settings.scene.graph)

@@ -1,9 +1,11 @@
 """One case: what each worker does with it, and what the leader makes of their outcome."""
 
 import importlib
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from mc2_harness.cases.columns import ColumnError
 from mc2_harness.devices.choice import CHIPS
 from mc2_harness.devices.device import MissingEntry
 from mc2_harness.launch.channel import Json
@@ -16,6 +18,7 @@ from mc2_harness.results.record import Result, Status
 from mc2_harness.tools.ranks import Worker
 
 _STATUSES = {"error": Status.ERROR, "timeout": Status.TIMEOUT, "crash": Status.CRASH}
+_NO_KERNEL = "561003"
 
 
 def run_case(worker: Worker, task: Json) -> Json:
@@ -35,8 +38,9 @@ def run_case(worker: Worker, task: Json) -> Json:
     return result.model_dump(exclude_defaults=True)
 
 
-def result_of(outcome: Outcome, operator: Operator, chip: str | None) -> Result:
-    result = _merged(outcome) if outcome.kind == "done" else _mishap(outcome, operator, chip)
+def result_of(outcome: Outcome, excuse: str | None) -> Result:
+    """`excuse` says why a refusal is to be expected, and makes it a SKIP."""
+    result = _merged(outcome) if outcome.kind == "done" else _mishap(outcome, excuse)
     result.seconds.total = outcome.seconds
     return result
 
@@ -52,16 +56,29 @@ def keep_reports(outcome: Outcome, folder: Path) -> None:
                 (folder / f"rank{report.rank}.txt").write_text(text, "utf-8", "backslashreplace")
 
 
-def undocumented(operator: Operator, chip: str | None) -> str | None:
+def as_written() -> AbstractContextManager[None]:
+    """For questions to a row that may have no answer, because DFX scenes do not validate it."""
+    return suppress(ColumnError, LookupError, ValueError, ArithmeticError)
+
+
+def explained(text: str) -> str:
+    """An exception in one line, with the meaning of its code."""
+    return summarize(text) + _meaning(text)
+
+
+def undocumented(operator: Operator, chip: str | None, is_illegal: bool = False) -> str | None:
     """Why the chip tables do not expect this case to run. They drift, so this never forbids it."""
     if chip is None or chip not in CHIPS:
         return None
-    if chip not in operator.chips or not operator.runs_on(chip):
-        return (
-            f"{operator.name}{' in this mode' if chip in operator.chips else ''} is not documented for {chip}"
-        )
-    if operator.ranks not in operator.chips[chip] and not operator.uses_groups:
-        return f"{operator.name} is not documented for {operator.ranks} ranks on {chip}"
+    if chip not in operator.chips:
+        return f"{operator.name} is not documented for {chip}"
+    if is_illegal:  # its mode or its number of ranks may be the very point
+        return None
+    with as_written():
+        if not operator.runs_on(chip):
+            return f"{operator.name} in this mode is not documented for {chip}"
+    if (ranks := len(operator.layout.ep_group(0))) not in operator.chips[chip]:
+        return f"{operator.name} is not documented for {ranks} ranks on {chip}"
     return None
 
 
@@ -74,15 +91,18 @@ def _merged(outcome: Outcome) -> Result:
     return result
 
 
-def _mishap(outcome: Outcome, operator: Operator, chip: str | None) -> Result:
-    texts = [report.exception_text for report in outcome.reports if report.rank in outcome.culprits]
-    text = next(filter(None, texts), "")
-    reason = undocumented(operator, chip)
-    if reason and outcome.kind == "error" and (is_refusal(text) or _NO_KERNEL in text):
-        return Result(status=Status.SKIP, message=f"{reason}, which refused it: {summarize(text)}")
-    explained = [each for each in explain(text) if each.cause != "unknown"]
-    message = " ".join([outcome.message, *(f"[{each.code}] {each.sentence}" for each in explained[:1])])
+def _mishap(outcome: Outcome, excuse: str | None) -> Result:
+    culprits_first = sorted(outcome.reports, key=lambda report: report.rank not in outcome.culprits)
+    # What the others raise after a death is only its echo.
+    text = (
+        "" if outcome.kind == "crash" else next(filter(None, (r.exception_text for r in culprits_first)), "")
+    )
+    if excuse and outcome.kind == "error" and (is_refusal(text) or _NO_KERNEL in text):
+        return Result(status=Status.SKIP, message=f"{excuse}, which refused it: {summarize(text)}")
+    message = outcome.message + _meaning(text)
     return Result(status=_STATUSES[outcome.kind], message=message, ranks=outcome.culprits)
 
 
-_NO_KERNEL = "561003"
+def _meaning(text: str) -> str:
+    known = (each for each in explain(text) if each.cause != "unknown")
+    return next((f" [{each.code}] {each.sentence}" for each in known), "")

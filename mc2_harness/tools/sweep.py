@@ -14,10 +14,7 @@ from mc2_harness.results.store import RUNS, RunWriter
 from mc2_harness.scenes.settings import Settings
 from mc2_harness.tools.plan import Planned, by_layout
 from mc2_harness.tools.ranks import task_of
-from mc2_harness.tools.run_case import keep_reports, result_of, run_case, undocumented
-
-# What every worker of a sweep does with a task.
-handle_task = run_case
+from mc2_harness.tools.run_case import as_written, keep_reports, result_of, undocumented
 
 
 @dataclass
@@ -40,17 +37,29 @@ class Sweep:
 
     def results(self, layout: Layout, cases: Sequence[Planned]) -> Iterator[tuple[Planned, Result]]:
         for case in cases:
-            assert case.operator is not None
-            folder = self._case_folder(case)
-            task = task_of(case.operator, case.row) | {"folder": str(folder)}
-            [outcome] = self.cluster.run(layout.size, layout, [task], self.settings.timeout)
-            yield case, self._conclude(case, outcome, folder)
+            yield case, self._conclude(case, *self._run(layout, case))
+
+    def _run(self, layout: Layout, case: Planned) -> tuple[Outcome, Path]:
+        assert case.operator is not None
+        folder = self._case_folder(case)
+        task = task_of(case.operator, case.row) | {"folder": str(folder)}
+        [outcome] = self.cluster.run(layout.size, layout, [task], self.settings.timeout)
+        return outcome, folder
 
     def _conclude(self, case: Planned, outcome: Outcome, folder: Path) -> Result:
+        return self._with_reports(result_of(outcome, self._undocumented(case)), outcome, folder)
+
+    def _undocumented(self, case: Planned) -> str | None:
         assert case.operator is not None
-        result = result_of(outcome, case.operator, self.run.info.chip)
+        return undocumented(case.operator, self.run.info.chip, self._is_dfx and case.is_illegal)
+
+    @property
+    def _is_dfx(self) -> bool:
+        return self.settings.scene.purpose == "dfx"
+
+    def _with_reports(self, result: Result, outcome: Outcome, folder: Path) -> Result:
         keep_reports(outcome, self.settings.out / folder)
-        if outcome.kind != "done":
+        if outcome.kind != "done" and result.status not in (Status.PASS, Status.SKIP):
             result.notes.append(f"each rank's phase, stack and output are in {self.settings.out / folder}")
         return result
 
@@ -69,14 +78,15 @@ class Sweep:
         assert operator is not None
         if result.status is Status.SKIP:
             return
-        result.symbol = result.symbol or operator.symbol(chip or self.settings.soc)
+        with as_written():
+            result.symbol = result.symbol or operator.symbol(chip or self.settings.soc)
         if self.settings.kernels and operator.entry not in self.cluster.greetings[0]["replaced"]:
             result.notes.append(f"{self.settings.kernels} has no {operator.entry}, so the device's own ran")
-        if self.settings.scene.purpose != "dfx":
+        if not self._is_dfx:
             result.notes += [
                 f"outside CANN's documented limits: {warning}" for warning in operator.warnings()
             ]
-        if reason := undocumented(operator, chip):
+        if reason := self._undocumented(case):
             result.notes.append(reason)
 
     def _record(self, case: Planned, result: Result) -> CaseRecord:

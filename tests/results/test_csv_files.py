@@ -77,7 +77,14 @@ def test_cpu_results_are_kept_apart(tmp_path):
 def test_determinism_and_md5_rows(tmp_path):
     files = written(
         tmp_path,
-        record(1, Status.FAIL, purpose="determinism", repeatable=[True, False], same_on_all_ranks=False),
+        record(
+            1,
+            Status.FAIL,
+            purpose="determinism",
+            repeatable=[True, False],
+            ranks=[1],
+            same_on_all_ranks=False,
+        ),
         record(2, Status.CRASH, purpose="determinism"),
     )
     assert (

@@ -119,13 +119,6 @@ def test_a_worker_that_outlives_its_launcher_does_not_hold_the_run(tmp_path):
         assert run.resumed
 
 
-def test_evidence_folders_are_distinct_and_inside_the_run(tmp_path):
-    with writer(tmp_path) as run:
-        folders = {run.case_folder(1, name) for name in ("a", "a", "../../x", "用" * 300)}
-    assert len(folders) == 4
-    assert folders == set((run.folder / "cases").iterdir())
-
-
 @pytest.mark.parametrize(
     ("statuses", "lenient", "strict"),
     [
