@@ -9,7 +9,7 @@ from mc2_harness.devices.kernels import Kernels
 from mc2_harness.op_interface.small_ops import SmallOps
 from mc2_harness.op_interface.space import Example, Size
 from mc2_harness.op_interface.values import Inputs, Outputs, Value
-from op_class.common import HALF, MatmulOp, require, world_sizes
+from op_class.common import HALF, MatmulOp, require_even_shares, world_sizes
 from op_class.model_layers import row_parallel
 from op_class.registry import register
 
@@ -39,10 +39,7 @@ class MatmulReduceScatter(MatmulOp):
 
     def check_shapes(self) -> None:
         super().check_shapes()
-        rows = self.x1.shape[0]
-        require(
-            rows % self.ranks == 0, "input_tensor_shape", f"M={rows} does not divide by {self.ranks} ranks"
-        )
+        require_even_shares(self.x1.shape[0], self.ranks)
 
     def symbol(self, chip: str | None) -> str:
         return "aclnnMatmulReduceScatterV2" if chip == "910D" else self.name

@@ -26,6 +26,10 @@ def require(holds: bool, column: str | None, message: str) -> None:
         raise ColumnError(column, message)
 
 
+def require_even_shares(rows: int, ranks: int) -> None:
+    require(rows % ranks == 0, "input_tensor_shape", f"M={rows} does not divide by {ranks} ranks")
+
+
 class MC2_OP(Operator):
     """An operator whose main tensors are listed side by side in three cells."""
 

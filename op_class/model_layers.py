@@ -32,19 +32,23 @@ COLUMN_PARALLEL = {
 }
 
 
-def row_parallel(**options: object) -> tuple[Example, ...]:
-    return _examples(ROW_PARALLEL, 1, options)
+def row_parallel(suffix: str = "", **options: object) -> tuple[Example, ...]:
+    return _examples(ROW_PARALLEL, 1, suffix, options)
 
 
-def column_parallel(**options: object) -> tuple[Example, ...]:
-    return _examples(COLUMN_PARALLEL, RANKS, options)
+def column_parallel(suffix: str = "", **options: object) -> tuple[Example, ...]:
+    return _examples(COLUMN_PARALLEL, RANKS, suffix, options)
+
+
+def decoding(examples: tuple[Example, ...]) -> tuple[Example, ...]:
+    return tuple(example for example in examples if "_decode" in example.label)
 
 
 def _examples(
-    layers: Mapping[str, tuple[int, int]], parts: int, options: Mapping[str, object]
+    layers: Mapping[str, tuple[int, int]], parts: int, suffix: str, options: Mapping[str, object]
 ) -> tuple[Example, ...]:
     return tuple(
-        Example(f"{layer}_{stage}", {"ranks": RANKS, "m": tokens // parts, "k": k, "n": n, **options})
+        Example(f"{layer}_{stage}{suffix}", {"ranks": RANKS, "m": tokens // parts, "k": k, "n": n, **options})
         for layer, (k, n) in layers.items()
         for stage, tokens in (("decode", DECODE_TOKENS), ("prefill", PREFILL_TOKENS))
     )

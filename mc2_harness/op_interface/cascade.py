@@ -1,19 +1,20 @@
-"""A golden on the device, in the case's own formats: the benchmark for precision and the baseline for speed."""
+"""A golden on the device, in the case's own formats: the precision benchmark and the speed baseline."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.device import Device
-from mc2_harness.op_interface.small_ops import ACTIVATIONS, SmallOps
-from mc2_harness.op_interface.values import Value
-from mc2_harness.tensors.formats import Format
+from mc2_harness.op_interface import lossy, quantised_cascade
+from mc2_harness.op_interface.small_ops import ACTIVATIONS, SmallOps, column_blocks
+from mc2_harness.op_interface.values import Index, Value
+from mc2_harness.tensors.formats import INT8, PACKED_SCALE, Format
+from mc2_harness.tensors.specs import spread
 
 # Newer releases of torch rename these, and warn of the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -44,19 +45,33 @@ class Cascade(SmallOps):
         right_scale: Value,
         bias: Value | None = None,
     ) -> Value:
-        raise NotImplementedError
+        scales = left_scale, right_scale
+        return Value(quantised_cascade.quant_matmul(self._device, left, right, out, scales, bias), out)
+
+    def scale_product(self, first: Value, second: Value) -> Value:
+        pack = self._device.find_kernel("npu_trans_quant_param")
+        return Value(pack(first.data * second.data), PACKED_SCALE)
 
     def weight_quant_matmul(self, left: Value, right: Value, scale: Value, offset: Value | None) -> Value:
-        raise NotImplementedError
+        product = quantised_cascade.weight_quant_matmul(self._device, left, right, scale, offset)
+        return Value(product, left.format)
 
     def dequantize(self, x: Value, scale: Value, out: Format) -> Value:
-        raise NotImplementedError
+        values, scales = (quantised_cascade.widened(each, torch.float32) for each in (x, scale))
+        return Value((values * spread(scales, scale.block, values.shape)).to(out.stored), out)
 
-    def grouped_matmul(self, left: Value, right: Value, rows: Sequence[int]) -> Value:
-        ends = torch.tensor(list(accumulate(rows))).to(self._device.torch_device)
+    def grouped_matmul(self, left: Value, right: Value, ends: Index) -> Value:
         grouped_matmul = self._device.find_kernel("npu_grouped_matmul")
-        [product] = grouped_matmul([left.data], [right.data], group_list=ends, split_item=3, group_type=0)
+        groups = {"group_list": ends.beside(left.data), "split_item": 3, "group_type": 0}
+        [product] = grouped_matmul([left.data], [right.data], **groups)
         return Value(product, left.format)
+
+    def split_matmul(self, left: Value, right: Value, blocks: int) -> Value:
+        return self.matmul(left, right).map(lambda product: column_blocks(product, blocks))
+
+    def take(self, x: Value, rows: Index) -> Value:
+        """Rows of a table in host memory go to the device."""
+        return super().take(x, rows).map(lambda tensor: tensor.to(self._device.torch_device))
 
     def add(self, x: Value, addend: Value | None) -> Value:
         return x if addend is None else Value((x.data + addend.data).to(x.format.stored), x.format)
@@ -67,10 +82,9 @@ class Cascade(SmallOps):
     def activation(self, x: Value, name: str) -> Value:
         return Value(ACTIVATIONS[name](x.data), x.format)
 
-    def segment_sum(self, x: Value, segments: Sequence[int], count: int) -> Value:
+    def segment_sum(self, x: Value, segments: Index, count: int) -> Value:
         rows = x.data.float()
-        index = torch.tensor(segments, dtype=torch.int64).to(rows.device)
-        total = rows.new_zeros((count, *rows.shape[1:])).index_add_(0, index, rows)
+        total = rows.new_zeros((count, *rows.shape[1:])).index_add_(0, segments.beside(rows), rows)
         return Value(total.to(x.format.stored), x.format)
 
     def all_reduce(self, x: Value) -> Value:
@@ -78,6 +92,29 @@ class Cascade(SmallOps):
         for tensor in (total.data, *total.layers):
             dist.all_reduce(tensor, group=self._transport)
         return total
+
+    def int8_all_reduce(self, x: Value, term_scale: Value, sum_scale: Value) -> Value:
+        first, second = term_scale.data.float(), sum_scale.data.float()
+        terms = self._own_share(lossy.to_int8(x.data.flatten(0, -2).float() / first))
+        total = self._all_shares(lossy.to_int8(terms.float().sum(0) * (first / second)), x)
+        return Value((total.float() * second).to(x.format.stored).view(x.data.shape), x.format)
+
+    def fp8_all_reduce(self, x: Value, element: Format, out: Format) -> Value:
+        codes, factors = map(self._own_share, lossy.to_fp8(x.data.flatten(0, -2), element))
+        share = (codes.float() / factors).sum(0).flatten(-2)
+        codes, factors = (self._all_shares(each, x) for each in lossy.to_fp8(share, element))
+        total = (codes.float() / factors).flatten(-2)[:, : x.data.shape[-1]]
+        return Value(total.to(out.stored).reshape(x.data.shape), out)
+
+    def _own_share(self, rows: Tensor) -> Tensor:
+        """Each rank's block of the rows that this rank sums."""
+        ranks = self.group.size
+        as_bytes = rows.contiguous().view(torch.int8)
+        padded = torch.cat([as_bytes, as_bytes.new_zeros((-len(rows) % ranks, *as_bytes.shape[1:]))])
+        return self.all_to_all(Value(padded, INT8)).data.view(rows.dtype).unflatten(0, (ranks, -1))
+
+    def _all_shares(self, share: Tensor, like: Value) -> Tensor:
+        return self.all_gather(Value(share, INT8)).data[: like.data.shape[:-1].numel()]
 
     def reduce_scatter(self, x: Value) -> Value:
         rows = len(x.data) // self.group.size

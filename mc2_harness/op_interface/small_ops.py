@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2_harness.devices.communicators import Group
-from mc2_harness.op_interface.values import Value
+from mc2_harness.op_interface.values import Index, Value
 from mc2_harness.tensors.formats import Format
 
 Ops = TypeVar("Ops", bound="SmallOps")
@@ -25,6 +25,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "fastgelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
+
+
+def column_blocks(matrix: Tensor, blocks: int) -> Tensor:
+    """[M, N] as [blocks, M, N / blocks]."""
+    return matrix.unflatten(1, (blocks, matrix.shape[1] // blocks)).transpose(0, 1)
 
 
 class SmallOps(ABC):
@@ -70,16 +75,24 @@ class SmallOps(ABC):
     ) -> Value:
         """(left @ right + bias) * left_scale * right_scale, with one scale per tensor, row or column.
 
-        Scales that have a block apply to their operands instead, and the bias comes last.
+        Scales that have a block apply to their operands instead, and take no bias.
         """
+
+    @abstractmethod
+    def scale_product(self, first: Value, second: Value) -> Value:
+        """The fp32 product of two scales, cut to the 19 bits of a packed scale."""
 
     @abstractmethod
     def weight_quant_matmul(self, left: Value, right: Value, scale: Value, offset: Value | None) -> Value:
         """left @ ((right + offset) * scale), in left's format. The scale and the offset have a block."""
 
     @abstractmethod
-    def grouped_matmul(self, left: Value, right: Value, rows: Sequence[int]) -> Value:
-        """Cuts left into runs of so many rows, and multiplies run i by right[i]."""
+    def grouped_matmul(self, left: Value, right: Value, ends: Index) -> Value:
+        """Cuts left into runs that end at these rows, and multiplies run i by right[i]."""
+
+    @abstractmethod
+    def split_matmul(self, left: Value, right: Value, blocks: int) -> Value:
+        """left @ right, with its columns cut into blocks: [blocks, M, N / blocks]."""
 
     @abstractmethod
     def dequantize(self, x: Value, scale: Value, out: Format) -> Value:
@@ -97,11 +110,19 @@ class SmallOps(ABC):
         """One of ACTIVATIONS."""
 
     @abstractmethod
-    def segment_sum(self, x: Value, segments: Sequence[int], count: int) -> Value:
+    def segment_sum(self, x: Value, segments: Index, count: int) -> Value:
         """Adds row i of x to row segments[i] of `count` rows, in fp32, and rounds once."""
 
     @abstractmethod
     def all_reduce(self, x: Value) -> Value: ...
+
+    @abstractmethod
+    def int8_all_reduce(self, x: Value, term_scale: Value, sum_scale: Value) -> Value:
+        """The terms travel as int8 under one scale per column, and their sum under another."""
+
+    @abstractmethod
+    def fp8_all_reduce(self, x: Value, element: Format, out: Format) -> Value:
+        """The fp32 terms and their sum travel as `element`, with a scale for each 128 columns of a row."""
 
     @abstractmethod
     def reduce_scatter(self, x: Value) -> Value: ...
@@ -119,9 +140,8 @@ class SmallOps(ABC):
         exchange = partial(dist.all_to_all_single, **splits, group=self._transport)
         return self._move(x, sum(receive), exchange)
 
-    def take(self, x: Value, rows: Sequence[int]) -> Value:
-        index = torch.tensor(rows, dtype=torch.int64).to(x.data.device)
-        return x.map(lambda tensor: tensor.index_select(0, index))
+    def take(self, x: Value, rows: Index) -> Value:
+        return x.map(lambda tensor: tensor.index_select(0, rows.beside(tensor)))
 
     def join(self, parts: Sequence[Value]) -> Value:
         """Stacks the parts' rows."""

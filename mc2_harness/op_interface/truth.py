@@ -1,7 +1,8 @@
 """A golden on the host, in float64 over gloo, with each element's noise."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,18 +10,22 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2_harness.devices.communicators import Group
-from mc2_harness.op_interface import noise
+from mc2_harness.op_interface import lossy, noise
+from mc2_harness.op_interface.dequantising import dequantised, dequantised_rows
 from mc2_harness.op_interface.noise import ACCUMULATOR_ROUNDOFF, Noise
-from mc2_harness.op_interface.small_ops import ACTIVATIONS, SmallOps
-from mc2_harness.op_interface.values import Value
-from mc2_harness.op_interface.views import EVERYTHING, View
-from mc2_harness.tensors.formats import FP32, Format
-from mc2_harness.tensors.specs import row_pieces, spread
+from mc2_harness.op_interface.small_ops import ACTIVATIONS, SmallOps, column_blocks
+from mc2_harness.op_interface.values import Index, Value
+from mc2_harness.op_interface.views import EVERYTHING, Selection, View
+from mc2_harness.tensors.formats import FP32, PACKED_SCALE, Format
+from mc2_harness.tensors.specs import row_pieces
 
 # No activation of ours is steeper.
 _STEEPEST_SLOPE = 1.13
 # GELU's erf and tanh forms differ by up to 5e-4, and kernels use either.
 _APPROXIMATION_ERROR = 2e-4
+
+# The variance that quantising some values adds to them.
+_Loss = Callable[[Tensor], Tensor]
 
 
 class Truth(SmallOps):
@@ -47,34 +52,43 @@ class Truth(SmallOps):
         bias: Value | None = None,
     ) -> Value:
         if left_scale and right_scale.block:
-            product = self._product(_scaled(left.data, left_scale), _scaled(right.data, right_scale))
-            return noise.rounded(self.add(product, bias), out)
-        per_column = right_scale.data.double().flatten()
-        product = self._product(left.data, right.data * per_column)
-        total = self.add(product, bias and replace(bias, data=bias.data * per_column))
+            weight = dequantised(right.data, right_scale, view=self._view)
+            return noise.rounded(self._product_with(weight, right.shape[-1], left.data, left_scale), out)
+        per_column = right_scale.data.double().flatten().expand(right.shape[-1])
+        if isinstance(self._view, Selection):
+            total = _times(self.add(self._product(left.data, right.data), bias), self._view(per_column))
+        else:
+            weight = dequantised(right.data, right_scale, view=self._view)
+            product = self._product_with(weight, right.shape[-1], left.data)
+            total = self.add(product, bias and replace(bias, data=bias.data * per_column))
         if left_scale:
             per_row = left_scale.data.double()
             total = _times(total, per_row.reshape((*left.shape[:-1], 1) if per_row.numel() > 1 else 1))
         return noise.rounded(total, out)
 
+    def scale_product(self, first: Value, second: Value) -> Value:
+        return Value(PACKED_SCALE.round(first.data.float() * second.data.float()), PACKED_SCALE)
+
     def weight_quant_matmul(self, left: Value, right: Value, scale: Value, offset: Value | None) -> Value:
-        shifted = right.data.double()
-        if offset:
-            shifted = shifted + spread(offset.data, offset.block, right.shape)
-        weight = _scaled(shifted, scale)
-        product = self._product(left.data, weight)
+        weight = dequantised(right.data, scale, offset, self._view)
+        product = self._product_with(weight, right.shape[-1], left.data)
         if self._with_noise:
             # A kernel may round the weight twice: after the offset, and after the scale.
-            roundings = noise.rounding_variance(self._view(weight), left.format) * (2 if offset else 1)
-            product = noise.widened(product, _weight_noise(left.data.double(), roundings))
+            roundings = noise.rounding_variance(weight, left.format) * (2 if offset else 1)
+            variance = [_weight_noise(piece.double(), roundings) for piece in self._pieces(left.data)]
+            product = noise.widened(product, torch.cat(variance, dim=-2))
         return noise.rounded(product, left.format)
 
-    def grouped_matmul(self, left: Value, right: Value, rows: Sequence[int]) -> Value:
-        runs = zip(left.data.split(list(rows)), right.data, strict=True)
+    def grouped_matmul(self, left: Value, right: Value, ends: Index) -> Value:
+        runs = zip(left.data.tensor_split(ends.host[:-1].tolist()), right.data, strict=True)
         return noise.rounded(self.join([self._product(run, weight) for run, weight in runs]), left.format)
 
+    def split_matmul(self, left: Value, right: Value, blocks: int) -> Value:
+        # Cutting the weight first makes a view take the same columns of every block.
+        return self.matmul(left, right.map(lambda weight: column_blocks(weight, blocks)))
+
     def dequantize(self, x: Value, scale: Value, out: Format) -> Value:
-        return noise.rounded(self._exact(_scaled(x.data, scale)), out)
+        return noise.rounded(self._exact(dequantised(x.data, scale)), out)
 
     def add(self, x: Value, addend: Value | None) -> Value:
         if addend is None:
@@ -104,11 +118,9 @@ class Truth(SmallOps):
                 result = noise.widened(result, (x.data.abs().clamp(max=1) ** 2 * _APPROXIMATION_ERROR) ** 2)
         return noise.rounded(result, x.format)
 
-    def segment_sum(self, x: Value, segments: Sequence[int], count: int) -> Value:
-        index = torch.tensor(segments, dtype=torch.int64)
-
+    def segment_sum(self, x: Value, segments: Index, count: int) -> Value:
         def per_segment(rows: Tensor) -> Tensor:
-            return rows.new_zeros((count, *rows.shape[1:])).index_add_(0, index, rows)
+            return rows.new_zeros((count, *rows.shape[1:])).index_add_(0, segments.host, rows)
 
         rows = x.data.double()
         total = Value(per_segment(rows), FP32)
@@ -128,6 +140,23 @@ class Truth(SmallOps):
         whole = self.all_gather(share.map(lambda tensor: tensor[None]))
         return whole.map(lambda tensor: tensor.flatten()[: shape.numel()].view(shape))
 
+    def int8_all_reduce(self, x: Value, term_scale: Value, sum_scale: Value) -> Value:
+        first, second = (self._view(scale.data.flatten()) for scale in (term_scale, sum_scale))
+        return self._lossy_all_reduce(
+            x, x.format, partial(lossy.int8_variance, steps=first), partial(lossy.int8_variance, steps=second)
+        )
+
+    def fp8_all_reduce(self, x: Value, element: Format, out: Format) -> Value:
+        loss = partial(lossy.fp8_variance, element=element)
+        return replace(self._lossy_all_reduce(x, out, loss, loss), lossy=True)
+
+    def _lossy_all_reduce(self, x: Value, out: Format, term_loss: _Loss, sum_loss: _Loss) -> Value:
+        """The decoded terms are summed in fp32."""
+        if not x.layers:
+            return self.cast(self.all_reduce(x), out)
+        total = self.all_reduce(replace(noise.widened(x, term_loss(x.data)), format=FP32))
+        return self.cast(noise.widened(total, sum_loss(total.data)), out)
+
     def reduce_scatter(self, x: Value) -> Value:
         return self._sum_own_share(x)
 
@@ -146,17 +175,27 @@ class Truth(SmallOps):
 
     def _product(self, left: Tensor, right: Tensor) -> Value:
         """As an fp32 accumulator holds it."""
-        weight = self._view(right)
+        return self._product_with(self._view(right), right.shape[-1], left)
+
+    def _pieces(self, left: Tensor, scale: Value | None = None) -> Iterable[Tensor]:
+        """Thin products are bound by memory; wide ones need all their rows at once to be quick."""
+        if self._view is EVERYTHING:
+            return [dequantised(left, scale) if scale else left]
+        return dequantised_rows(left, scale) if scale else row_pieces(left)
+
+    def _product_with(
+        self, weight: Tensor, width: int, left: Tensor, left_scale: Value | None = None
+    ) -> Value:
+        """`weight` is the view of one that has `width` columns."""
         depth = left.shape[-1]
         products, row_norms = [], []
-        # Thin products are bound by memory; wide ones need all their rows at once to be quick.
-        for piece in [left] if self._view is EVERYTHING else row_pieces(left):
+        for piece in self._pieces(left, left_scale):
             rows = piece.double()
             products.append(rows @ weight)
             if self._with_noise:
                 row_norms.append(torch.linalg.vector_norm(rows, dim=-1, keepdim=True))
-        width = None if self._view is EVERYTHING else right.shape[-1]
-        product = Value(torch.cat(products, dim=-2), FP32, depth=depth, width=width)
+        hidden_width = None if self._view is EVERYTHING else width
+        product = Value(torch.cat(products, dim=-2), FP32, depth=depth, width=hidden_width)
         if not self._with_noise:
             return product
         column_norms = weight.square().sum(-2, keepdim=True).sqrt_().mul_(ACCUMULATOR_ROUNDOFF)
@@ -164,16 +203,13 @@ class Truth(SmallOps):
         return noise.start(product, floor.square_())
 
 
-def _scaled(operand: Tensor, scale: Value) -> Tensor:
-    return operand.double() * spread(scale.data, scale.block, operand.shape)
-
-
 def _times(x: Value, factor: Tensor) -> Value:
     scaled = replace(x, data=x.data * factor)
     if not x.layers:
         return scaled
     before = Noise(*x.layers)
-    ends = before.high * factor, before.low * factor
+    # An end of 0 stays there under an infinite factor.
+    ends = [(end * factor).masked_fill_(end == 0, 0) for end in (before.high, before.low)]
     layers = Noise(
         before.variance * factor**2, before.typical * factor**2, torch.maximum(*ends), torch.minimum(*ends)
     )

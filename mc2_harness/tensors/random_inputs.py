@@ -52,7 +52,7 @@ def random_inputs(specs: Mapping[str, TensorSpec], seeds: Seeds) -> HostInputs:
             inputs[name] = given_values(spec)
         elif scale and scale.format is E8M0:
             inputs[name], inputs[scale.name] = _quantise_mx(_uniform(spec, FP32, seeds), spec, scale)
-        elif spec.format is not E8M0:
+        elif spec.format is not E8M0 or not spec.applies_to:
             inputs[name] = _uniform(spec, spec.format, seeds)
     return inputs
 

@@ -43,4 +43,5 @@ _OPERATORS: tuple[Kernel, ...] = (
 def kernels() -> dict[str, Callable[..., Any]]:
     """Every entry by name. The first call registers the operators as `torch.ops.mc2_cpu`."""
     operators = {kernel.__name__: register(kernel) for kernel in _OPERATORS}
-    return {**operators, "npu_format_cast": unfused.npu_format_cast, "ElasticBuffer": engram.ElasticBuffer}
+    plain = (unfused.npu_format_cast, unfused.npu_trans_quant_param, engram.ElasticBuffer)
+    return {**operators, **{each.__name__: each for each in plain}}

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mc2_harness.devices.cpu_kernels import checks
 from mc2_harness.devices.cpu_kernels.quantised import AntiquantProduct, Argument, Operands
-from mc2_harness.tensors.formats import FP32
+from mc2_harness.tensors.formats import FP32, PACKED_SCALE
 
 
 def npu_quant_matmul(
@@ -61,6 +61,11 @@ def npu_weight_quant_batchmatmul(
     y = product.new_output(x.dtype)
     yield y
     product.fill(y)
+
+
+def npu_trans_quant_param(scale: Tensor) -> Tensor:
+    """Packs fp32 scales into the int64 form that the matmuls take."""
+    return PACKED_SCALE.encode(scale)
 
 
 def npu_format_cast(

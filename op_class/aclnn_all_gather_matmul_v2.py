@@ -1,0 +1,92 @@
+"""All-gather, then matmul, plain or quantised."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from pydantic import Field
+from torch import Tensor
+
+from mc2_harness.cases.columns import Switch
+from mc2_harness.devices.communicators import Group
+from mc2_harness.devices.kernels import Kernels
+from mc2_harness.op_interface.small_ops import SmallOps
+from mc2_harness.op_interface.space import Example, Point, Size
+from mc2_harness.op_interface.values import Inputs, Outputs, Value
+from op_class.model_layers import column_parallel, decoding
+from op_class.modes import OFF_ON, Mode
+from op_class.registry import register
+from op_class.two_scale_op import (
+    EXAMPLES,
+    FLOAT_MODES,
+    HALF_MODES,
+    ILLEGAL,
+    INT8_CHOICES,
+    MX,
+    PER_BLOCK,
+    W8A8,
+    TwoScaleOp,
+)
+
+
+@register("aclnnAllGatherMatmulV2")
+class AllGatherMatmulV2(TwoScaleOp):
+    """Stacks the ranks' x1, with the scales of their rows, and multiplies that by the rank's own x2."""
+
+    entry = "npu_all_gather_quant_mm"
+    gathers_rows = True
+    sizes: ClassVar = {"m": Size(), "k": Size(256, 65534), "n": Size()}
+    options: ClassVar = {
+        "mode": (
+            *HALF_MODES,
+            *Mode.cycling(dtype="int8", **INT8_CHOICES),
+            *Mode.cycling(dtype="int4", out=("fp16", "bf16"), scale="fp32", pertoken=OFF_ON, transposed=True),
+            *FLOAT_MODES,
+        ),
+        "gather_output": OFF_ON,
+    }
+    examples = (
+        Example("one_token", {"m": 1, "k": 1024, "n": 512}),
+        Example("two_blocks", {"mode": PER_BLOCK, "m": 256, "k": 300, "n": 130, "gather_output": True}),
+        *EXAMPLES,
+    )
+    models = (*column_parallel("_mx", mode=MX), *decoding(column_parallel("_w8a8", mode=W8A8)))
+    illegal = ILLEGAL
+
+    gather_output: Switch = Field(False, description="Also return and check the gathered x1.")
+
+    def warnings(self) -> Iterator[str]:
+        yield from super().warnings()
+        if self.blocking == "per_block" and self.rows % self.block[0]:
+            yield f"M={self.rows} is not a multiple of {self.block[0]}, so gathered scales may not line up"
+
+    def runs_on(self, chip: str) -> bool:
+        return super().runs_on(chip) and (chip == "910D" or not self.is_bias)
+
+    def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
+        def by_rank(own: Value) -> Value:
+            return ops.all_gather(own.map(lambda tensor: tensor[None]))
+
+        def stacked(value: Value) -> Value:
+            return value.map(lambda tensor: tensor.flatten(0, 1))
+
+        gathered, scale = by_rank(x.x1), x.get("x1scale")
+        # A block ends with its rank's rows, so the ranks are batches until the product is made.
+        output = self.product(x, ops, gathered, by_rank(scale) if scale and not self.per_tensor else scale)
+        return {"output": stacked(output)} | ({"gather_out": stacked(gathered)} if self.gather_output else {})
+
+    def fused(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> dict[str, Tensor]:
+        keywords = self.keywords(x)
+        if kernels.chip in ("910B", "910C"):
+            # These have only this mode, which always returns what it gathers.
+            keywords["comm_mode"] = "aiv"
+        elif not self.gather_output:
+            keywords["gather_output"] = False
+        y, gathered, _ = kernels.npu_all_gather_quant_mm(x.x1, x.x2, group.hcom, group.size, **keywords)
+        return {"output": y, "gather_out": gathered}
+
+    @classmethod
+    def cells(cls, point: Point) -> dict[str, object]:
+        return super().cells(point) | {"gather_output": point["gather_output"]}
+
+    def choices(self) -> dict[str, Any]:
+        return super().choices() | {"gather_output": self.gather_output}
