@@ -4,7 +4,7 @@ import importlib
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import isfinite, prod
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
 
@@ -70,6 +70,13 @@ class Operator(Columns):
     def check(self) -> None:
         """Raises ColumnError if the cells contradict each other or the number of ranks."""
 
+    def prepare(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> Any:
+        """What `fused` finds as `x.prepared`: made outside graphs and timing, whenever the inputs change.
+
+        Here `x.prepared` is what this gave for the case's previous inputs, or None.
+        """
+        return None
+
     def symbol(self, chip: str | None) -> str:
         """The aclnn symbol that this row's arguments reach. The cpu device has no chip."""
         return self.name
@@ -83,7 +90,7 @@ class Operator(Columns):
         return {}
 
     def other_readings(self) -> Iterable[tuple[str, "Operator"]]:
-        """Where the documents disagree on the bias or the scales: a fault word, and this row read the other way."""
+        """Where the documents disagree: "bias" or "scale", and this row read the other way."""
         return ()
 
     def warnings(self) -> Iterator[str]:
@@ -93,7 +100,7 @@ class Operator(Columns):
 
     @property
     def probe_deviation(self) -> float:
-        """How large the probe's sums are. Where coarse noise judges it, small sums keep a lost unit visible."""
+        """How large the probe's sums are. Under coarse noise, small sums keep a lost unit visible."""
         return DEVIATION
 
     @property

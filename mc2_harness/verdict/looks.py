@@ -137,4 +137,4 @@ def _search(case: Case, call: Call, own_suspects: list[int], exact: bool) -> Loo
 def _rows(case: Case) -> int:
     """Of the output, roughly; the same on every rank."""
     widths = [spec.shape[-1] for spec in case.operator.inputs(0) if spec.role is Role.RIGHT]
-    return max(case.operator.workload()[1] // max(*widths, 1), 1)
+    return max(case.operator.workload()[1] // max([*widths, 1]), 1)

@@ -1,4 +1,4 @@
-"""Seeds faults in this device's kernels, runs correct variants too, and shows what each verdict makes of them."""
+"""Measures each verdict on this device's kernels, wrapped in seeded faults and in correct variants."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Puts each wrapped kernel before the default verdict and the named standards, and counts what they say."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from mc2_harness.cases.workbook import Row
@@ -12,7 +12,7 @@ from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.views import EVERYTHING
 from mc2_harness.results.record import Result, Status
 from mc2_harness.tools.ranks import Worker, task_of
-from mc2_harness.tools.run_case import result_of
+from mc2_harness.tools.run_case import result_of, undocumented
 from mc2_harness.tools.selftest.faults import FAULTS
 from mc2_harness.tools.selftest.rig import Rig, Wrapper
 from mc2_harness.tools.selftest.variants import VARIANTS
@@ -85,16 +85,21 @@ def run_trial(worker: Worker, task: Json) -> Json:
     return result.model_dump() | {"objecting": objecting}
 
 
-def trials(cluster: Cluster, operator: Operator, row: Row, sampled: bool, timeout: float) -> Iterator[Trial]:
+def trials(
+    cluster: Cluster,
+    operator: Operator,
+    row: Row,
+    sampled: bool,
+    timeout: float,
+    wrappers: Sequence[Wrapper] = WRAPPERS,
+) -> Iterator[Trial]:
     """Ends early if the device's own kernel does not pass, since no fault can be seeded in it then."""
-    layout = operator.layout
-    tasks = [
-        task_of(operator, row) | {"wrapper": index, "sampled": sampled} for index in range(len(WRAPPERS))
-    ]
-    for wrapper, outcome in zip(WRAPPERS, cluster.run(layout.size, layout, tasks, timeout), strict=True):
+    layout, task = operator.layout, task_of(operator, row) | {"sampled": sampled}
+    tasks = [task | {"wrapper": WRAPPERS.index(wrapper)} for wrapper in wrappers]
+    for wrapper, outcome in zip(wrappers, cluster.run(layout.size, layout, tasks, timeout), strict=True):
         if outcome.kind == "done" and outcome.results[0] is None:
             continue
-        result = result_of(outcome, operator, cluster.greetings[0]["chip"])
+        result = result_of(outcome, undocumented(operator, cluster.greetings[0]["chip"]))
         objecting = {name for each in outcome.results if each for name in each.get("objecting", ())}
         objecting |= {DEFAULT} if result.status is Status.FAIL else set()
         yield Trial(operator.name, row.name, wrapper, result, objecting)

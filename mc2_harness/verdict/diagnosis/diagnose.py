@@ -1,4 +1,4 @@
-"""Tries the causes in turn, from the plainest to see to the least specific. A wrong name is worse than none."""
+"""Tries the causes in turn, from the plainest to the least specific. A wrong name is worse than none."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -34,10 +34,9 @@ def depends_on_other_calls(inquiry: Inquiry, looks: Sequence[Look]) -> Finding |
 def _holds_other_output(inquiry: Inquiry, neighbours: dict[str, Call]) -> Finding | None:
     for which, call in neighbours.items():
         other = inquiry.in_view(call)
-        if inquiry.explains(other, 0 * other, inquiry.wrong) and other[inquiry.wrong].any():
-            # The same garbage in both calls is not left over from either.
-            if len(other[inquiry.wrong].unique()) > 1:
-                return "stale", f"the {which} call's result stands in {describe(inquiry)}"
+        # One value that fills both calls' outputs is not left over from either.
+        if inquiry.explains(other, 0 * other, inquiry.wrong) and len(other[inquiry.wrong].unique()) > 1:
+            return "stale", f"the {which} call's result stands in {describe(inquiry)}"
         total = inquiry.expected + other
         if inquiry.explains(
             total, 4 * inquiry.format.unit_roundoff * total.abs() + inquiry.unit, inquiry.wrong

@@ -1,14 +1,15 @@
 """Faults that lose precision, and how many mantissa bits the result behaves as having."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import product
 
 import torch
 
-from mc2_harness.tensors.alterations import altered, narrowed
+from mc2_harness.tensors.alterations import narrowed
 from mc2_harness.tensors.probe import Recipe
 from mc2_harness.tensors.specs import Role
-from mc2_harness.verdict.diagnosis.inquiry import Finding, Inquiry
+from mc2_harness.verdict.diagnosis.inquiry import Finding, Hypothesis, Inquiry
 from mc2_harness.verdict.looks import Look
 
 # TF32 and fp16, HF32, bf16, e4m3 and e5m2.
@@ -34,25 +35,31 @@ def lost_bits(failing: Inquiry, looks: Sequence[Look]) -> Finding:
     """Measured on the workbook's data, where every bit is in use, even if that call passed."""
     on_data = failing if looks[0].call.is_probe else Inquiry(failing.case, looks[0], failing.name)
     on_data.is_wrong, on_data.wrong = failing.is_wrong, on_data.finite
-    full = on_data.format.mantissa_bits
-    for bits in (bits for bits in _USUAL_BITS if bits < full):
-        for truncate in (False, True):
-            operands = altered(
-                on_data.specs,
-                on_data.inputs,
-                (Role.LEFT, Role.RIGHT),
-                lambda values, _, bits=bits, truncate=truncate: narrowed(values, bits, truncate),  # type: ignore[misc]
-            )
-            how = "truncated" if truncate else "rounded"
-            sentence = f"{on_data.name} equals the result of operands {how} to {bits} mantissa bits"
-            if finding := on_data.first_reproducing([(("low-precision", sentence), operands)]):
-                return finding
-    error = _relative_error(on_data)
-    bits = min(round(math.log2(_ERROR_PER_STEP / error)), full) if 0 < error < math.inf else full
-    sentence = f"{on_data.name} behaves as having {max(bits, 0)} mantissa bits"
+    if finding := on_data.first_reproducing(_narrowed_operands(on_data)):
+        return finding
+    sentence = f"{on_data.name} behaves as having {_mantissa_bits(on_data)} mantissa bits"
     if not failing.group.anyone(looks[0].failed):
-        sentence = f"an operand or a partial sum is kept in too few bits for the exact probe; on the case's data {sentence}"
+        sentence = f"an operand or a partial sum is too narrow for the probe; on the case's data {sentence}"
     return on_data.agree(("low-precision", sentence)) or ("low-precision", sentence)
+
+
+def _mantissa_bits(inquiry: Inquiry) -> int:
+    error, full = _relative_error(inquiry), inquiry.format.mantissa_bits
+    by_error = round(math.log2(_ERROR_PER_STEP / error)) if 0 < error < math.inf else full
+    by_error = min(max(by_error, 0), full)
+    # Several roundings to one format look like a single one to a bit or two fewer, but leave its mark.
+    values = inquiry.actual[inquiry.finite]
+    formats = range(by_error, min(by_error + 3, full))
+    return next((bits for bits in formats if torch.equal(narrowed(values, bits), values)), by_error)
+
+
+def _narrowed_operands(inquiry: Inquiry) -> Iterator[Hypothesis]:
+    operands = {name: spec for name, spec in inquiry.specs.items() if spec.role in (Role.LEFT, Role.RIGHT)}
+    widest = max((spec.format.mantissa_bits for spec in operands.values()), default=0)
+    for bits, how in product([bits for bits in _USUAL_BITS if bits < widest], ("rounded", "truncated")):
+        narrow = {name: narrowed(inquiry.inputs[name], bits, how == "truncated") for name in operands}
+        sentence = f"{inquiry.name} equals the result of operands {how} to {bits} mantissa bits"
+        yield ("low-precision", sentence), inquiry.inputs | narrow
 
 
 def _relative_error(inquiry: Inquiry) -> float:

@@ -1,4 +1,4 @@
-"""Faults that count some rank's term, or an addend, the wrong number of times: found by fitting the output."""
+"""Faults that count a rank's term or addend the wrong number of times, found by fitting the output."""
 
 from collections.abc import Sequence
 

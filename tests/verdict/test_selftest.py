@@ -1,0 +1,61 @@
+import re
+import subprocess
+import sys
+from typing import get_args
+
+from mc2_harness.results.record import Fault
+from mc2_harness.tools.selftest.faults import FAULTS
+from op_class.registry import operators
+from tests.commands import ROOT, mc2_test
+
+
+def figures(process):
+    line = re.search(r"default +(\d+)/(\d+) +(\d+)/\d+ +(\d+) +(\d+)/(\d+)", process.stdout)
+    assert line, process.stdout + process.stderr
+    return dict(
+        zip(
+            ("caught", "faults", "named", "misnamed", "alarms", "correct"),
+            map(int, line.groups()),
+            strict=True,
+        )
+    )
+
+
+def assert_flawless(process):
+    found = figures(process)
+    assert process.returncode == 0, process.stdout
+    assert found["caught"] == found["faults"] > 0
+    assert found["named"] >= 0.9 * found["faults"]
+    assert found["misnamed"] == found["alarms"] == 0 < found["correct"]
+
+
+def test_every_word_of_the_vocabulary_has_a_seeded_fault():
+    assert {wrapper.fault for wrapper in FAULTS} == set(get_args(Fault)) - {"unknown"}
+
+
+def test_every_fault_is_caught_in_every_operator(tmp_path):
+    process = mc2_test("selftest", cwd=tmp_path)
+    assert_flawless(process)
+    for name in operators():
+        assert re.search(rf"^{name}: [1-9]\d+ trials", process.stdout, re.MULTILINE)
+
+
+def test_the_large_case_path_is_no_weaker(tmp_path):
+    assert_flawless(
+        mc2_test("selftest", "aclnnMatmulAllReduce", "--sampled", "--world_size", 4, cwd=tmp_path)
+    )
+
+
+def test_a_broken_kernel_fails_the_selftest(tmp_path):
+    (tmp_path / "broken.py").write_text(
+        "def npu_mm_all_reduce_base(x1, x2, hcom, **_):\n    return x1 @ x2\n"
+    )
+    process = mc2_test("selftest", "aclnnMatmulAllReduce", "--kernels", "broken.py", cwd=tmp_path)
+    assert process.returncode == 1
+    assert "a kernel that is the device's own: FAIL: missing-rank" in process.stdout
+
+
+def test_correct_kernels_raise_no_alarm_on_awkward_cases():
+    command = [sys.executable, "-m", "benchmarks.false_alarms", "200"]
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert process.stdout.startswith("0 of 200 runs did not pass"), process.stdout + process.stderr
