@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: $(READY)
 	$(BIN)/python mc2_test.py --xlsx excel/aclnnMatmulAllReduce.xlsx --device cpu --world_size 8 --out out/demo
 
 test: $(READY)
 	$(BIN)/python -m pytest
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.cost
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""What the harness costs beside the kernel, against baselines that share only the kernel with it."""
