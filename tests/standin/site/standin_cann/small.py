@@ -89,6 +89,7 @@ define("InplaceCopy InplaceFillTensor", "y:out x", lambda a: np.broadcast_to(a.x
 define("InplaceFillScalar", "y:out value:scalar", lambda a: np.full(a.y.shape, a.value))
 define("InplaceZero", "y:out", lambda a: np.zeros(a.y.shape))
 define("InplaceOne", "y:out", lambda a: np.ones(a.y.shape))
+define("Equal", "x other y:out", lambda a: np.full(a.y.shape, np.array_equal(a.x, a.other)))
 define("Arange", "start:scalar end:scalar step:scalar y:out", lambda a: np.arange(a.start, a.end, a.step))
 define("Cat", "xs:tensors dim:int y:out", lambda a: np.concatenate([x for x in a.xs if x.size], a.dim))
 define("Stack", "xs:tensors dim:int y:out", lambda a: np.stack(a.xs, a.dim))
