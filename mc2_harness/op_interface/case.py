@@ -81,7 +81,7 @@ class Case:
 
     def fused(self, upload: Upload) -> dict[str, Tensor]:
         """Launches the kernel, and does not wait for it."""
-        inputs, kernels = Inputs(upload.tensors), self.rank.kernels
+        inputs, kernels = self.arguments(upload), self.rank.kernels
         if not self.rank.graph:
             return self.operator.fused(inputs, kernels, self.group)
         with self._graph.required(nz=[upload.tensors[name] for name in self.specs if self.specs[name].nz]):

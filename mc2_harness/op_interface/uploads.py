@@ -35,8 +35,8 @@ class Upload:
         self._buffers: dict[str, Tensor] = {}
         for name, spec in specs.items():
             stored = spec.store(host[name])
-            buffer = torch.cat([self._guard, as_bytes(stored), self._guard]).to(device.torch_device)
-            self._buffers[name] = buffer
+            buffer = torch.cat([self._guard, as_bytes(stored), self._guard])
+            self._buffers[name] = buffer = buffer if spec.on_host else buffer.to(device.torch_device)
             self.tensors[name] = spec.view(self._inside(buffer).view(stored.dtype).view(stored.shape))
 
     def values(self) -> Inputs[Value]:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mc2_harness.tensors.formats import Format
@@ -16,8 +18,10 @@ T = TypeVar("T")
 class Inputs(Generic[T]):
     """A call's inputs by name: `x.x1`, `x["x1"]`, or `x.get("bias")` for one that may be absent."""
 
-    def __init__(self, by_name: Mapping[str, T]) -> None:
+    def __init__(self, by_name: Mapping[str, T], prepared: Any = None) -> None:
         self.by_name = dict(by_name)
+        self.prepared = prepared
+        """What the operator's `prepare` gave; only `fused` has it."""
 
     def __getattr__(self, name: str) -> T:
         if name not in self.by_name:
@@ -33,6 +37,19 @@ class Inputs(Generic[T]):
     def given(self, *names: str) -> dict[str, T]:
         """Those that are present, as keywords. Old releases lack some, so none is passed at its default."""
         return {name: self.by_name[name] for name in names if name in self.by_name}
+
+
+class Index:
+    """Row numbers that an operator works out on the host. They go to a device once: the cascade is timed."""
+
+    def __init__(self, numbers: ArrayLike) -> None:
+        self.host = torch.from_numpy(np.array(numbers, dtype=np.int64))
+        self._copies: dict[torch.device, Tensor] = {}
+
+    def beside(self, tensor: Tensor) -> Tensor:
+        if tensor.device not in self._copies:
+            self._copies[tensor.device] = self.host.to(tensor.device)
+        return self._copies[tensor.device]
 
 
 @dataclass(frozen=True)
@@ -54,7 +71,7 @@ class Value:
     """Whether no device can give it exactly, whatever the inputs."""
 
     def map(self, rearrange: Callable[[Tensor], Tensor]) -> "Value":
-        """Reshapes, slices or permutes it. The last axis must stay last, and its length must not be assumed."""
+        """Reshapes, slices or permutes it. The last axis must stay last; do not assume its length."""
         return replace(self, data=rearrange(self.data), layers=tuple(map(rearrange, self.layers)))
 
     def map_rows(self, move: Callable[[Tensor], Tensor]) -> "Value":

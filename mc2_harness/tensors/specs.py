@@ -52,6 +52,8 @@ class TensorSpec:
     """Of an INDEX."""
     nz: bool = False
     """In the NPU's NZ layout, in graph scenes."""
+    on_host: bool = False
+    """The kernel takes it in host memory."""
 
     @property
     def stored_shape(self) -> tuple[int, ...]:

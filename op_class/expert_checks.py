@@ -1,0 +1,45 @@
+"""Checks that the operators with several weights share."""
+
+from collections.abc import Iterator
+
+from mc2_harness.cases.columns import ColumnError
+from mc2_harness.tensors.specs import TensorSpec
+from op_class.common import PLAIN, require
+
+MAX_AXIS = 65535
+
+
+def require_axes(spec: TensorSpec, axes: str, column: str = "input_tensor_shape") -> None:
+    """`axes` names them, as in "M,K"."""
+    require(
+        len(spec.shape) == axes.count(",") + 1,
+        column,
+        f"{spec.name} has {len(spec.shape)} axes, expected [{axes}]",
+    )
+
+
+def require_one_dtype(first: TensorSpec, *others: TensorSpec, column: str = "input_tensor_dtype") -> None:
+    dtype = first.format.name
+    require(dtype in PLAIN, column, f"{first.name} is {dtype}, expected {', '.join(PLAIN)}")
+    for other in others:
+        if other.format is not first.format:
+            raise ColumnError(column, f"{first.name} is {dtype} but {other.name} is {other.format.name}")
+
+
+def require_bias_dtype(x: TensorSpec, bias: TensorSpec, column: str = "input_tensor_dtype") -> None:
+    legal = dict.fromkeys((x.format.name, "fp32"))
+    require(
+        bias.format.name in legal, column, f"the bias is {bias.format.name}, expected {' or '.join(legal)}"
+    )
+
+
+def bias_dtype(dtype: str) -> str:
+    """The one that CANN documents for operands of this dtype."""
+    return "fp32" if dtype == "bf16" else dtype
+
+
+def dtype_warnings(x: TensorSpec, bias: TensorSpec | None = None) -> Iterator[str]:
+    if x.format.name == "fp32":
+        yield "fp32 inputs are not taken"
+    if bias and bias.format.name != bias_dtype(x.format.name):
+        yield f"{x.format.name} inputs take a bias in {bias_dtype(x.format.name)}"

@@ -1,0 +1,94 @@
+"""Which rank sends how many tokens to which expert, and the orders in which their rows then lie."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mc2_harness.op_interface.values import Index
+
+Counts = NDArray[np.int64]
+"""Tokens by [rank that holds them, rank of their expert, local expert], within one EP group."""
+
+ROUTINGS = ("random", "even", "skewed", "empty_experts", "empty_ranks")
+
+
+def routed(
+    routing: str, tokens: Sequence[int], experts: int, hosts: Sequence[int], random: np.random.Generator
+) -> Counts:
+    """Rank r routes tokens[r] tokens to the experts of the ranks in `hosts`."""
+    if routing == "empty_ranks":
+        hosts = _half(hosts, random)
+    targets = [host * experts + local for host in hosts for local in range(experts)]
+    if routing == "empty_experts":
+        targets = _half(targets, random)
+    shares = 1 / (random.permutation(len(targets)) + 1) ** (2 if routing == "skewed" else 0)
+    counts = np.zeros((len(tokens), len(tokens) * experts), np.int64)
+    for rank, held in enumerate(tokens):
+        if routing == "even":
+            counts[rank, targets] = np.roll(evenly(held, len(targets)), sum(tokens[:rank]))
+        else:
+            counts[rank, targets] = random.multinomial(held, shares / shares.sum())
+    return counts.reshape(len(tokens), len(tokens), experts)
+
+
+def balanced(tokens: int, ranks: int, experts: int, random: np.random.Generator) -> Counts:
+    """Every rank sends `tokens`; every expert receives tokens / experts, at least one from each rank."""
+    room = np.full(ranks * experts, tokens // experts - ranks)
+    counts = np.ones((ranks, ranks * experts), np.int64)
+    for own in counts:
+        drawn = random.multivariate_hypergeometric(room, tokens - ranks * experts)
+        own += drawn
+        room -= drawn
+    return counts.reshape(ranks, ranks, experts)
+
+
+def equal_shares(
+    total: int, ranks: int, experts: int, holders: Sequence[int], random: np.random.Generator
+) -> Counts:
+    """Each rank hosts a positive multiple of `ranks` of the tokens, an equal share from each holder."""
+    spare = max(total // ranks - ranks, 0)
+    multiples = np.diff([0, *np.sort(random.integers(spare + 1, size=ranks - 1)), spare]) + 1
+    counts = np.zeros((ranks, ranks, experts), np.int64)
+    for host, multiple in enumerate(multiples):
+        counts[holders, host] = random.multinomial(
+            evenly(multiple * ranks, len(holders)), [1 / experts] * experts
+        )
+    return counts
+
+
+def evenly(total: int, parts: int) -> list[int]:
+    return [total // parts + (part < total % parts) for part in range(parts)]
+
+
+def _half(items: Sequence[int], random: np.random.Generator) -> list[int]:
+    return sorted(random.permutation(items)[: -(-len(items) // 2)].tolist())
+
+
+class Route:
+    """One rank's part of the counts. Its lists are indexed by peer, and then by the expert's local number."""
+
+    def __init__(self, counts: Counts, place: int) -> None:
+        self._hosted = counts[:, place]
+        self.held: list[int] = counts[place].flatten().tolist()
+        """The tokens that this rank routes to each expert."""
+        self.hosted: list[int] = self._hosted.flatten().tolist()
+        """The tokens that each peer routes to this rank's experts."""
+        self.held_by_peer: list[int] = counts[place].sum(1).tolist()
+        self.hosted_by_peer: list[int] = self._hosted.sum(1).tolist()
+
+    @cached_property
+    def expert_ends(self) -> Index:
+        return Index(self._hosted.sum(0).cumsum())
+
+    @cached_property
+    def by_expert(self) -> Index:
+        """Takes the hosted rows from the order (peer, expert) to the order (expert, peer)."""
+        peers, experts = self._hosted.shape
+        return Index(np.tile(np.arange(experts), peers).repeat(self.hosted).argsort(kind="stable"))
+
+    @cached_property
+    def by_peer(self) -> Index:
+        """And back."""
+        return Index(self.by_expert.host.numpy().argsort())
