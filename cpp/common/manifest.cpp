@@ -162,7 +162,7 @@ const TensorFile& Manifest::tensor(const std::string& name) const {
 
 Sizes Manifest::group(const std::string& name) const {
     for (const Line& each : lines("group")) {
-        if (each.text("name") == name) return each.sizes("ranks");
+        if (each.text("name") == name || each.text("name") == "world") return each.sizes("ranks");
     }
     throw std::runtime_error(path_ + " has no group " + name);
 }

@@ -60,6 +60,7 @@ public:
     // Null if the case has no such tensor.
     const TensorFile* find(const std::string& name) const;
     const TensorFile& tensor(const std::string& name) const;
+    // Where a case has no EP and TP groups, the world stands for both.
     Sizes group(const std::string& name) const;
 
     std::vector<TensorFile> inputs, outputs;

@@ -16,14 +16,34 @@ const TensorFile* outer_scale(const Rank& rank, const std::string& name, const s
 
 const TensorFile* row_scale(const Rank& rank) { return outer_scale(rank, "x1scale", "pertoken_scale"); }
 
-// (left @ x2 + bias) * scales + x3, with the rank's own x2, bias, column scale and x3.
+bool is_per_tensor(const Rank& rank) {
+    const TensorFile* scale = rank.find("x1scale");
+    return scale && scale->shape == Sizes{1};
+}
+
+// The cube unit takes the product of two per-tensor scales as one packed scale.
+Matrix packed_product(const Rank& rank) {
+    Matrix scale = rank.values("x1scale").reshaped(1, 1);
+    multiply(scale, rank.values("x2scale"));
+    scale(0, 0) = format_named("uint64").decode(format_named("fp32").encode(scale(0, 0)));
+    return scale;
+}
+
+// left @ right, with the scale of each row, and with the rank's own bias, column scale and x3.
 Matrix term(const Matrix& left, const TensorFile* rows, const Matrix& right, const Rank& rank) {
     Matrix result = matmul(left, right);
-    if (rank.find("bias")) add(result, rank.values("bias"));
-    if (rows) multiply(result, read_values(*rows).reshaped(product(rows->shape), 1));
-    if (const TensorFile* columns = outer_scale(rank, "x2scale", "dequant_scale")) {
-        multiply(result, read_values(*columns).reshaped(1, product(columns->shape)));
+    const TensorFile* bias = rank.find("bias");
+    const bool bias_is_scaled =
+        bias && (!rank.find("x2scale") || is_per_tensor(rank) || bias->format->encoding == Encoding::integer);
+    if (bias_is_scaled) add(result, read_values(*bias));
+    if (is_per_tensor(rank)) {
+        multiply(result, packed_product(rank));
+    } else {
+        if (rows) multiply(result, read_values(*rows).reshaped(product(rows->shape), 1));
+        const TensorFile* columns = outer_scale(rank, "x2scale", "dequant_scale");
+        if (columns) multiply(result, read_values(*columns).reshaped(1, product(columns->shape)));
     }
+    if (bias && !bias_is_scaled) add(result, read_values(*bias));
     if (rank.find("x3")) add(result, rank.values("x3"));
     return result;
 }
@@ -42,10 +62,10 @@ Matrix as_received(Matrix values, const Rank& rank, const std::string& int8_scal
 }
 
 Matrix sum_of_terms(const Ranks& ranks) {
-    Matrix sum = as_received(local_term(ranks[0]), ranks[0], "comm_quant_scale_1");
+    Matrix sum = as_received(local_term(ranks[0]), ranks[0], "commquant_scale1");
     for (size_t r = 1; r < ranks.size(); ++r)
-        add(sum, as_received(local_term(ranks[r]), ranks[r], "comm_quant_scale_1"));
-    return as_received(std::move(sum), ranks[0], "comm_quant_scale_2");
+        add(sum, as_received(local_term(ranks[r]), ranks[r], "commquant_scale1"));
+    return as_received(std::move(sum), ranks[0], "commquant_scale2");
 }
 
 // Joins the ranks' parts within each of `batches` batches.
@@ -83,11 +103,9 @@ void all_gather_matmul(const Ranks& ranks) {
     }
     for (const Rank& rank : ranks) {
         const Matrix right = rank.dequantized("x2");
-        // One scale for the whole tensor is the rank's own. One for each row travels with its row.
-        const bool own_scale = rank.find("x1scale") && rank.tensor("x1scale").shape == Sizes{1};
         std::vector<Matrix> parts;
         for (size_t s = 0; s < ranks.size(); ++s)
-            parts.push_back(term(lefts[s], row_scale(own_scale ? rank : ranks[s]), right, rank));
+            parts.push_back(term(lefts[s], row_scale(ranks[s]), right, rank));
         rank.put("output", gathered(parts, batches));
         rank.put_codes("gather_out", gathered(codes, batches));
         if (rank.find("gather_pertoken")) rank.put_codes("gather_pertoken", gathered(scale_codes, batches));

@@ -11,27 +11,25 @@ namespace {
 // Rows, by peer and then by local expert.
 using Runs = std::vector<std::vector<Matrix>>;
 
-struct Routing {
-    Sizes counts;  // indexed by peer * experts + expert
-    size_t peers, experts;
-
-    Routing(const Rank& rank, const std::string& name, size_t peer_count)
-        : counts(rank.options.sizes(name)), peers(peer_count), experts(counts.size() / peers) {}
-
-    // Cuts up rows that are ordered by peer first or, if `by_expert`, by expert first.
-    Runs cut(const Matrix& rows, bool by_expert) const {
-        Runs runs(peers, std::vector<Matrix>(experts));
-        size_t first = 0;
-        for (size_t i = 0; i < peers * experts; ++i) {
-            const size_t peer = by_expert ? i % peers : i / experts,
-                         expert = by_expert ? i / peers : i % experts;
-            runs[peer][expert] = rows.row_range(first, counts[peer * experts + expert]);
-            first += runs[peer][expert].rows;
-        }
-        if (first != rows.rows) throw std::runtime_error("send_counts does not add up to the rows of gmm_x");
-        return runs;
+// Cuts up the rows that a rank sends, which are ordered by peer first or, if `by_expert`, by expert first.
+Runs runs_of(const Rank& rank, const Matrix& rows, bool by_expert) {
+    const Sizes counts = rank.options.sizes("send_counts");
+    const size_t peers = rank.group("ep").size(), experts = rank.tensor("gmm_weight").shape.at(0);
+    Runs runs(peers, std::vector<Matrix>(experts));
+    size_t first = 0;
+    for (size_t i = 0; i < peers * experts; ++i) {
+        const size_t peer = by_expert ? i % peers : i / experts, expert = by_expert ? i / peers : i % experts;
+        runs[peer][expert] = rows.row_range(first, counts.at(peer * experts + expert));
+        first += runs[peer][expert].rows;
     }
-};
+    if (first != rows.rows) throw std::runtime_error("send_counts does not add up to the rows of gmm_x");
+    return runs;
+}
+
+size_t ep_position(const Ranks& ranks, size_t rank) {
+    const Sizes peers = ranks[rank].group("ep");
+    return static_cast<size_t>(std::find(peers.begin(), peers.end(), rank) - peers.begin());
+}
 
 void shared_expert(const Rank& rank) {
     if (rank.find("mm_out")) rank.put("mm_out", matmul(rank.values("mm_x"), rank.values("mm_weight")));
@@ -95,16 +93,16 @@ void grouped_matmul_all_reduce(const Ranks& ranks) {
 
 void all_to_all_v_grouped_matmul(const Ranks& ranks) {
     std::vector<Runs> sent;
-    for (const Rank& source : ranks)
-        sent.push_back(Routing(source, "send_counts", ranks.size()).cut(source.codes("gmm_x"), false));
+    for (const Rank& source : ranks) sent.push_back(runs_of(source, source.codes("gmm_x"), false));
     for (size_t r = 0; r < ranks.size(); ++r) {
         const Rank& rank = ranks[r];
         const Matrix weights = rank.values("gmm_weight");
-        const size_t experts = rank.tensor("gmm_weight").shape.at(0);
+        const size_t experts = rank.tensor("gmm_weight").shape.at(0), position = ep_position(ranks, r);
         Matrix permuted, result;
         for (size_t expert = 0; expert < experts; ++expert) {
             Matrix tokens;
-            for (const Runs& runs : sent) tokens.append_rows(runs[r].at(expert));
+            for (size_t source : rank.group("ep"))
+                tokens.append_rows(sent.at(source).at(position).at(expert));
             permuted.append_rows(tokens);
             result.append_rows(
                 matmul(decoded(tokens, *rank.tensor("gmm_x").format), weights.row_block(expert, experts)));
@@ -118,13 +116,14 @@ void all_to_all_v_grouped_matmul(const Ranks& ranks) {
 void grouped_matmul_all_to_all_v(const Ranks& ranks) {
     std::vector<Matrix> received(ranks.size());
     for (const Rank& source : ranks) {
-        const Routing routing(source, "send_counts", ranks.size());
-        const Runs runs = routing.cut(source.values("gmm_x"), true);
+        const Runs runs = runs_of(source, source.values("gmm_x"), true);
         const Matrix weights = source.values("gmm_weight");
-        for (size_t expert = 0; expert < routing.experts; ++expert) {
-            const Matrix weight = weights.row_block(expert, routing.experts);
-            for (size_t r = 0; r < ranks.size(); ++r)
-                received[r].append_rows(matmul(runs[r][expert], weight));
+        const Sizes peers = source.group("ep");
+        const size_t experts = source.tensor("gmm_weight").shape.at(0);
+        for (size_t expert = 0; expert < experts; ++expert) {
+            const Matrix weight = weights.row_block(expert, experts);
+            for (size_t i = 0; i < peers.size(); ++i)
+                received.at(peers[i]).append_rows(matmul(runs[i][expert], weight));
         }
         shared_expert(source);
     }
@@ -136,8 +135,7 @@ void all_to_all_all_gather_batch_matmul(const Ranks& ranks) {
     for (const Rank& source : ranks) codes.push_back(source.codes("x1"));
     for (size_t r = 0; r < ranks.size(); ++r) {
         const Rank& rank = ranks[r];
-        const Sizes peers = rank.group("ep");
-        const auto position = static_cast<size_t>(std::find(peers.begin(), peers.end(), r) - peers.begin());
+        const size_t position = ep_position(ranks, r);
         const size_t experts = rank.tensor("x2").shape.at(0);
         const Matrix weights = rank.values("x2");
         Matrix all_tokens, result;

@@ -85,6 +85,15 @@ private:
         return describe(*tensor.format, tensor.shape, as_view ? tensor.swapped : Sizes{}, memory_.at(name));
     }
 
+    // "format,size,size,..."
+    void* scratch(const std::string& description) const {
+        const size_t comma = description.find(',');
+        const Line sizes{"argument", {{"value", description.substr(comma + 1)}}};
+        const TensorFile tensor{
+            "", "", &format_named(description.substr(0, comma)), sizes.sizes("value"), {}};
+        return describe(*tensor.format, tensor.shape, {}, cann_.allocate(tensor.bytes()));
+    }
+
     static void* created(void* object) {
         if (!object) throw std::runtime_error("CANN could not describe an argument");
         return object;
@@ -95,7 +104,7 @@ private:
         if (type == "null") return 0;
         const std::string& value = argument.text("value");
         if (type == "tensor" || type == "stored") return slot(describe(value, type == "tensor"));
-        if (type == "empty") return slot(describe(format_named(value), {0}, {}, nullptr));
+        if (type == "scratch") return slot(scratch(value));
         if (type == "integer") return argument.size("value");
         if (type == "text") return slot(value.c_str());
         if (type == "group" && communicators_.count(value)) return slot(communicators_.at(value).c_str());

@@ -30,13 +30,21 @@ Mailbox* shared_mailboxes(size_t count) {
     return static_cast<Mailbox*>(memory);
 }
 
+std::vector<std::string> groups_in_call(const Manifest& manifest) {
+    std::vector<std::string> names;
+    for (const Line& argument : manifest.lines("argument")) {
+        if (argument.text("type") == "group") names.push_back(argument.text("value"));
+    }
+    return names;
+}
+
 void run_rank(const std::vector<Manifest>& ranks, size_t rank, Mailbox* mailboxes) {
     const Manifest& manifest = ranks[rank];
     Cann cann(static_cast<int32_t>(rank));
     cann.address(manifest.line("call").text("symbol"));
     std::map<std::string, std::string> communicators;
-    for (const Line& group : ranks[0].lines("group")) {
-        const Sizes members = manifest.group(group.text("name"));
+    for (const std::string& group : groups_in_call(ranks[0])) {
+        const Sizes members = manifest.group(group);
         const auto own = std::find(members.begin(), members.end(), rank);
         if (own == members.end() || members[0] >= ranks.size())
             throw std::runtime_error("a group has the wrong ranks");
@@ -46,7 +54,7 @@ void run_rank(const std::vector<Manifest>& ranks, size_t rank, Mailbox* mailboxe
             mailbox.full = true;
         }
         while (!mailbox.full) usleep(1000);
-        communicators[group.text("name")] =
+        communicators[group] =
             cann.join(mailbox.root, members.size(), static_cast<size_t>(own - members.begin()));
         mailboxes += ranks.size();
     }
@@ -65,7 +73,7 @@ int exit_status_of_rank(const std::vector<Manifest>& ranks, size_t rank, Mailbox
 }
 
 int run_ranks(const std::vector<Manifest>& ranks) {
-    Mailbox* mailboxes = shared_mailboxes(ranks[0].lines("group").size() * ranks.size());
+    Mailbox* mailboxes = shared_mailboxes(groups_in_call(ranks[0]).size() * ranks.size());
     const pid_t parent = getpid();
     std::map<pid_t, size_t> running;
     for (size_t rank = 0; rank < ranks.size(); ++rank) {

@@ -8,9 +8,13 @@ from mc2_harness.op_interface.operator import Operator
 
 
 class Argument(NamedTuple):
-    """One argument of `<symbol>GetWorkspaceSize`. A tensor that the case lacks is passed as NULL."""
+    """One argument of `<symbol>GetWorkspaceSize`. A tensor that the case lacks is passed as NULL.
 
-    type: Literal["tensor", "stored", "tensors", "empty", "integer", "integers", "text", "group", "null"]
+    A "tensor" is passed as its logical view, and a "stored" one as it lies in memory. "scratch" is an output
+    that nobody reads, given as a format and then its sizes.
+    """
+
+    type: Literal["tensor", "stored", "tensors", "scratch", "integer", "integers", "text", "group", "null"]
     value: object = ""
 
 
@@ -39,9 +43,10 @@ class SavedForm:
     files: Mapping[str, OutputFiles] = field(default_factory=dict)
     """For the outputs whose files are not simply called after them."""
     copies: Mapping[str, str] = field(default_factory=dict)
-    """Further files that the established tool writes, from input/{rank}/, each with the input that it holds."""
+    """Further established files, as paths from input/{rank}/, each with the input that it holds."""
     counts: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """Lists that the kernel takes as arguments, and that the established tool saves among the inputs."""
+    count_dtype: str = "int64"
     reference_in_output_dtype: bool = False
     bin_name: str = ""
     """If it is not the case's name."""

@@ -1,6 +1,7 @@
 """One rank's files in bin_path/{case_name}/."""
 
 import hashlib
+import json
 import os
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ from mc2_harness.results.files import writing
 from mc2_harness.scenes.saved import manifest
 from mc2_harness.scenes.saved.manifest import BadFile, Line, Manifest, checksum, element_shape, write_tensor
 from mc2_harness.scenes.settings import Settings
-from mc2_harness.tensors.formats import E8M0, INT4
+from mc2_harness.tensors.formats import E8M0, FORMATS, INT4
 from mc2_harness.tensors.specs import HostInputs, TensorSpec
 
 BIN_PATH = "bin_path"
@@ -33,7 +34,7 @@ class CaseFolder:
         self.path = settings.out / BIN_PATH / folder_name(operator.case_name)
         self.inputs = self.path / "input" / str(self.rank)
         self.outputs = self.path / "output" / str(self.rank)
-        cells = operator.model_dump_json(exclude_defaults=True, exclude={"graph_type"})
+        cells = json.dumps(operator.model_dump(exclude_defaults=True, exclude={"graph_type"}), sort_keys=True)
         fingerprint = hashlib.sha256(f"{operator.name} {cells}".encode()).hexdigest()[:16]
         self._identity = Line.of(
             "case",
@@ -65,7 +66,7 @@ class CaseFolder:
             if name in inputs and (self.rank == 0 or "/" not in file):
                 write_tensor(self.inputs / file, self.case.specs[name].store(inputs[name]))
         for name, counts in self.form.counts.items():
-            write_tensor(self.inputs / f"{name}.bin", torch.tensor(counts, dtype=torch.int64))
+            write_tensor(self.inputs / f"{name}.bin", torch.tensor(counts, dtype=FORMATS[self.form.count_dtype].stored))
         lines += [self._describe("output", "program", name, value) for name, value in cascade.items()]
         self.save_outputs("cascade", cascade)
         Manifest(self.inputs, [*lines, *self._for_the_programs({*inputs, *cascade})]).write()
