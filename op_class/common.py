@@ -1,6 +1,7 @@
 """What the operators share: the columns of the list layout, and the checks on one matrix product."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -62,11 +63,11 @@ class MatmulOp(MC2_OP):
 
     is_trans_b: Switch = Field(False, description="x2 is stored as [N,K], and its shape is written so.")
 
-    @property
+    @cached_property
     def x1(self) -> TensorSpec:
         return self.listed(0, "x1", Role.LEFT)
 
-    @property
+    @cached_property
     def x2(self) -> TensorSpec:
         return self.listed(1, "x2", Role.RIGHT, self.is_trans_b)
 

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from math import ceil, prod
 from typing import Any, ClassVar
 
@@ -86,7 +87,7 @@ class ScaledOp(MatmulOp):
     def rows(self) -> int:
         return prod(self.x1.shape[:-1])
 
-    @property
+    @cached_property
     def block(self) -> tuple[int, ...]:
         """A kernel can derive a size of 0 only where the blocks divide their axis, so none is left to it."""
         if not self.blocking:
@@ -98,7 +99,7 @@ class ScaledOp(MatmulOp):
         sizes = (max(packed, 0) >> shift & 0xFFFF for shift in _SHIFTS)
         return tuple(size or usual for size, usual in zip(sizes, USUAL_BLOCKS[self.blocking], strict=True))
 
-    @property
+    @cached_property
     def x1_scale(self) -> TensorSpec | None:
         if not self.has_scales[0]:
             return None
@@ -108,7 +109,7 @@ class ScaledOp(MatmulOp):
             spec = replace(spec, shape=(*batches, spec.shape[-1])) if batches[0] > 1 else spec
         return self._with_block(spec, self.x1, 0)
 
-    @property
+    @cached_property
     def x2_scale(self) -> TensorSpec | None:
         if not self.has_scales[1]:
             return None

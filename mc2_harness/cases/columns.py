@@ -101,6 +101,13 @@ class Columns(BaseModel):
     )
     expect_error: str | None = Field(None, description="For an illegal case: what its error should say.")
 
+    def __copy__(self: _Self) -> _Self:
+        """Without what a `cached_property` stored, since `model_copy` may go on to change a field."""
+        copy = super().__copy__()
+        for name in vars(copy).keys() - type(self).model_fields.keys():
+            del vars(copy)[name]
+        return copy
+
     @classmethod
     def from_row(cls: type[_Self], row: Row) -> _Self:
         """Raises `RowError` for the first thing that is wrong. An empty cell takes the field's default."""

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from mc2_harness.cases.errors import InputError
 from mc2_harness.cases.workbook import Row
-from mc2_harness.cli.console import warn
+from mc2_harness.cli import flags
 from mc2_harness.cli.sweep_run import plan_cases
+from mc2_harness.cli.terminal import warn
 from mc2_harness.launch.topology import Topology
 from mc2_harness.op_interface.operator import Operator, Operators, load_operators
 from mc2_harness.results.files import printable
@@ -48,7 +49,7 @@ def shrink(args: argparse.Namespace, topology: Topology, settings: Settings) -> 
 def _the_case(
     args: argparse.Namespace, topology: Topology, settings: Settings, operators: Operators
 ) -> tuple[Operator, Row]:
-    cases, _ = plan_cases(args, topology, settings, operators)
+    cases, _ = plan_cases(args, topology, settings, operators, flags.books_of(args, topology))
     if len(cases) > 1:
         raise InputError(f"shrink takes one case, not {len(cases)}: choose it with --cases N")
     [case] = cases

@@ -3,7 +3,7 @@
 import random
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import combinations, product
@@ -28,7 +28,7 @@ _OUTPUT_BYTES = 2
 # A pair of options counts as illegal after this many draws.
 _TRIES = 60
 _RIVALS = 4
-_TRIES_FOR_ANY = 2000
+_TRIES_FOR_ANY = 400
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,14 @@ class Scope:
     chips: Sequence[str] = ()
     """Each case is documented for one of these. Empty: any of the operator's."""
 
-    def takes(self, operator: Operator) -> bool:
-        """Whether one of the chips has this row's mode and, if it fixes them, its ranks."""
-        any_ranks = operator.uses_groups or not operator.world_size
+    def affords(self, operator: Operator) -> bool:
+        input_bytes, outputs, _ = operator.workload()
+        return input_bytes + _OUTPUT_BYTES * outputs <= self.budget_mb * 2**20
+
+    def takes(self, operator: Operator, any_ranks: bool = False) -> bool:
+        """Whether one of the chips has this row's mode and its number of ranks."""
         return any(
-            operator.runs_on(chip) and (any_ranks or operator.world_size in sizes)
+            operator.runs_on(chip) and (any_ranks or operator.uses_groups or operator.ranks in sizes)
             for chip, sizes in operator.chips.items()
             if chip in (self.chips or operator.chips)
         )
@@ -82,32 +85,39 @@ class Draws:
     def __init__(self, op: type[Operator], scope: Scope, seed: int = 0) -> None:
         self._op, self._scope = op, scope
         self._random = random.Random(seed << 32 | zlib.crc32(op.name.encode()))
-        self._legal_options: list[Point] = []
+        self._for_other_chips: list[Point] = []
 
     def pairs(self) -> Iterator[Cells]:
-        """Cases that between them hold every legal pair of option values."""
+        """Cases that between them hold every legal pair of option values. The first hold every value."""
         settings = [[(name, value) for value in values] for name, values in self._op.options.items()]
-        groups = combinations(settings, min(len(settings), 2))
-        missing = [dict(pair) for group in groups for pair in product(*group)]
-        missing.sort(key=lambda _: self._random.random())
+        pairs = [frozenset(pair) for both in combinations(settings, 2) for pair in product(*both)]
+        pairs.sort(key=lambda _: self._random.random())
+        values = [frozenset([one]) for each in sorted(settings, key=len, reverse=True) for one in each]
+        missing = dict.fromkeys(values + pairs)
+
+        def gain(options: Point) -> int:
+            return sum(frozenset(pair) in missing for pair in combinations(options.items(), 2))
+
         while missing:
-            wanted = missing.pop()
-            if rivals := self._search(wanted, _TRIES, _RIVALS):
-                left = [[pair for pair in missing if not _within(pair, point)] for point, _ in rivals]
-                missing = min(left, key=len)
-                yield rivals[left.index(missing)][1]
+            wanted = next(iter(missing))
+            if found := self._search(dict(wanted), _TRIES, gain):
+                point, cells = found
+                missing = {goal: None for goal in missing if not goal <= point.items()}
+                yield cells
+            else:
+                missing = {goal: None for goal in missing if not wanted <= goal}
 
     def limits(self) -> Iterator[Cells]:
         """Each size at its lowest and at its highest, as far as the budget allows."""
         ranks = self._scope.world_size or WORLD_SIZES[-1]
         for name, size in self._op.sizes.items():
             for value in (size.low and size.least(ranks), size.most(ranks)):
-                if value <= LARGEST_LIMIT:
-                    yield from (cells for _, cells in self._search({name: value}, _TRIES))
+                if value <= LARGEST_LIMIT and (found := self._search({name: value}, _TRIES)):
+                    yield found[1]
 
     def endless(self) -> Iterator[Cells]:
         while found := self._search({}, _TRIES_FOR_ANY):
-            yield found[0][1]
+            yield found[1]
         scope = self._scope
         ranks = f" on {scope.world_size} ranks" if scope.world_size else ""
         chips = " or ".join(scope.chips or self._op.chips)
@@ -115,19 +125,19 @@ class Draws:
             f"found no legal case of {self._op.name} for {chips}{ranks} in {scope.budget_mb:g} MB"
         )
 
-    def _search(self, wanted: Point, tries: int, most: int = 1) -> list[tuple[Point, Cells]]:
-        found: list[tuple[Point, Cells]] = []
-        for attempt in range(tries):
-            options = {name: self._pick(values) for name, values in self._op.options.items()}
-            if attempt % 2 and wanted and self._legal_options:
-                # Where few combinations are legal, the neighbours of one are the best bet.
-                options |= self._pick(self._legal_options)
-            if drawn := self._draw({**options, **wanted}):
-                found.append(drawn)
-                self._legal_options.append({name: drawn[0][name] for name in options})
-                if len(found) == most:
-                    break
-        return found
+    def _search(
+        self, wanted: Point, tries: int, gain: Callable[[Point], int] = lambda _: 0
+    ) -> tuple[Point, Cells] | None:
+        for _ in range(tries):
+            rivals = [
+                {**{name: self._pick(values) for name, values in self._op.options.items()}, **wanted}
+                for _ in range(_RIVALS)
+            ]
+            # Illegal pairs stay missing, and would win every time.
+            given = self._pick([rivals[0], max(rivals, key=gain)])
+            if given not in self._for_other_chips and (drawn := self._draw(given)):
+                return drawn
+        return None
 
     def _draw(self, given: Point) -> tuple[Point, Cells] | None:
         op, scope = self._op, self._scope
@@ -135,9 +145,15 @@ class Draws:
         widest = ranks or WORLD_SIZES[-1]
         free = {name: landmarks(size, widest) for name, size in op.sizes.items() if name not in given}
         point = {**given, "ranks": ranks, **{name: self._pick(values) for name, values in free.items()}}
-        while operator := legal(op, cells := cells_of(op, point), widest):
-            input_bytes, outputs, _ = operator.workload()
-            if input_bytes + _OUTPUT_BYTES * outputs <= scope.budget_mb * 2**20:
+        # The seed may decide the routing, and with it whether a case is legal.
+        extras: Cells = {"seed": self._pick(range(10_000)), "graph_type": self._pick((1, 2))}
+        while operator := legal(op, cells := extras | cells_of(op, point), widest):
+            if not scope.takes(operator, any_ranks=True):
+                self._for_other_chips.append(given)
+                break
+            if ranks and not scope.takes(operator):
+                break
+            if scope.affords(operator):
                 return (point, self._finished(operator, cells)) if self._fits(cells, widest) else None
             smaller = {name: [each for each in free[name] if each < point[name]] for name in free}
             largest = max(smaller, key=lambda name: len(smaller[name]), default=None)
@@ -147,20 +163,17 @@ class Draws:
         return None
 
     def _fits(self, cells: Cells, widest: int) -> bool:
-        """Whether it is legal, and within the documented limits, in every run that would take it."""
-        for ranks in [widest] if cells["world_size"] else WORLD_SIZES:
-            operator = legal(self._op, cells, ranks)
-            if operator is None or any(operator.warnings()):
-                return False
-        assert operator is not None
-        return self._scope.takes(operator.model_copy(update={"world_size": cells["world_size"]}))
+        """Whether it is legal, and within the budget and the limits, in every run that would take it."""
+        placed = (
+            legal(self._op, cells, ranks) for ranks in ([widest] if cells["world_size"] else WORLD_SIZES)
+        )
+        return all(each and self._scope.affords(each) and not any(each.warnings()) for each in placed)
 
     def _finished(self, operator: Operator, cells: Cells) -> Cells:
         label = label_of(self._op, operator.point())
         if all(spec.format.name in _UNQUANTISED or spec.role is Role.INDEX for spec in operator.inputs(0)):
             cells |= {name: self._varied(value) for name, value in cells.items() if "range" in name}
-        extras = {"seed": self._pick(range(10_000)), "graph_type": self._pick((1, 2))}
-        return {"case_name": case_name(self._op, label), **extras, **cells}
+        return {"case_name": case_name(self._op, label), **cells}
 
     def _varied(self, ranges: object) -> object:
         if isinstance(ranges, list):
@@ -170,7 +183,3 @@ class Draws:
     def _pick(self, values: Sequence[_T]) -> _T:
         # Of the random module, Python promises to keep only this method's sequence.
         return values[int(self._random.random() * len(values))]
-
-
-def _within(settings: Point, point: Point) -> bool:
-    return all(point[name] == value for name, value in settings.items())

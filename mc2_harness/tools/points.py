@@ -66,7 +66,7 @@ def label_of(op: type[Operator], point: Point) -> str:
         value = point.get(name, values[0])
         if value != values[0] or (index == 0 and isinstance(value, str)):
             words.append(_word(name, value))
-    words += [f"{name}{point[name]}" for name in op.sizes]
+    words += [_word(name, point[name]) for name in op.sizes]
     return re.sub(r"\W+", "_", "_".join(words)).strip("_")
 
 
@@ -75,4 +75,4 @@ def _word(name: str, value: object) -> str:
         return name if value else f"no_{name}"
     if isinstance(value, tuple):
         return "_".join(map(str, value))
-    return value if isinstance(value, str) else f"{name}{value}"
+    return value if isinstance(value, str) else f"{name}{'_' * name[-1].isdigit()}{value}"

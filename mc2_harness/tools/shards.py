@@ -1,6 +1,7 @@
 """Cuts a run's cases into parts of about equal cost, in the same way on every machine."""
 
 import heapq
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -30,11 +31,14 @@ def shard_of(cases: Sequence[Planned], index: int, count: int) -> list[Planned]:
         (-estimated_cost(case), case.op.name, case.row.sheet, case.row.number, case.row.fingerprint, position)
         for position, case in enumerate(cases)
     ]
+    keys.sort()
     loads = [(0, shard) for shard in range(min(count, len(cases)))]
+    # Otherwise the server that runs shard 0 of every sheet would get the dearest case of each.
+    turn = zlib.crc32("".join(key[1] + key[2] for key in keys[:1]).encode())
     own = []
-    for negative_cost, *_, position in sorted(keys):
+    for negative_cost, *_, position in keys:
         load, shard = loads[0]
         heapq.heapreplace(loads, (load - negative_cost, shard))
-        if shard == index:
+        if (shard + turn) % len(loads) == index:
             own.append(position)
     return [cases[position] for position in sorted(own)]

@@ -64,5 +64,5 @@ def _is_for(op: type[Operator], example: Example, scope: Scope) -> bool:
     """An illegal case belongs to the chips of the legal one that it spoils, or else to all."""
     for cells in (example_cells(op, example), cells_of(op, example.point)):
         if operator := legal(op, cells, WORLD_SIZES[0]):
-            return scope.takes(operator.model_copy(update={"world_size": cells["world_size"]}))
+            return scope.takes(operator, any_ranks=not cells["world_size"])
     return True

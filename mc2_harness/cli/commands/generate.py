@@ -34,6 +34,13 @@ def run(args: argparse.Namespace) -> int:
     from mc2_harness.tools.generate import Scope, generate
 
     op = operator_called(args.op, operators)
+    documented = [sizes for chip, sizes in op.chips.items() if chip in (args.soc or op.chips)]
+    if not documented:
+        raise InputError(f"{op.name} is not documented for {args.soc[0]}, only for {', '.join(op.chips)}")
+    if args.world_size and not op.uses_groups and not any(args.world_size in sizes for sizes in documented):
+        raise InputError(
+            f"{op.name} is not documented for {args.world_size} ranks; see `mc2-test ops {op.name}`"
+        )
     path = args.xlsx_out or Path(f"{op.name}.generated.xlsx")
     if operator_name(path) != op.name or path.suffix.lower() != ".xlsx":
         raise InputError(f"{path}: a workbook is named after its operator, such as {op.name}.mine.xlsx")

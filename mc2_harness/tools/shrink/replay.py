@@ -2,8 +2,8 @@
 
     python reproduce.py [KERNELS.py]
 
-The exit status is 1 while the fault is there, and 0 once it is gone. It needs torch, the kernel, and the files
-rank*.pt beside it. Each holds a rank's arguments, and the truth in float64 with a tolerance for each element.
+The exit status is 1 while the fault is there, and 0 once it is gone. It needs torch, the kernel, and the
+files rank*.pt beside it, which hold each rank's arguments, and the truth with a tolerance for each element.
 """
 
 import functools

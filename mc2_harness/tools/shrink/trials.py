@@ -11,7 +11,7 @@ from mc2_harness.launch.outcome import Outcome
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.results.record import Result, Status
 from mc2_harness.tools.ranks import Worker, task_of
-from mc2_harness.tools.run_case import result_of, run_case
+from mc2_harness.tools.run_case import result_of, run_case, undocumented
 from mc2_harness.tools.shrink.tape import record_calls
 
 
@@ -59,7 +59,7 @@ class Trials:
     def _judge(self, operator: Operator, row: Row, timeout: float) -> tuple[Result, object]:
         """The result, and its way: the same fault, or the same exception or signal but for its numbers."""
         outcome = self.run(operator, row, timeout)
-        result = result_of(outcome, operator, self.cluster.greetings[0]["chip"])
+        result = result_of(outcome, undocumented(operator, self.cluster.greetings[0]["chip"]))
         causes = {
             (report.exception_type, re.sub(r"\d+", "", report.exception_text.partition("\n")[0]))
             if outcome.kind == "error"

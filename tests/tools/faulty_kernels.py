@@ -1,0 +1,30 @@
+"""A --kernels file with the fault that the variable FAULT names, and none if it is empty."""
+
+import os
+import time
+
+import torch.distributed as dist
+
+import mc2_harness
+
+FAULT = os.environ.get("FAULT")
+
+
+def npu_mm_all_reduce_base(x1, x2, hcom, *, bias=None):
+    group = mc2_harness.process_group(hcom)
+    m, k = x1.shape[-2:]
+    term = x1.float() @ x2.float()
+    if bias is not None:
+        term += bias
+    if FAULT == "lost_rank" and group.rank() == 1 and m >= 70 and x2.stride(-2) == 1 and k > 1:
+        term.zero_()
+    if FAULT == "batch_of_3" and x1.shape[:-2] == (3,):
+        term *= 2
+    if FAULT == "raises" and k > 40:
+        raise ValueError(f"no tiling for K={k}")
+    if FAULT == "raises" and k < 20:
+        raise KeyError("another fault altogether")
+    if FAULT == "hangs":
+        time.sleep(1000)
+    dist.all_reduce(term, group=group)
+    return term.to(x1.dtype)

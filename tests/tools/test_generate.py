@@ -1,0 +1,115 @@
+import hashlib
+import json
+from itertools import combinations, product
+
+import pytest
+
+from mc2_harness.cases.workbook import Row, read_rows
+from mc2_harness.cases.writer import write_workbook
+from mc2_harness.op_interface.space import Example, Size
+from mc2_harness.results.store import load_run
+from mc2_harness.tools.generate import Draws, Scope, generate, landmarks
+from mc2_harness.tools.points import WORLD_SIZES, row_of
+from tests.tools.commands import ALL_REDUCE, OPERATORS, call, launch
+
+REDUCE_SCATTER = OPERATORS["aclnnMatmulReduceScatter"]
+
+
+def points(op, cases):
+    return [op.from_row(Row.of(case)).placed(8).point() for case in cases]
+
+
+def test_a_row_fills_in_what_its_point_leaves_out():
+    row = row_of(REDUCE_SCATTER, {"n": 5, "dtype": "bf16"}, seed=3)
+    assert (row.name, row.cells["world_size"], row.cells["seed"]) == ("mrs_bf16_m16_k256_n5", None, 3)
+    assert row.cells["input_tensor_shape"] == "[[16,256],[256,5]]"
+    row = row_of(REDUCE_SCATTER, Example("odd", {"ranks": 4}, {"is_trans_b": 7}))
+    assert (row.name, row.cells["world_size"], row.cells["is_trans_b"]) == ("mrs_odd", 4, 7)
+    assert row.cells["input_tensor_shape"] == "[[4,256],[256,1]]"
+
+
+def test_landmarks_lie_around_tiles_and_at_primes():
+    assert {1, 127, 128, 129, 331, 4097} <= set(landmarks(Size(), 8))
+    assert landmarks(Size(100, 200, multiple=8, divides_by_ranks=True), 2) == [112, 128, 144]
+
+
+def test_the_first_cases_hold_every_pair_of_options():
+    cases = list(Draws(ALL_REDUCE, Scope()).pairs())
+    assert len(cases) < 12
+    for first, second in combinations(ALL_REDUCE.options, 2):
+        found = {(point[first], point[second]) for point in points(ALL_REDUCE, cases)}
+        assert found == set(product(ALL_REDUCE.options[first], ALL_REDUCE.options[second]))
+
+
+def test_sizes_reach_their_limits():
+    assert {256, 65534} <= {
+        point["k"] for point in points(REDUCE_SCATTER, generate(REDUCE_SCATTER, 12, Scope()))
+    }
+    assert 0 in {point["m"] for point in points(ALL_REDUCE, generate(ALL_REDUCE, 16, Scope()))}
+
+
+def test_the_draws_are_frozen_and_follow_the_seed():
+    def digest(seed):
+        return hashlib.md5(json.dumps(generate(REDUCE_SCATTER, 30, Scope(), seed)).encode()).hexdigest()
+
+    assert digest(1) == "eeba7aa80a96e674576abcb6c8b77587" != digest(2)
+
+
+@pytest.mark.parametrize("op", OPERATORS.values(), ids=OPERATORS)
+def test_generated_rows_are_legal_and_lead_back_to_their_points(op):
+    cases = generate(op, 20, Scope(budget_mb=2), seed=5)
+    assert len({case["case_name"] for case in cases}) == 20
+    for case in cases:
+        row = op.from_row(Row.of(case))
+        for ranks in [row.ranks_wanted] if row.ranks_wanted else WORLD_SIZES:
+            operator = row.placed(ranks)
+            operator.validate_row()
+            assert not list(operator.warnings()) and operator.workload()[0] <= 2 << 20
+        again = op.cells({**operator.point(), "ranks": ranks})
+        assert {name: case.get(name) for name in again if "range" not in name} == {
+            name: value for name, value in again.items() if "range" not in name
+        }
+
+
+def test_a_generated_sample_of_every_operator_passes(tmp_path):
+    for name, op in OPERATORS.items():
+        ranks = min(size for sizes in op.chips.values() for size in sizes if size > 1)
+        cases = generate(op, 3, Scope(budget_mb=1, world_size=4 if op.uses_groups else ranks), seed=7)
+        write_workbook(tmp_path / f"books/{name}.xlsx", {"Sheet1": cases}, op)
+    status, output = launch(tmp_path, "--xlsx", "books", "--device", "cpu", "--fail-on-skip")
+    assert status == 0 and len(load_run("latest", tmp_path).records) == 3 * len(OPERATORS), output
+
+
+def test_the_command_writes_a_workbook_and_spares_an_existing_one(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    words = ["generate", ALL_REDUCE.name, "--world_size", 4, "--soc", "910b", "--count"]
+    book = tmp_path / "aclnnMatmulAllReduce.generated.xlsx"
+    assert call(capsys, *words, 7)[0] == 0
+    status, output = call(capsys, *words, 2)
+    assert status == 2 and "exists" in output
+    assert [row.cells["world_size"] for row in read_rows(book, None)] == [4] * 7
+    assert call(capsys, *words, 2, "--force")[0] == 0 and len(read_rows(book, None)) == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["aclnnMatmulAllReduc"], "Did you mean aclnnMatmulAllReduce?"),
+        ([ALL_REDUCE.name, "--count", 10**9], "a sheet holds 1 to 99,999"),
+        ([ALL_REDUCE.name, "--budget", "nan"], "positive number"),
+        ([ALL_REDUCE.name, "--xlsx-out", "mine.xlsx"], "named after its operator"),
+        ([ALL_REDUCE.name, "--soc", "910C"], "not documented for 910C"),
+        ([ALL_REDUCE.name, "--world_size", 3], "not documented for 3 ranks"),
+        ([REDUCE_SCATTER.name, "--budget", 1e-4], "found no legal case"),
+    ],
+)
+def test_bad_requests_are_refused(tmp_path, monkeypatch, capsys, words, message):
+    monkeypatch.chdir(tmp_path)
+    status, output = call(capsys, "generate", *words)
+    assert status == 2 and message in output and not list(tmp_path.iterdir())
+
+
+def test_a_changed_copy_of_a_row_forgets_its_cached_tensors():
+    operator = ALL_REDUCE.from_row(row_of(ALL_REDUCE, {"k": 3, "n": 5}))
+    assert operator.x2.shape == (3, 5)
+    assert operator.model_copy(update={"is_trans_b": True}).x2.shape == (5, 3)

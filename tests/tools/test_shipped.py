@@ -1,0 +1,100 @@
+from collections import Counter
+
+import openpyxl
+import pytest
+
+from mc2_harness.cases.workbook import Row, read_rows
+from mc2_harness.results.store import load_run
+from mc2_harness.tools.catalogue import manual_page
+from mc2_harness.tools.shipped import FOLDERS, shipped_workbooks
+from tests.tools.commands import ALL_REDUCE, OPERATORS, ROOT, call, launch
+
+REWRITE = "run script/write_workbooks.py"
+
+
+@pytest.fixture(scope="module")
+def shipped():
+    return list(shipped_workbooks(OPERATORS, ROOT))
+
+
+def test_the_workbooks_are_up_to_date(shipped):
+    assert [str(book.path) for book in shipped if not book.is_current()] == [], REWRITE
+    assert {path for folder in FOLDERS for path in (ROOT / folder).glob("*.xlsx")} == {
+        b.path for b in shipped
+    }
+
+
+def test_the_operators_page_is_up_to_date():
+    assert (ROOT / "docs/operators.md").read_text("utf-8") == manual_page(OPERATORS), REWRITE
+
+
+def test_every_operator_has_enough_cases_on_each_sheet(shipped):
+    for sheet in ("Sheet1", "models", "exception"):
+        assert {book.op for book in shipped if book.sheets[sheet]} == set(OPERATORS.values())
+    for book in shipped:
+        small = book.sheets["Sheet1"]
+        assert len(small) >= (50 if book.op is ALL_REDUCE else 20), book.path
+        assert {1, 2} <= {case.get("graph_type") for case in small}, book.path
+
+
+def test_every_value_of_every_option_is_on_some_first_sheet(shipped):
+    for op in OPERATORS.values():
+        cases = [case for book in shipped if book.op is op for case in book.sheets["Sheet1"]]
+        seen = {item for case in cases for item in op.from_row(Row.of(case)).placed(8).point().items()}
+        assert {(name, value) for name, values in op.options.items() for value in values} <= seen, op.name
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_names_are_unique_in_a_folder(shipped, folder):
+    books = [book for book in shipped if book.path.parent.name == folder]
+    names = Counter(case["case_name"] for book in books for cases in book.sheets.values() for case in cases)
+    assert [name for name, uses in names.items() if uses > 1] == []
+
+
+def test_each_folder_has_only_its_chips_modes(shipped):
+    for book in shipped:
+        for case in book.sheets["Sheet1"]:
+            operator = book.op.from_row(Row.of(case)).placed(8)
+            chips = book.op.chips.keys() & FOLDERS[book.path.parent.name]
+            assert any(map(operator.runs_on, chips)), case["case_name"]
+
+
+def test_they_have_no_error(capsys):
+    status, output = call(capsys, "check", *(ROOT / folder for folder in FOLDERS))
+    assert status == 0, output
+
+
+def test_every_first_sheet_passes(tmp_path):
+    """Rows that fix more ranks are skipped here. benchmarks/generated_cases.py runs such rows."""
+    folders = [ROOT / folder for folder in FOLDERS]
+    status, output = launch(tmp_path, "--xlsx", *folders, "--device", "cpu", "--world_size", 2)
+    records = load_run("latest", tmp_path).records
+    others = [record for record in records if record.status != "PASS" and record.world_size == 2]
+    assert (status, others) == (0, []), output[-3000:]
+    assert {record.op for record in records if record.status == "PASS"} == OPERATORS.keys()
+
+
+def test_init_keeps_an_edited_workbook_until_forced(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("op_class.registry.operators", lambda: {ALL_REDUCE.name: ALL_REDUCE})
+    path = tmp_path / "excel/aclnnMatmulAllReduce.xlsx"
+    assert call(capsys, "init", tmp_path)[1].endswith("2 written\n")
+    assert call(capsys, "init", tmp_path) == (0, "2 up to date\n")
+    book = openpyxl.load_workbook(path)
+    book["models"]["A2"] = "mine"
+    book.save(path)
+    assert f"kept {path}" in call(capsys, "init", tmp_path)[1]
+    assert read_rows(path, "models")[0].name == "mine"
+    assert f"wrote {path}" in call(capsys, "init", tmp_path, "--force")[1]
+    assert read_rows(path, "models")[0].name != "mine"
+
+
+def test_ops_lists_operators_and_columns(capsys):
+    assert [line.split()[0] for line in call(capsys, "ops")[1].splitlines()] == list(OPERATORS)
+    status, output = call(capsys, "ops", "aclnnAllGatherMatmul")
+    assert (
+        status == 0
+        and "k 256 to 65534" in output
+        and "gather_output  " in output
+        and "910C on 2, 4" in output
+    )
+    assert call(capsys, "ops", "nothing")[0] == 2
