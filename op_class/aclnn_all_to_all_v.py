@@ -20,7 +20,7 @@ from op_class.expert_layers import expert_layers
 from op_class.model_layers import RANKS
 from op_class.registry import register
 from op_class.routed_matmul import TOP_K, RoutedMatmul
-from op_class.routing import Counts, balanced, equal_shares, evenly, routed
+from op_class.routing import Counts, balanced, can_balance, equal_shares, evenly, routed
 
 
 def _models(down: bool) -> Iterator[Example]:
@@ -48,8 +48,7 @@ class AlltoAllvGroupedMatMul(RoutedMatmul):
 
     def draw_counts(self, ranks: int, receivers: Sequence[int], random: np.random.Generator) -> Counts:
         rows, experts = self.rows, self.experts
-        can_balance = len(receivers) == ranks and rows % experts == 0 and rows // experts >= ranks
-        if self.routing == "random" and can_balance:
+        if self.routing == "random" and len(receivers) == ranks and can_balance(rows, ranks, experts):
             return balanced(rows, ranks, experts, random)
         return routed(self.routing, [rows] * ranks, experts, receivers, random)
 

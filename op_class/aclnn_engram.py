@@ -26,6 +26,8 @@ from op_class.model_layers import DECODE_TOKENS, PREFILL_TOKENS, RANKS
 from op_class.registry import register
 
 _SMALL = {"entries": 37, "hidden": 128, "tokens": 65}
+# Every rank draws all ranks' ids, and so does the planning of a run.
+_MOST_IDS = 2**27
 _PATTERNS_TEXT = (
     "The ids, drawn from the seed. repeated: each about 4 times. hot: most go to a few rows. "
     "edges: the first and last row of each shard. one_owner: nobody asks the other ranks."
@@ -95,7 +97,7 @@ class _Engram(MC2_OP):
         yield replace(self.listed(1, "indices", Role.INDEX), shape=(len(ids),), values=ids)
 
     def check(self) -> None:
-        indices, rows = self.listed(1, "indices", Role.INDEX), self.ranks * self.entries
+        indices = self.listed(1, "indices", Role.INDEX)
         require_axes(self.storage, "E,H")
         require_axes(indices, "T")
         require_one_dtype(self.storage)
@@ -104,7 +106,6 @@ class _Engram(MC2_OP):
             "input_tensor_dtype",
             f"the ids are {indices.format.name}, expected int32",
         )
-        require(rows <= INT32.largest, "input_tensor_shape", f"int32 cannot number {rows} rows")
         if self.is_training and (room := self.num_max_tokens_per_rank) is not None:
             needed = max(self.most_tokens, 1)
             require(room >= needed, "num_max_tokens_per_rank", f"found {room}, expected at least {needed}")
@@ -256,6 +257,8 @@ def _fetch_with_gradient(buffer: Any, indices: Tensor, gradient: Tensor) -> Any:
 
 @lru_cache(maxsize=8)
 def _ids(row: _Engram) -> list[Ids]:
+    rows = row.ranks * row.entries
+    require(rows <= INT32.largest, "input_tensor_shape", f"int32 cannot number {rows} rows")
     if row.indices:
         require(len(row.indices) == row.ranks, "indices", f"expected one list for each of {row.ranks} ranks")
         largest = max(max(own, default=0) for own in row.indices)
@@ -264,6 +267,9 @@ def _ids(row: _Engram) -> list[Ids]:
     for rank in row.idle_rank_list:
         require(0 <= rank < row.ranks, "idle_rank_list", f"there is no rank {rank} among {row.ranks}")
     wanted = prod(row.listed(1, "indices", Role.INDEX).shape)
+    require(
+        wanted * row.ranks <= _MOST_IDS, "input_tensor_shape", f"T={wanted} ids a rank are too many to draw"
+    )
     tokens = [0 if rank in row.idle_rank_list else wanted for rank in range(row.ranks)]
     return draw_ids(row.id_pattern, tokens, row.entries, np.random.default_rng(row.seed or 0))
 

@@ -24,6 +24,8 @@ from op_class.routing import ROUTINGS, Counts, Route
 
 MOST_EXPERTS = 256
 TOP_K = 4
+# Far past CANN's limits. Routing more would exhaust memory before any rank starts.
+_ROUTABLE_ROWS, _ROUTABLE_EXPERTS = 2**31, 2**12
 SMALL = {"m": 512, "e": 2, "k": 65, "n": 33, "k2": 48, "n2": 17}
 
 
@@ -137,7 +139,8 @@ class RoutedMatmul(MC2_OP):
             require(dtype == x.format.name, "output_tensor_dtype", message)
 
     def warnings(self) -> Iterator[str]:
-        yield from super().warnings()
+        point = {**self.point(), **({} if self.mm_out_flag else {"k2": 1, "n2": 1})}
+        yield from filter(None, (size.objection(name, point[name]) for name, size in self.sizes.items()))
         yield from dtype_warnings(self.gmm_x)
         if (experts := len(self.route(0).held)) > MOST_EXPERTS:
             yield f"an EP group has {experts} experts, and the limit is {MOST_EXPERTS}"
@@ -219,6 +222,11 @@ def _route(row: RoutedMatmul, rank: int) -> Route:
 
 @lru_cache(maxsize=16)
 def _counts(row: RoutedMatmul, members: tuple[int, ...]) -> Counts:
+    require(
+        row.rows <= _ROUTABLE_ROWS and row.experts <= _ROUTABLE_EXPERTS,
+        "input_tensor_shape",
+        f"A={row.rows} and e={row.experts} are too many to route",
+    )
     column, excluded = "recv_count_zero_rank_list", row.recv_count_zero_rank_list
     for rank in excluded:
         require(0 <= rank < row.ranks, column, f"there is no rank {rank} among {row.ranks}")

@@ -33,6 +33,11 @@ def routed(
     return counts.reshape(len(tokens), len(tokens), experts)
 
 
+def can_balance(tokens: int, ranks: int, experts: int) -> bool:
+    # numpy deals from an urn of fewer than 10^9.
+    return tokens % experts == 0 and tokens // experts >= ranks and tokens * ranks < 10**9
+
+
 def balanced(tokens: int, ranks: int, experts: int, random: np.random.Generator) -> Counts:
     """Every rank sends `tokens`; every expert receives tokens / experts, at least one from each rank."""
     room = np.full(ranks * experts, tokens // experts - ranks)

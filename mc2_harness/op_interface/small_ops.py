@@ -29,7 +29,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def column_blocks(matrix: Tensor, blocks: int) -> Tensor:
     """[M, N] as [blocks, M, N / blocks]."""
-    return matrix.unflatten(1, (blocks, matrix.shape[1] // blocks)).transpose(0, 1)
+    return matrix.reshape(len(matrix), blocks, matrix.shape[1] // blocks).transpose(0, 1)
 
 
 class SmallOps(ABC):
@@ -136,8 +136,10 @@ class SmallOps(ABC):
 
     def all_to_all_v(self, x: Value, send: Sequence[int], receive: Sequence[int]) -> Value:
         """Sends the next send[r] rows to rank r, and joins the receive[r] rows that each sends here."""
-        splits = {"output_split_sizes": list(receive), "input_split_sizes": list(send)}
-        exchange = partial(dist.all_to_all_single, **splits, group=self._transport)
+
+        def exchange(received: Tensor, sent: Tensor) -> None:
+            dist.all_to_all_single(received, sent, list(receive), list(send), group=self._transport)
+
         return self._move(x, sum(receive), exchange)
 
     def take(self, x: Value, rows: Index) -> Value:
