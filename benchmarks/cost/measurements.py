@@ -1,5 +1,6 @@
 """One function for each target. It measures both sides of every ratio that it gives."""
 
+import gc
 import io
 import time
 from collections.abc import Callable, Iterator
@@ -120,6 +121,7 @@ def check(scale: Scale) -> Iterator[Line]:
     with TemporaryDirectory() as folder:
         _check(write_workbook(Path(folder), [ONE_CASE], 8), rows=1)  # pays for the imports
         path = write_workbook(Path(folder), small(scale.rows), 8)
+        gc.freeze()  # or openpyxl would pay for collections that walk the objects of torch
         # Once only: a second check in one process could find its cells already parsed.
         before, own, after = _read(path), _check(path, scale.rows), _read(path)
     yield times(f"check on {scale.rows:,} rows", seconds(own), seconds((before + after) / 2, "openpyxl"), 2)
