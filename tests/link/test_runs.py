@@ -87,8 +87,10 @@ def test_torchrun_drives_hccl_on_the_npu_device(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
     # Every flag that fits this transport, since torchrun refuses those that abbreviate two of its own.
     flags = "--parts transfers collectives --sizes 32K 32K --threads 2 --pair 1 0 --time-budget 0.01"
-    command = [*torchrun, ENTRY, "link", *flags.split(), "--transport", "torch"]
-    ran = finish(start(command, tmp_path, standin.environment()), tmp_path)
+    command = [*torchrun, ENTRY, "link", *flags.split(), "--transport", "torch", "--timeout", 30]
+    # Spares torchrun itself the import of torch_npu.
+    environment = standin.environment() | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    ran = finish(start(command, tmp_path, environment), tmp_path)
     assert ran.status == 0, ran.text
     assert len(re.findall("hccl, 2 ranks on the npu device", ran.text)) == 1
     assert len(ran.rows(device="npu", chip="910B", transport="hccl")) == 2 + 4

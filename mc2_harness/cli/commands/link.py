@@ -1,6 +1,7 @@
 """Measures latency and throughput between ranks, checks every byte, and points at weak links."""
 
 import argparse
+import os
 import re
 
 from mc2_harness.cases.errors import InputError
@@ -63,13 +64,16 @@ def run(args: argparse.Namespace) -> int:
     if args.world_size not in (None, ranks) and topology.is_leader:
         warn(f"--world_size {args.world_size} is ignored: this launch has {ranks} ranks")
     parts, route, sizes = _parts(args, ranks), _route(args, ranks), _sizes(*args.sizes)
+    way, threads = args.data_op_type or "sdma", args.threads or 1
+    if threads > 1:
+        # In torch_npu's one launch queue, a call that waits for its peer holds up the other threads' calls.
+        os.environ.setdefault("TASK_QUEUE_ENABLE", "0")
     device = flags.choose_device(args).device
     budget = args.time_budget or BUDGETS[device]
     if budget >= args.timeout:
         raise InputError(
             f"a --time-budget of {budget:g} s needs a --timeout above it, not {args.timeout:g} s"
         )
-    way, threads = args.data_op_type or "sdma", args.threads or 1
     plan = Plan(device, args.transport, way, parts, route, sizes, threads, budget)
     _require_memory(plan, topology, ranks)
     from mc2_harness.cli.link_run import benchmark
