@@ -1,5 +1,6 @@
 """Quantised matmul, then all-reduce. Each version adds some columns."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from mc2_harness.op_interface.space import Example
@@ -87,6 +88,7 @@ class QuantMatmulAllReduceV3(Int8CommunicationColumns, PerTokenColumns, QuantAll
 
 _TOKENS = {"scale": "fp32", "pertoken": True, "form": "channel"}
 _VARIED = {"bias": OFF_ON, "transposed": OFF_OFF_ON_ON}
+_W8A8 = Mode.of(dtype="int8", bias=True, **_TOKENS)
 _PER_BLOCK = Mode.of(dtype=FP8[0], out="bf16", blocking="per_block", transposed=True)
 _MX = Mode.of(dtype=FP8[0], out="bf16", blocking="mx", transposed=True)
 _PER_TILE = Mode.of(dtype=FP8[0], out="bf16", per_tile=True, **_TOKENS)
@@ -116,12 +118,17 @@ class QuantMatmulAllReduceV4(QuantTypeColumns, Int8CommunicationColumns, PerToke
     )
     models = (
         *row_parallel("_mx", mode=_MX),
+        *decoding(row_parallel("_w8a8", mode=_W8A8)),
         *decoding(row_parallel("_per_block", mode=_PER_BLOCK)),
         *decoding(row_parallel("_per_tile", mode=_PER_TILE)),
     )
     illegal = (
         *_ILLEGAL,
         _SHORT_ROW_SCALE,
+        *(
+            replace(each, label=f"int8_{each.label}", point={**each.point, "mode": _W8A8})
+            for each in _ILLEGAL
+        ),
         Example("per_block_bias", _SMALL | {"mode": _PER_BLOCK}, {"is_bias": True}),
         Example("short_mx_scale", _SMALL | {"mode": _MX}, {"dequant_scale_shape": [129, 4, 2]}),
     )

@@ -73,6 +73,9 @@ def _block_matmul(
 def weight_quant_matmul(
     device: Device, left: Value, right: Value, scale: Value, offset: Value | None
 ) -> Tensor:
+    if right.format is INT4:
+        # It has no int4 form that every chip takes.
+        right = _as_int8(right)
     keywords = _codes(weight=right)
     if scale.block and scale.block[0]:
         keywords["antiquant_group_size"] = scale.block[0]

@@ -35,9 +35,9 @@ class Upload:
         self._buffers: dict[str, Tensor] = {}
         for name, spec in specs.items():
             stored = spec.store(host[name])
-            buffer = torch.cat([self._guard, as_bytes(stored), self._guard])
+            buffer = torch.cat([self._front(name), as_bytes(stored), self._guard])
             self._buffers[name] = buffer = buffer if spec.on_host else buffer.to(device.torch_device)
-            self.tensors[name] = spec.view(self._inside(buffer).view(stored.dtype).view(stored.shape))
+            self.tensors[name] = spec.view(self._parts(name, buffer)[1].view(stored.dtype).view(stored.shape))
 
     def values(self) -> Inputs[Value]:
         return as_values(self._specs, self.tensors)
@@ -45,16 +45,19 @@ class Upload:
     def damage(self) -> Iterator[str]:
         """What has changed since the upload."""
         for name, on_device in self._buffers.items():
-            buffer, margin = on_device.cpu(), len(self._guard)
-            if not same_bytes(self._inside(buffer), self._specs[name].store(self.host[name])):
+            front, inside, back = self._parts(name, on_device.cpu())
+            if not same_bytes(inside, self._specs[name].store(self.host[name])):
                 yield f"its input {name}"
-            elif not all(
-                same_bytes(end, self._guard) for end in (buffer[:margin], buffer[len(buffer) - margin :])
-            ):
+            elif not (same_bytes(front, self._front(name)) and same_bytes(back, self._guard)):
                 yield f"the memory next to its input {name}"
 
-    def _inside(self, buffer: Tensor) -> Tensor:
-        return buffer[len(self._guard) : len(buffer) - len(self._guard)]
+    def _front(self, name: str) -> Tensor:
+        """torch_npu doubles a 4-bit tensor's sizes but not its offset, so that must be 0."""
+        return self._guard[:0] if self._specs[name].format.bits == 4 else self._guard
+
+    def _parts(self, name: str, buffer: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        start, end = len(self._front(name)), len(buffer) - len(self._guard)
+        return buffer[:start], buffer[start:end], buffer[end:]
 
 
 def as_values(specs: Mapping[str, TensorSpec], tensors: Mapping[str, Tensor]) -> Inputs[Value]:

@@ -88,12 +88,14 @@ def _plain(spec: TensorSpec, seeds: Seeds, recipe: Recipe) -> Tensor:
 
 
 def _live_count(specs: Mapping[str, TensorSpec], ranks: int, deviation: float) -> int:
+    square_of_scale = _MEAN_SQUARE_OF_SCALE
     if any(spec.role is Role.CALIBRATED for spec in specs.values()):
-        deviation = min(deviation, INT8_DEVIATION)
+        # int8 has no room to spare where all of an element's scales are 2.
+        deviation, square_of_scale = min(deviation, INT8_DEVIATION), 2**2
     variance = deviation**2
     for spec in specs.values():
         if spec.role is Role.SCALE:
-            variance /= _unit(specs[spec.applies_to]) ** 2 if spec.block else _MEAN_SQUARE_OF_SCALE
+            variance /= _unit(specs[spec.applies_to]) ** 2 if spec.block else square_of_scale
     return max(int(variance / ranks), 1)
 
 

@@ -30,6 +30,7 @@ def operands_fit(a):
     )
     require(a.x1.shape[-1] == a.x2.shape[0], "The k-axis of x1 and x2 must be the same.")
     require(not a.bias or a.bias.shape == a.x2.shape[1:], "The shape of bias must be (n).")
+    require(a.y.shape[-1] == a.x2.shape[1], "The n-axis of the output and x2 must be the same.")
     require(not a.x3 or a.x3.shape == a.y.shape, "x3 must have the shape of the output.")
     if not a.x2_scale and not a.antiquant_scale:
         dtypes = {tensor.dtype.name for tensor in (a.x1, a.x2, a.bias, a.x3, a.y) if tensor}

@@ -43,11 +43,11 @@ def scaled_product(a, *, bias_first):
     m, n, k = ((a.group_size or 0) >> shift & 0xFFFF for shift in (32, 16, 0))
     if s2 is not None and s2.dtype == en_dtypes.float8_e8m0:
         require(s2.shape == (-(-x2.shape[0] // 64), x2.shape[1], 2), "An MX x2 scale must be (k/64, n, 2).")
-        s1, s2 = s1.reshape(*x1.shape[:-1], -1), s2.swapaxes(1, 2).reshape(-1, x2.shape[1])
+        s1, s2 = s1.reshape(-1, x1.shape[-2], s2.shape[0] * 2), s2.swapaxes(1, 2).reshape(-1, x2.shape[1])
         m, n, k = 1, 1, 32
     if k:
         x1, x2 = widened(x1) * _spread(s1, m, k, x1.shape), widened(x2) * _spread(s2, k, n, x2.shape)
-        return plus(x1 @ x2, a.bias)
+        return plus(x1 @ x2, a.bias).reshape(*a.x1.shape[:-1], -1)
     y = plus(product(x1, x2), a.bias if bias_first else None).astype(np.float32)
     if s2 is not None:
         y = y * factors(s2).ravel()

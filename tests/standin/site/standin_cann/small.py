@@ -91,6 +91,13 @@ define("InplaceZero", "y:out", lambda a: np.zeros(a.y.shape))
 define("InplaceOne", "y:out", lambda a: np.ones(a.y.shape))
 define("Equal", "x other y:out", lambda a: np.full(a.y.shape, np.array_equal(a.x, a.other)))
 define("Arange", "start:scalar end:scalar step:scalar y:out", lambda a: np.arange(a.start, a.end, a.step))
+define(
+    "ConstantPadNd",
+    "x pads:ints value:scalar y:out",
+    lambda a: np.pad(
+        a.x, np.reshape([*a.pads, *[0, 0] * a.x.ndim], (-1, 2))[: a.x.ndim][::-1], constant_values=a.value
+    ),
+)
 define("Cat", "xs:tensors dim:int y:out", lambda a: np.concatenate([x for x in a.xs if x.size], a.dim))
 define("Stack", "xs:tensors dim:int y:out", lambda a: np.stack(a.xs, a.dim))
 define("IndexSelect", "x dim:int index y:out", lambda a: a.x.take(a.index, a.dim))
