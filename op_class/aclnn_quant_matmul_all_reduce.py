@@ -91,6 +91,7 @@ _VARIED = {"bias": OFF_ON, "transposed": OFF_OFF_ON_ON}
 _W8A8 = Mode.of(dtype="int8", bias=True, **_TOKENS)
 _PER_BLOCK = Mode.of(dtype=FP8[0], out="bf16", blocking="per_block", transposed=True)
 _MX = Mode.of(dtype=FP8[0], out="bf16", blocking="mx", transposed=True)
+_FP4 = Mode.of(dtype=FP4[0], out="fp32", blocking="mx", transposed=True)
 _PER_TILE = Mode.of(dtype=FP8[0], out="bf16", per_tile=True, **_TOKENS)
 
 
@@ -114,6 +115,11 @@ class QuantMatmulAllReduceV4(QuantTypeColumns, Int8CommunicationColumns, PerToke
         _ONE_TOKEN,
         Example("positive_per_tile", _SMALL | {"mode": _PER_TILE}, {"input_tensor_range": [(0, 10)] * 3}),
         Example("blocks_of_a_batch", {"mode": _PER_BLOCK, "batch": 2, "m": 130, "k": 300, "n": 257}),
+        Example(
+            "fp4_inf",
+            {"mode": _FP4, "m": 17, "k": 128, "n": 40},
+            {"input_tensor_range": [("inf", "-inf")] * 3},
+        ),
         Example("mx_tail", {"mode": _MX, "m": 17, "k": 112, "n": 40}, {"group_size": -1}),
     )
     models = (

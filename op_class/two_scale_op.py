@@ -194,7 +194,7 @@ class TwoScaleOp(GroupSizeColumn, ScaledOp):
             return total if out is left.format else ops.cast(total, out)
         right_scale = x.x2scale
         if left_scale and self.per_tensor and not self._scales_apart:
-            left_scale, right_scale = None, ops.scale_product(left_scale, right_scale)
+            right_scale, left_scale = ops.scale_product(left_scale, right_scale), None
         is_scaled = self.per_tensor or (bias is not None and bias.format is INT32)
         before, after = (bias, None) if is_scaled != self._bias_moved else (None, bias)
         scaled = ops.quant_matmul(

@@ -111,7 +111,7 @@ class Cascade(SmallOps):
         ranks = self.group.size
         as_bytes = rows.contiguous().view(torch.int8)
         padded = torch.cat([as_bytes, as_bytes.new_zeros((-len(rows) % ranks, *as_bytes.shape[1:]))])
-        return self.all_to_all(Value(padded, INT8)).data.view(rows.dtype).unflatten(0, (ranks, -1))
+        return torch.unflatten(self.all_to_all(Value(padded, INT8)).data.view(rows.dtype), 0, (ranks, -1))
 
     def _all_shares(self, share: Tensor, like: Value) -> Tensor:
         return self.all_gather(Value(share, INT8)).data[: like.data.shape[:-1].numel()]

@@ -44,4 +44,4 @@ def fp8_variance(values: Tensor, element: Format) -> Tensor:
 
 def _tiles(values: Tensor) -> Tensor:
     padded = F.pad(values, (0, -values.shape[-1] % TILE))
-    return padded.unflatten(-1, (padded.shape[-1] // TILE, TILE))
+    return torch.unflatten(padded, -1, (padded.shape[-1] // TILE, TILE))

@@ -42,7 +42,7 @@ def quant_matmul(
     if bias and not scales_bias_itself:
         term = bias.data.float() * per_column
         product = (product + (term * left_scale.data.reshape(-1, 1) if left_scale else term)).to(out.stored)
-    return product.unflatten(0, left.data.shape[:-1])
+    return torch.unflatten(product, 0, left.data.shape[:-1])
 
 
 def _block_matmul(
@@ -67,7 +67,7 @@ def _block_matmul(
     )
     if rows % height:  # a block must not span two batches
         return torch.stack([product(*batch) for batch in zip(left.data, scales, strict=True)])
-    return product(left.data.flatten(0, 1), scales.flatten(0, 1)).unflatten(0, (batches, rows))
+    return torch.unflatten(product(left.data.flatten(0, 1), scales.flatten(0, 1)), 0, (batches, rows))
 
 
 def weight_quant_matmul(
@@ -83,7 +83,7 @@ def weight_quant_matmul(
     product: Tensor = multiply(
         left.data.flatten(0, -2), right.data, scale.data, offset and offset.data, **keywords
     )
-    return product.unflatten(0, left.data.shape[:-1])
+    return torch.unflatten(product, 0, left.data.shape[:-1])
 
 
 def widened(x: Value, dtype: torch.dtype) -> Tensor:

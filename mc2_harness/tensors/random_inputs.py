@@ -75,8 +75,10 @@ def _uniform(spec: TensorSpec, number_format: Format, seeds: Seeds) -> Tensor:
 
 
 def _quantise_mx(values: Tensor, spec: TensorSpec, scale: TensorSpec) -> tuple[Tensor, Tensor]:
+    # An infinity would give its block a scale under which even finite values overflow fp32.
+    finite = values if all(map(math.isfinite, spec.range)) else values.nan_to_num(0, 0, 0)
     scales = (
-        mx_scales(values.mT, spec.format).mT if spec.role is Role.RIGHT else mx_scales(values, spec.format)
+        mx_scales(finite.mT, spec.format).mT if spec.role is Role.RIGHT else mx_scales(finite, spec.format)
     )
     if scales.ndim > len(scale.shape):  # the first batch's scales serve every batch
         scales = scales[0]
