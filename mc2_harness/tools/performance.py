@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from mc2_harness.cases.errors import InputError
 from mc2_harness.launch.outcome import Outcome
 from mc2_harness.op_interface.layout import Layout
 from mc2_harness.results.record import Result, Status
@@ -35,6 +36,8 @@ class PerformanceSweep(Sweep):
 
     def results(self, layout: Layout, cases: Sequence[Planned]) -> Iterator[tuple[Planned, Result]]:
         if self.baseline:
+            if self.baseline.info.id == self.run.info.id:
+                raise InputError("--baseline names the run that is being resumed: give an earlier run's id")
             refuse_unlike(self.baseline.info, self.run.info)
         size = BATCH_SIZES[self.settings.device]
         for start in range(0, len(cases), size):

@@ -1,7 +1,14 @@
+from argparse import Namespace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
+from mc2_harness.cases.errors import InputError
 from mc2_harness.cli.main import main
+from mc2_harness.cli.performance import read_baseline
+from mc2_harness.results.store import load_run
+from mc2_harness.tools.performance import PerformanceSweep
 from tests.performance.samples import record, timing
 from tests.results.samples import stored_run
 
@@ -39,3 +46,26 @@ def test_refusals(run, capsys):
     ]:
         assert main(["compare", *arguments]) == 2
         assert reason in capsys.readouterr().err
+
+
+def test_an_unusable_baseline_is_refused_before_anything_runs(run, tmp_path):
+    def read(folder, device="npu", world_size=2):
+        return read_baseline(Namespace(baseline=folder, out=tmp_path), device, world_size)
+
+    assert len(read(run(100)).records) == 1
+    with pytest.raises(InputError, match="no valid timing"):
+        read(run(None))
+    with pytest.raises(InputError, match="device is npu"):
+        read(run(100), device="cpu")
+    with pytest.raises(InputError, match="world size is 2"):
+        read(run(100), world_size=4)
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"), [({}, "being resumed"), ({"id": "new", "chip": "910D"}, "chip")]
+)
+def test_a_sweep_refuses_itself_or_another_chip_as_its_baseline(run, fields, reason):
+    baseline = load_run(run(100, chip="910B"))
+    current = SimpleNamespace(info=baseline.info.model_copy(update=fields))
+    with pytest.raises(InputError, match=reason):
+        next(PerformanceSweep(None, current, None, None, baseline=baseline).results(None, []))
