@@ -59,9 +59,7 @@ def main(runs):
                     alarms.update(trial.objecting)
                     if trial.result.status is not Status.PASS:
                         alarms["mistakes"] += 1
-                        print(
-                            f"{op.name} {trial.case_name} {sampled=} {wrapper.description}: {trial.result.message}"
-                        )
+                        print(op.name, trial.case_name, sampled, wrapper.description, trial.result.message)
     mistakes = alarms.pop("mistakes", 0)
     print(f"{mistakes} of {done} runs did not pass; false alarms of the named standards: {dict(alarms)}")
     return int(mistakes > 0)

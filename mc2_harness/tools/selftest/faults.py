@@ -39,6 +39,16 @@ def _several_rows(rig: Rig) -> bool:
     return rig.rows >= 2 * rig.group.size
 
 
+def _gathers_plain_rows(rig: Rig) -> bool:
+    return _several_ranks(rig) and rig.operator.gathers_rows and not rig.with_role(Role.SCALE)
+
+
+def _interleaves_ranks(rig: Rig) -> bool:
+    """Whether its output's rows are ordered by batch, expert or index first, and by rank only then."""
+    batched = (Role.LEFT, Role.RIGHT) if rig.operator.gathers_rows else (Role.RIGHT,)
+    return bool(rig.with_role(Role.INDEX)) or any(len(spec.shape) > 2 for spec in rig.with_role(*batched))
+
+
 def _wide_operands(rig: Rig) -> bool:
     return any(spec.format.bits >= 16 for spec in rig.with_role(Role.LEFT))
 
@@ -166,13 +176,19 @@ inputs(
         (Role.LEFT,),
         lambda t, _: _of_rank(rig, t, 0 if rig.group.rank == 1 else rig.group.rank),
     ),
-    lambda rig: _several_ranks(rig) and rig.operator.gathers_rows and not rig.with_role(Role.SCALE),
+    _gathers_plain_rows,
 )
 output(
     "rank-order",
     "rotates the ranks' row blocks",
     lambda rig, y: y.roll(len(y) // rig.group.size, 0),
-    lambda rig: _several_ranks(rig) and rig.rows >= rig.group.size and rig.rows % rig.group.size == 0,
+    lambda rig: _several_ranks(rig) and rig.rows % rig.group.size == 0 and not _interleaves_ranks(rig),
+)
+inputs(
+    "rank-order",
+    "gathers in rotated order",
+    lambda rig, x: altered(rig.specs, x, [Role.LEFT], lambda t, _: _of_rank(rig, t, rig.group.rank + 1)),
+    _gathers_plain_rows,
 )
 output(
     "rank-order",
@@ -242,10 +258,10 @@ output("layout", "writes its output transposed", lambda _, y: y.T.contiguous(), 
 
 def _narrow_accumulator(rig: Rig, upload: Upload) -> Returned:
     """Rounds the sums over each half of K to the output's format before it adds them."""
-    half = min(spec.shape[-1] for spec in rig.with_role(Role.LEFT)) // 2
+    half = rig.with_role(Role.LEFT)[0].shape[-1] // 2
     first = rig.real_on(without_inner(rig.specs, upload.host, slice(half, None)))
     second = rig.real_on(zeroed(rig.specs, without_inner(rig.specs, upload.host, slice(half)), [Role.ADDEND]))
-    return first | {rig.main: first[rig.main] + second[rig.main]}
+    return rig.real(upload) | {rig.main: first[rig.main] + second[rig.main]}
 
 
 def _fewer_bits(values: Tensor, spec: TensorSpec) -> Tensor:

@@ -1,14 +1,15 @@
 """Tries the causes in turn, from the plainest to the least specific. A wrong name is worse than none."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from mc2_harness.op_interface.case import Case
 from mc2_harness.tensors.probe import Recipe
+from mc2_harness.tensors.specs import Role
 from mc2_harness.verdict.diagnosis import history, operands, order, patterns, precision, terms
 from mc2_harness.verdict.diagnosis.inquiry import Finding, Inquiry
 from mc2_harness.verdict.looks import Look
 
+_TINY = Recipe(deviation=1, demands_precision=False, neutral=(Role.SCALE, Role.OFFSET, Role.ADDEND))
 _CAUSES: Sequence[Callable[[Inquiry], Finding | None]] = (
     patterns.isolated,
     terms.one_factor,
@@ -66,7 +67,7 @@ def _on_the_plainest_data(first: Inquiry, looks: Sequence[Look], exact: bool) ->
         next(filter(None, (cause(inquiry) for cause in _CAUSES)), None)
         or operands.needs_bias_or_scales(inquiry, easy, exact)
         or patterns.region(inquiry)
-        or precision.if_right_on_small_numbers(inquiry, looks, replace(easy, deviation=1), exact)
+        or precision.if_right_on_small_numbers(inquiry, looks, _TINY, exact)
         or operands.lost_in_the_middle(inquiry)
         or patterns.unknown(inquiry)
     )

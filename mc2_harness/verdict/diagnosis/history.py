@@ -27,8 +27,21 @@ def depends_on_other_calls(inquiry: Inquiry, looks: Sequence[Look]) -> Finding |
         return None
     if finding := inquiry.first_reproducing(_mixtures(inquiry, neighbours, by_rank=not repeats)):
         return finding
+    if repeats:
+        return None
+    if "previous" in neighbours and _follows_from(inquiry, neighbours["previous"]):
+        return inquiry.agree(("stale", f"the previous call's inputs decide {describe(inquiry)}"))
     sentence = f"the same inputs give another result each time; this one is wrong in {describe(inquiry)}"
-    return None if repeats else inquiry.agree(("nondeterministic", sentence))
+    return inquiry.agree(("nondeterministic", sentence))
+
+
+def _follows_from(inquiry: Inquiry, previous: Call) -> bool:
+    """Whether the same wrong output comes back whenever that call comes first, and only then."""
+    for _ in range(_REPEATS):
+        inquiry.call_with(previous.inputs)
+        if not inquiry.is_unchanged_by(inquiry.inputs) or inquiry.is_unchanged_by(inquiry.inputs):
+            return False
+    return True
 
 
 def _holds_other_output(inquiry: Inquiry, neighbours: dict[str, Call]) -> Finding | None:

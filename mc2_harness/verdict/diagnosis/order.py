@@ -27,7 +27,9 @@ def moved_rows(inquiry: Inquiry) -> Finding | None:
     held = [keys[row] for row in wrong]
     own = {key: row for row, key in enumerate(right_rows[inquiry.group.rank])}
     if all(key in own for key in held):
-        return inquiry.agree(_within_rank(inquiry.name, wrong, [own[key] for key in held], origins))
+        is_shuffled = sorted(held) == sorted(right_rows[inquiry.group.rank][row] for row in wrong)
+        sources = [own[key] for key in held]
+        return inquiry.agree(_within_rank(inquiry.name, wrong, sources, origins, is_shuffled))
     owners = {key: rank for rank, rows in enumerate(right_rows) for key in rows}
     if not all(key in owners for key in held):
         return inquiry.agree(None)
@@ -82,7 +84,9 @@ def _origins(inquiry: Inquiry) -> list[int]:
     return origins
 
 
-def _within_rank(name: str, rows: Sequence[int], sources: Sequence[int], origins: Sequence[int]) -> Finding:
+def _within_rank(
+    name: str, rows: Sequence[int], sources: Sequence[int], origins: Sequence[int], is_shuffled: bool
+) -> Finding:
     """Row rows[i] holds what belongs in row sources[i]."""
     crossings = [
         (row, source) for row, source in zip(rows, sources, strict=True) if origins[row] != origins[source]
@@ -91,7 +95,7 @@ def _within_rank(name: str, rows: Sequence[int], sources: Sequence[int], origins
     moves_in_blocks = bool(crossings) and moves <= len(list(groupby(origins)))
     row, source = crossings[0] if crossings else (rows[0], sources[0])
     example = f"row {row} of {name} holds row {source}"
-    if sorted(sources) == list(rows):
+    if is_shuffled:
         if moves_in_blocks:
             return "rank-order", f"the ranks' blocks are out of order: {example}, from rank {origins[source]}"
         return "layout", f"the rows are right but out of order: {example}"
@@ -100,4 +104,6 @@ def _within_rank(name: str, rows: Sequence[int], sources: Sequence[int], origins
             "duplicated-rank",
             f"rank {origins[source]}'s rows stand in place of rank {origins[row]}'s: {example}",
         )
+    if 2 * len(rows) > len(origins):
+        return "layout", f"most rows are taken from the wrong place: {example}"
     return "region", f"all is right but {name_numbers('row', rows)}: {example}"

@@ -29,7 +29,10 @@ def rank_factors(inquiry: Inquiry) -> Finding | None:
     factors = _fit(inquiry, basis, inquiry.wrong & inquiry.finite)
     finding = _name(inquiry, factors, describe(inquiry)) if factors else None
     # A factor on part of the output, or nothing there at all, is better told as a region.
-    is_telling = factors and finding and finding[0] != "scale" and len(set(factors) - {None}) > 1
+    counts = set(factors or ()) - {None}
+    is_telling = (
+        finding and finding[0] != "scale" and len(counts) > 1 and counts <= {0, 1, 2, inquiry.group.size}
+    )
     return inquiry.agree(finding if is_telling else None)
 
 
