@@ -1,7 +1,9 @@
 """Uploads and renders a run of 10,000 cases and one of 1,000. Target: about ten times the time, or less."""
 
 import contextlib
+import gc
 import io
+import math
 import sys
 import tempfile
 import time
@@ -19,7 +21,7 @@ WRONG = [
 ]
 
 
-def seconds(cases: int) -> dict[str, float]:
+def store(out: Path, cases: int) -> None:
     """One case in twenty fails, and the others have timings."""
     records = [
         record(number, timing=timing(100 + number % 50, 200))
@@ -27,25 +29,30 @@ def seconds(cases: int) -> dict[str, float]:
         else record(number, Status.FAIL, fault="region", ranks=list(range(8)), wrong_outputs=WRONG)
         for number in range(1, cases + 1)
     ]
-    taken = {}
+    stored_run(out, records)
+
+
+def seconds(cases: int) -> dict[str, float]:
+    """Processor time after the imports: the least of three tries."""
+    taken = {"upload": math.inf, "report": math.inf}
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
-        stored_run(Path(out), records)
-        for words in (["upload", "--db", f"sqlite:///{out}/results.db"], ["report"]):
-            start = time.process_time()
-            assert command([*words, "--out", out]) == 0
-            taken[words[0]] = time.process_time() - start
+        store(Path(out), cases)
+        for attempt in range(3):
+            for job, *flags in (["upload", "--db", f"sqlite:///{out}/{attempt}.db"], ["report"]):
+                gc.collect()
+                start = time.process_time()
+                assert command([job, *flags, "--out", out]) == 0
+                taken[job] = min(taken[job], time.process_time() - start)
     return taken
 
 
 def main() -> None:
-    seconds(100)  # Pays for the imports.
     small, large = seconds(1000), seconds(10_000)
     for taken in (small, large):
         taken["both"] = sum(taken.values())
     for job in small:
-        print(
-            f"{job}: 1,000 cases {small[job]:.2f} s, 10,000 {large[job]:.2f} s; ratio {large[job] / small[job]:.1f}"
-        )
+        ratio = large[job] / small[job]
+        print(f"{job}: 1,000 cases {small[job]:.2f} s, 10,000 cases {large[job]:.2f} s; ratio {ratio:.1f}")
 
 
 if __name__ == "__main__":

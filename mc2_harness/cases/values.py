@@ -91,8 +91,9 @@ def dtypes(value: object) -> tuple[str, ...]:
 
 def value_range(value: object) -> tuple[float, float]:
     match value:  # The usual spelling, at a fifth of the cost.
-        case (first, second) if {type(first), type(second)} <= {int, float} and first <= second:
-            return float(first), float(second)
+        case (int() | float() as first, int() | float() as second) if first <= second:
+            if bool not in (type(first), type(second)):
+                return float(first), float(second)
     bounds = _entries(_unwrapped(value))
     try:
         low, high = map(_bound, bounds)

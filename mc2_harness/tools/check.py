@@ -1,6 +1,5 @@
 """Finds what is wrong with a workbook, without starting a rank."""
 
-import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,15 +20,6 @@ class Findings:
 
 
 def check_workbook(path: Path, operators: Operators, scope: Scope) -> Findings:
-    # The rows hold no cycles, and looking for some among torch's objects would take a quarter of the time.
-    gc.disable()
-    try:
-        return _check_workbook(path, operators, scope)
-    finally:
-        gc.enable()
-
-
-def _check_workbook(path: Path, operators: Operators, scope: Scope) -> Findings:
     findings = Findings()
     try:
         sheets = read_sheets(path)

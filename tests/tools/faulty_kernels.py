@@ -16,7 +16,7 @@ def npu_mm_all_reduce_base(x1, x2, hcom, *, bias=None):
     term = x1.float() @ x2.float()
     if bias is not None:
         term += bias
-    if FAULT == "lost_rank" and group.rank() == 1 and m >= 70 and x2.stride(-2) == 1 and k > 1:
+    if FAULT == "lost_rank" and group.rank() == 1 and m >= 70 and not x2.is_contiguous():
         term.zero_()
     if FAULT == "batch_of_3" and x1.shape[:-2] == (3,):
         term *= 2

@@ -75,7 +75,7 @@ def test_a_wrong_result_becomes_a_row_and_a_script_that_passes_once_it_is_fixed(
     [row] = read_rows(report / "aclnnMatmulAllReduce.xlsx", None)
     found = ALL_REDUCE.from_row(row)
     assert (found.world_size, found.seed, found.is_trans_b, found.is_bias) == (2, 77, True, False)
-    assert found.x1.shape[0] == 70 and found.x2.shape[0] * found.x2.shape[1] <= 8
+    assert (found.x1.shape, found.x2.shape) == ((70, 2), (2, 2))
 
     script = report / "reproduce.py"
     assert not re.search(r"(import|from) (mc2_harness|op_class|numpy)", script.read_text())

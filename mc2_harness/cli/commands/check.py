@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from mc2_harness.cli.collector import without_collector
 from mc2_harness.cli.declarations import add_scope_flags, declared_operators
 from mc2_harness.cli.main import NOTHING_RAN
 from mc2_harness.results.files import printable
@@ -13,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_scope_flags(parser, ranks="for rows with an empty world_size (default: as a run would choose)")
 
 
+@without_collector()
 def run(args: argparse.Namespace) -> int:
     operators = declared_operators(args)
     from mc2_harness.cases.workbook import find_workbooks

@@ -5,6 +5,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+from mc2_harness.cli.collector import without_collector
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -16,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, default=Path(), metavar="DIR", help="the folder that holds runs/ (default: .)")
 
 
+@without_collector()
 def run(args: argparse.Namespace) -> int:
     from mc2_harness.results.junit import write_junit
     from mc2_harness.results.report.merge import NEWS, merge

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mc2_harness.cli.collector import without_collector
 from mc2_harness.cli.database_flags import add_database_flags, not_a_url
 from mc2_harness.devices.ascend_versions import ascend_versions
 from mc2_harness.results.files import printable
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_database_flags(parser)
 
 
+@without_collector()
 def run(args: argparse.Namespace) -> int:
     from mc2_harness.results.database.connection import Database
     from mc2_harness.results.database.upload import upload

@@ -23,6 +23,7 @@ os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.spawn import start_processes
 
 CASE: dict[str, Any] = {}
 START_SECONDS = 120
@@ -42,7 +43,7 @@ class Rank:
             importlib.import_module("torch_npu").npu.set_device(rank)
             self.device = torch.device("npu", rank)
         backend = "hccl" if CASE["device"] == "npu" else "gloo"
-        dist.init_process_group(backend, store=dist.FileStore(store, size), rank=rank, world_size=size)
+        dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=size)
         self.replacements = self.load(kernels_file) if kernels_file else {}
 
     def load(self, path: str) -> dict[str, Any]:
@@ -112,7 +113,7 @@ class Rank:
 
 
 def wrong(actual: torch.Tensor, check: dict[str, Any]) -> str | None:
-    expected = check.get("copy", check.get("truth"))
+    expected = check["copy" if "copy" in check else "truth"]
     dtype = check.get("dtype", expected.dtype)
     if (actual.shape, actual.dtype) != (expected.shape, dtype):
         return f"got {actual.dtype} {list(actual.shape)}, expected {dtype} {list(expected.shape)}"
@@ -152,9 +153,7 @@ def main() -> int:
     started = torch.multiprocessing.get_context("fork").Event()
     with tempfile.TemporaryDirectory() as folder:
         arguments = (f"{folder}/store", kernels_file, started.set)
-        ranks = torch.multiprocessing.start_processes(
-            run_rank, arguments, CASE["ranks"], join=False, start_method="fork"
-        )
+        ranks = start_processes(run_rank, arguments, CASE["ranks"], join=False, start_method="fork")
         deadline = time.monotonic() + START_SECONDS + CASE["timeout"]
         try:
             while not ranks.join(timeout=0.1):
