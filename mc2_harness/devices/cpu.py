@@ -1,6 +1,5 @@
 """The embedded device: real fused kernels on gloo."""
 
-import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -10,8 +9,7 @@ from torch.distributed import ProcessGroup
 
 from mc2_harness.devices.cpu_kernels.library import kernels
 from mc2_harness.devices.device import POISON_BYTE, Device, Kernel, MissingEntry
-
-_M_PERTURB = -6  # from glibc's malloc.h
+from mc2_harness.devices.host_memory import allocations_filled_with
 
 
 class Cpu(Device):
@@ -45,11 +43,5 @@ class Cpu(Device):
 
     @contextmanager
     def poisoned(self, sizes: Sequence[int]) -> Iterator[None]:
-        # glibc fills every new allocation with the complement of this byte, temporaries included.
-        mallopt = ctypes.CDLL(None).mallopt
-        with super().poisoned(sizes):
-            mallopt(_M_PERTURB, POISON_BYTE ^ 0xFF)
-            try:
-                yield
-            finally:
-                mallopt(_M_PERTURB, 0)
+        with super().poisoned(sizes), allocations_filled_with(POISON_BYTE):
+            yield

@@ -88,10 +88,12 @@ class Cascade(SmallOps):
         return Value(total.to(x.format.stored), x.format)
 
     def all_reduce(self, x: Value) -> Value:
-        total = self._terms(x).map(torch.Tensor.contiguous)
-        for tensor in (total.data, *total.layers):
-            dist.all_reduce(tensor, group=self._transport)
-        return total
+        def reduce(terms: torch.Tensor) -> torch.Tensor:
+            total = terms.contiguous()
+            dist.all_reduce(total, group=self._transport)
+            return total
+
+        return self._terms(x).map_rows(reduce)
 
     def int8_all_reduce(self, x: Value, term_scale: Value, sum_scale: Value) -> Value:
         first, second = term_scale.data.float(), sum_scale.data.float()

@@ -3,6 +3,7 @@
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -53,10 +54,16 @@ class Case:
         self._weight_same = weight_same
         self._prepared: Any = None
         self._prepared_for: weakref.ref[Upload] | None = None
+        self._drawn_ahead: dict[int, Future[HostInputs]] = {}
+
+    def draw_ahead(self, executor: Executor) -> None:
+        """Starts on the first call's inputs. It does not communicate."""
+        self._drawn_ahead[0] = executor.submit(random_inputs, self.specs, self._seeds(0))
 
     def random_inputs(self, call: int = 0, calibrated: bool = True) -> HostInputs:
         self.rank.phase("making inputs")
-        inputs = random_inputs(self.specs, self._seeds(call))
+        drawn = self._drawn_ahead.pop(call, None)
+        inputs = drawn.result() if drawn else random_inputs(self.specs, self._seeds(call))
         if calibrated and any(spec.role is Role.CALIBRATED for spec in self.specs.values()):
             inputs |= self.operator.calibrate(
                 as_values(self.specs, inputs), Truth(self.group, with_noise=False)

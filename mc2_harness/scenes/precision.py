@@ -11,7 +11,7 @@ from mc2_harness.results.record import Result, Status
 from mc2_harness.scenes.evidence import keep_evidence
 from mc2_harness.scenes.settings import Settings
 from mc2_harness.scenes.stress import stress
-from mc2_harness.verdict.calls import Call, call_twice, is_large
+from mc2_harness.verdict.calls import Call, Method, call_twice, method_for
 from mc2_harness.verdict.judge import judge
 from mc2_harness.verdict.wording import name_ranks
 
@@ -22,9 +22,9 @@ def run(case: Case, settings: Settings) -> Result:
 
 def check_precision(case: Case, settings: Settings) -> tuple[Result, Call]:
     """The verdict, and the call that took the workbook's data."""
-    sampled = is_large(case) and not settings.standard
-    calls = call_twice(case, sampled)
-    result = judge(case, calls, sampled, settings.standard)
+    method = Method.FULL if settings.standard else method_for(case)
+    calls = call_twice(case, method)
+    result = judge(case, calls, method, settings.standard)
     random = calls[0]
     if (
         settings.stress

@@ -5,7 +5,7 @@ from itertools import count
 
 from mc2_harness.op_interface.case import Case
 from mc2_harness.results.record import Result, Status
-from mc2_harness.verdict.calls import Call, call_in_a_row, is_large
+from mc2_harness.verdict.calls import Call, call_in_a_row, method_for
 from mc2_harness.verdict.judge import judge
 
 DELAY_SECONDS = 0.02
@@ -29,7 +29,7 @@ def stress(case: Case, like: Call, calls: int) -> tuple[Result, list[Call]] | No
         numbers = range(start, min(start + burst_length, calls))
         uploads = [case.upload(case.probe_inputs(call=2 + number)) for number in numbers]
         burst = call_in_a_row(case, uploads, like.cascade, delay_one_rank)
-        result = judge(case, burst, is_large(case))
+        result = judge(case, burst, method_for(case))
         if result.status is not Status.PASS:
             result.message = f"under stress, in calls {numbers[0] + 1}-{numbers[-1] + 1}: {result.message}"
             return result, burst

@@ -64,10 +64,10 @@ def _uniform(spec: TensorSpec, number_format: Format, seeds: Seeds) -> Tensor:
     stored = torch.empty(spec.stored_shape, dtype=number_format.host)
     flat = stored.view(-1)
     for piece in flat.split(_DRAWN_AT_ONCE):
-        drawn = stream.random(len(piece), dtype=np.float32)
-        drawn *= min(high - low, FP32.largest)
-        drawn += low
-        piece.copy_(number_format.round(torch.from_numpy(drawn)))
+        # Twice as quick as the generator's own floats.
+        bits = stream.bit_generator.random_raw(len(piece) // 2 + 1).view(np.int32)[: len(piece)]
+        drawn = torch.from_numpy(bits).float().mul_((high - low) / 2**32).add_((high + low) / 2)
+        piece.copy_(number_format.round(drawn))
     if not finite and len(flat):
         positions = torch.from_numpy(stream.integers(len(flat), size=NON_FINITE_POSITIONS))
         flat[positions] = number_format.round(torch.tensor([float(spec.range[seeds.rank % 2])]))

@@ -42,7 +42,7 @@ class DfxSweep(Sweep):
         batch: list[_Ran] = []
         try:
             for case in cases:
-                batch.append(_Ran(case, *self._run(layout, case)))
+                batch.append(_Ran(case, *self._run(layout, self._task(case))))
                 seconds = sum(ran.outcome.seconds for ran in batch)
                 if seconds >= BATCH_SECONDS[self.settings.device] or case is cases[-1]:
                     remote = self._flush_logs(layout, batch)

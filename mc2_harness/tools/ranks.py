@@ -11,6 +11,7 @@ from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.cpu import Cpu
 from mc2_harness.devices.device import Device
 from mc2_harness.devices.graph import import_compiler
+from mc2_harness.devices.host_memory import keep_freed_memory
 from mc2_harness.devices.kernels import Kernels, read_replacements
 from mc2_harness.devices.npu import Npu
 from mc2_harness.launch.channel import Json
@@ -77,6 +78,7 @@ def _prepare_inheritance(settings: Settings) -> None:
 
 
 def _join(seat: Seat, layout: Layout, settings: Settings, operators: Operators) -> Rank:
+    keep_freed_memory()
     seat.phase("opening the device")
     device: Device = Npu(seat.local_rank) if settings.device == "npu" else Cpu()
     seat.phase("connecting")

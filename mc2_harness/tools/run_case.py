@@ -1,6 +1,7 @@
 """One case: what each worker does with it, and what the leader makes of their outcome."""
 
 import importlib
+import re
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,22 +11,25 @@ from mc2_harness.devices.choice import CHIPS
 from mc2_harness.devices.device import MissingEntry
 from mc2_harness.launch.channel import Json
 from mc2_harness.launch.outcome import Outcome
-from mc2_harness.op_interface.case import Case
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.results.ascend_logs.codes import explain, is_refusal, summarize
 from mc2_harness.results.files import writing
 from mc2_harness.results.record import Result, Status
+from mc2_harness.tools.lookahead import Lookahead
 from mc2_harness.tools.ranks import Worker
 
 _STATUSES = {"error": Status.ERROR, "timeout": Status.TIMEOUT, "crash": Status.CRASH}
 _NO_KERNEL = "561003"
+# dynamo puts a kernel's refusal behind a long list of its arguments.
+_RAISED_IN_TRACING = re.compile(r"Dynamo failed to run FX node.*?: got (\w+\(.*)")
+_lookahead = Lookahead()
 
 
 def run_case(worker: Worker, task: Json) -> Json:
     settings = worker.settings
     if task.get("folder"):
         settings = replace(settings, case_folder=settings.out / task["folder"])
-    case = Case(worker.operator_of(task), worker.rank, settings.weight_same)
+    case = _lookahead.case_of(worker, task)
     try:
         if settings.scene.calls_kernel:
             worker.rank.kernels.load(case.operator.entry)
@@ -63,7 +67,8 @@ def as_written() -> AbstractContextManager[None]:
 
 def explained(text: str) -> str:
     """An exception in one line, with the meaning of its code."""
-    return summarize(text) + _meaning(text)
+    traced = _RAISED_IN_TRACING.search(text)
+    return summarize(traced[1] if traced else text) + _meaning(text)
 
 
 def undocumented(operator: Operator, chip: str | None, is_illegal: bool = False) -> str | None:

@@ -3,9 +3,11 @@
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from pathlib import Path
 
 from mc2_harness.cases.names import folder_name
+from mc2_harness.launch.channel import Json
 from mc2_harness.launch.cluster import Cluster
 from mc2_harness.launch.outcome import Outcome
 from mc2_harness.op_interface.layout import Layout
@@ -36,15 +38,18 @@ class Sweep:
                 yield self._record(case, result)
 
     def results(self, layout: Layout, cases: Sequence[Planned]) -> Iterator[tuple[Planned, Result]]:
-        for case in cases:
-            yield case, self._conclude(case, *self._run(layout, case))
+        tasks = map(self._task, cases)
+        for case, (task, upcoming) in zip(cases, pairwise(chain(tasks, [None])), strict=True):
+            yield case, self._conclude(case, *self._run(layout, task, upcoming))
 
-    def _run(self, layout: Layout, case: Planned) -> tuple[Outcome, Path]:
+    def _task(self, case: Planned) -> Json:
         assert case.operator is not None
-        folder = self._case_folder(case)
-        task = task_of(case.operator, case.row) | {"folder": str(folder)}
-        [outcome] = self.cluster.run(layout.size, layout, [task], self.settings.timeout)
-        return outcome, folder
+        return task_of(case.operator, case.row) | {"folder": str(self._case_folder(case))}
+
+    def _run(self, layout: Layout, task: Json, upcoming: Json = None) -> tuple[Outcome, Path]:
+        """Workers only hear of the upcoming task, so that they can prepare it."""
+        outcome = next(self.cluster.run(layout.size, layout, [task, upcoming], self.settings.timeout))
+        return outcome, Path(task["folder"])
 
     def _conclude(self, case: Planned, outcome: Outcome, folder: Path) -> Result:
         return self._with_reports(result_of(outcome, self._undocumented(case)), outcome, folder)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from torch import Tensor
 
@@ -10,9 +11,17 @@ from mc2_harness.op_interface.uploads import Upload
 from mc2_harness.op_interface.values import Outputs
 from mc2_harness.tensors.specs import HostInputs
 
-# Past either, the truth is computed on a sample of the columns.
+# Past this many output elements, a sample of the truth and a screen cost less than the whole.
+SCREENED_OUTPUT = 1 << 13
+# Past either, the whole truth is too dear even after a failure.
 LARGE_OUTPUT = 1 << 18
 LARGE_PRODUCT = 1 << 28
+
+
+class Method(Enum):
+    FULL = auto()
+    SAMPLED_FIRST = auto()  # and in full if that leaves a doubt
+    SAMPLED = auto()
 
 
 @dataclass
@@ -34,16 +43,23 @@ def is_large(case: Case) -> bool:
     return case.operator.linear_in_columns and (outputs > LARGE_OUTPUT or multiplications > LARGE_PRODUCT)
 
 
+def method_for(case: Case) -> Method:
+    if is_large(case):
+        return Method.SAMPLED
+    screens = case.operator.linear_in_columns and case.operator.workload()[1] > SCREENED_OUTPUT
+    return Method.SAMPLED_FIRST if screens else Method.FULL
+
+
 def run_cascade(case: Case, upload: Upload, with_magnitude: bool = False) -> Outputs:
     with case.on_device("cascade"):
         outputs = case.cascade(upload, with_magnitude)
     return {name: value.map(Tensor.cpu) for name, value in outputs.items()}
 
 
-def call_twice(case: Case, sampled: bool) -> list[Call]:
+def call_twice(case: Case, method: Method) -> list[Call]:
     """The workbook's data and then the exact probe, back to back."""
     uploads = [case.upload(case.random_inputs()), case.upload(case.probe_inputs())]
-    cascade = run_cascade(case, uploads[0], with_magnitude=sampled)
+    cascade = run_cascade(case, uploads[0], with_magnitude=method is not Method.FULL)
     random, probe = call_in_a_row(case, uploads, cascade)
     random.is_probe, random.cascade = False, cascade
     return [random, probe]

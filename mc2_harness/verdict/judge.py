@@ -5,18 +5,23 @@ from collections.abc import Sequence
 from mc2_harness.op_interface.case import Case
 from mc2_harness.results.record import Result, Status, WrongOutput
 from mc2_harness.verdict import standards
-from mc2_harness.verdict.calls import Call
+from mc2_harness.verdict.calls import Call, Method
 from mc2_harness.verdict.diagnosis.diagnose import diagnose
 from mc2_harness.verdict.looks import Look, closer_look, first_look
 from mc2_harness.verdict.wording import name_ranks
 from mc2_harness.verdict.wrong_outputs import wrong_outputs
 
 
-def judge(case: Case, calls: Sequence[Call], sampled: bool = False, standard: str | None = None) -> Result:
+def judge(
+    case: Case, calls: Sequence[Call], method: Method = Method.FULL, standard: str | None = None
+) -> Result:
     """A named standard needs the whole truth, and judges the first call."""
+    sampled = method is not Method.FULL
     looks = [first_look(case, call, sampled) for call in calls]
     result = Result(status=Status.PASS)
     if case.group.anyone(any(look.in_doubt for look in looks)):
+        if method is Method.SAMPLED_FIRST:
+            return judge(case, calls)
         looks = [closer_look(case, look, sampled) for look in looks]
         result = _findings(case, looks)
     if standard and result.status is not Status.ERROR:

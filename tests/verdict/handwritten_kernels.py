@@ -161,6 +161,13 @@ def has_one_wrong_element_that_the_probe_misses(x1, x2, bias, group):
     return y
 
 
+@verdict("isolated", m=400)
+def has_one_wrong_element_outside_the_first_sample(x1, x2, bias, group):
+    y = right(x1, x2, bias, group)
+    y[301, 7] += 3 * (x1[0, 1] % 1 != 0)
+    return y
+
+
 @verdict("region", "row 39", ranges=(0, 1))
 def repeats_a_row_that_looks_like_its_neighbour(x1, x2, bias, group):
     y = right(x1, x2, bias, group)

@@ -62,6 +62,17 @@ def test_a_failure_keeps_its_tensors(swept):
     assert on_probe["outputs"]["output"].shape == (40, on_data["inputs"]["x2"].shape[1])
 
 
+def test_inputs_that_are_drawn_ahead_are_the_same(tmp_path):
+    """A single rank has a core to spare."""
+    name, kept = "is_a_little_too_large", []
+    for folder, names in (("ahead", ["reduces_in_fp32", name]), ("alone", [name])):
+        (tmp_path / folder).mkdir()
+        sweep(tmp_path / folder, names, "--world_size", 1)
+        [file] = (tmp_path / folder).glob("runs/latest/cases/*/rank0.pt")
+        kept.append(torch.load(file, weights_only=True)[0]["inputs"]["x2"])
+    assert torch.equal(*kept)
+
+
 def test_stress_catches_a_race_that_passes_otherwise(tmp_path):
     _, records = sweep(tmp_path, ["reduces_in_fp32", RACE], "--stress", 70)
     assert records["reduces_in_fp32"].status is Status.PASS

@@ -16,7 +16,7 @@ from mc2_harness.tools.run_case import result_of, undocumented
 from mc2_harness.tools.selftest.faults import FAULTS
 from mc2_harness.tools.selftest.rig import Rig, Wrapper
 from mc2_harness.tools.selftest.variants import VARIANTS
-from mc2_harness.verdict.calls import call_twice
+from mc2_harness.verdict.calls import Method, call_twice
 from mc2_harness.verdict.judge import judge, objection_of
 from mc2_harness.verdict.looks import look_at
 from mc2_harness.verdict.thresholds import STANDARDS
@@ -77,9 +77,9 @@ def run_trial(worker: Worker, task: Json) -> Json:
     rig = Rig(operator, worker.rank, wrapper)
     if not wrapper.applies(rig):
         return None
-    sampled = task["sampled"] and operator.linear_in_columns
-    calls = call_twice(rig, sampled)
-    result = judge(rig, calls, sampled)
+    method = Method.SAMPLED if task["sampled"] and operator.linear_in_columns else Method.FULL
+    calls = call_twice(rig, method)
+    result = judge(rig, calls, method)
     whole = look_at(rig, calls[0], EVERYTHING, exact=True, with_noise=False)
     objecting = [standard for standard in STANDARDS if objection_of(rig, whole, standard)]
     return result.model_dump() | {"objecting": objecting}
