@@ -155,3 +155,43 @@ def _routed(op: Any, rank: int, chip: str | None) -> SavedForm:
     counts = {"send_counts": send, "recv_counts": receive}
     count_dtype = "int32" if op.input_tensor_dtype[2:3] == ("int32",) else "int64"
     return _listed(op, {"family": family}, arguments, files=files, counts=counts, count_dtype=count_dtype)
+
+
+@describes("aclnnAlltoAllAllGatherBatchMatMul")
+def _batch_matmul(op: Any, rank: int, chip: str | None) -> SavedForm:
+    family = "all_to_all_all_gather_batch_matmul"
+    activation = ("none", "gelu", "silu", "relu", "fastgelu").index(op.act_type)
+    arguments = [
+        *_tensors("x1 x2 bias"),
+        *(Argument("group", name) for name in ("ep", "tp")),
+        *_integers(*op.group_sizes, op.shard_type, activation),
+        *_tensors("output gather_out bmm_out"),
+    ]
+    files = {
+        "output": _beside_the_folders("cpu_output", "output"),
+        "gather_out": _beside_the_folders("cpu_gatherout", "gatherout"),
+        "bmm_out": _beside_the_folders("cpu_bmmout", "bmmout"),
+    }
+    golden = {"family": family, "shard_type": op.shard_type, "activation": op.act_type}
+    return _listed(op, golden, arguments, files=files)
+
+
+@describes("aclnnGroupedMatMulAllReduce")
+def _grouped_all_reduce(op: Any, rank: int, chip: str | None) -> SavedForm:
+    lists = [[spec.name for spec in op.tensors(kind)] for kind in ("x1", "x2", "bias")]
+    outputs = ["output"] if op.stacks_outputs else [f"output_{index}" for index in range(len(op.x2_shape))]
+    arguments = [
+        *(Argument("tensors", names) if names else _NULL for names in lists),
+        Argument("integers", op.group_list) if op.group_list else _NULL,
+        *_integers(op.split_item),
+        *_REDUCE,
+        Argument("tensors", outputs),
+    ]
+    golden = {"family": "grouped_matmul_all_reduce", "group_list": op.group_list}
+    files = {"output": _beside_the_folders("cpu_output", "output")}
+    return SavedForm(golden, arguments, files=files, ranges=list(op.x1_range))
+
+
+@describes("EngramFetch", "EngramFetchGrad")
+def _engram(op: Any, rank: int, chip: str | None) -> SavedForm:
+    return _listed(op, {"family": "engram_fetch" if op.name == "EngramFetch" else "engram_fetch_grad"}, [])

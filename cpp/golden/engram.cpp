@@ -18,6 +18,7 @@ void engram_fetch(const Ranks& ranks) {
 }
 
 void engram_fetch_grad(const Ranks& ranks) {
+    engram_fetch(ranks);
     std::map<double, Matrix> sums;
     for (const Rank& source : ranks) {
         const Matrix ids = source.values("indices"), gradients = source.values("grad_fetched");
@@ -26,7 +27,7 @@ void engram_fetch_grad(const Ranks& ranks) {
                 gradients.row_range(i, 1));
         }
     }
-    const size_t entries = ranks[0].options.size("entries");
+    const size_t entries = ranks[0].tensor("storage").rows();
     for (size_t r = 0; r < ranks.size(); ++r) {
         const auto first = static_cast<double>(r * entries), end = static_cast<double>((r + 1) * entries);
         Matrix rows, local_ids(1, 0);

@@ -46,14 +46,17 @@ double activated(const std::string& name, double x) {
     throw std::runtime_error("unknown activation " + name);
 }
 
-// What the EP peers, and their TP peers, hold for one expert.
+// What the rank's TP peers received for one local expert, each from its own EP peers.
 Matrix tokens_of(const Ranks& ranks, const std::vector<Matrix>& codes, const Rank& rank, size_t expert) {
     const bool rows_are_sharded = rank.options.size("shard_type");
+    const size_t all_experts = rank.tensor("x1").shape.at(0), local_experts = rank.tensor("x2").shape.at(0);
     Matrix tokens;
-    for (size_t source : rank.group("ep")) {
+    for (size_t source = 0; source < rank.group("ep").size(); ++source) {
         Matrix joined;
-        for (size_t shard : ranks.at(source).group("tp")) {
-            const Matrix part = codes.at(shard).row_block(expert, rank.tensor("x1").shape.at(0));
+        for (size_t shard : rank.group("tp")) {
+            const Matrix& sent = codes.at(ranks.at(shard).group("ep").at(source));
+            const Matrix part =
+                sent.row_block(ep_position(ranks, shard) * local_experts + expert, all_experts);
             rows_are_sharded ? joined.append_rows(part) : joined.append_columns(part);
         }
         tokens.append_rows(joined);
@@ -133,14 +136,12 @@ void grouped_matmul_all_to_all_v(const Ranks& ranks) {
 void all_to_all_all_gather_batch_matmul(const Ranks& ranks) {
     std::vector<Matrix> codes;
     for (const Rank& source : ranks) codes.push_back(source.codes("x1"));
-    for (size_t r = 0; r < ranks.size(); ++r) {
-        const Rank& rank = ranks[r];
-        const size_t position = ep_position(ranks, r);
+    for (const Rank& rank : ranks) {
         const size_t experts = rank.tensor("x2").shape.at(0);
         const Matrix weights = rank.values("x2");
         Matrix all_tokens, result;
         for (size_t expert = 0; expert < experts; ++expert) {
-            const Matrix tokens = tokens_of(ranks, codes, rank, position * experts + expert);
+            const Matrix tokens = tokens_of(ranks, codes, rank, expert);
             Matrix part =
                 matmul(decoded(tokens, *rank.tensor("x1").format), weights.row_block(expert, experts));
             if (rank.find("bias")) add(part, rank.values("bias").row_block(expert, experts));

@@ -66,7 +66,9 @@ class CaseFolder:
             if name in inputs and (self.rank == 0 or "/" not in file):
                 write_tensor(self.inputs / file, self.case.specs[name].store(inputs[name]))
         for name, counts in self.form.counts.items():
-            write_tensor(self.inputs / f"{name}.bin", torch.tensor(counts, dtype=FORMATS[self.form.count_dtype].stored))
+            write_tensor(
+                self.inputs / f"{name}.bin", torch.tensor(counts, dtype=FORMATS[self.form.count_dtype].stored)
+            )
         lines += [self._describe("output", "program", name, value) for name, value in cascade.items()]
         self.save_outputs("cascade", cascade)
         Manifest(self.inputs, [*lines, *self._for_the_programs({*inputs, *cascade})]).write()

@@ -192,3 +192,32 @@ define("GroupedMatMulAlltoAllv", f"{ROUTED} y:out mm_y:out", grouped_matmul_all_
 EVEN = "x1 x2 bias axes:ints group:str transpose_x1:bool transpose_x2:bool y:out"
 define("MatmulAlltoAll", EVEN, matmul_all_to_all, checks(EVERY_CHIP))
 define("AlltoAllMatmul", f"{EVEN} all_to_all_out:out", all_to_all_matmul, checks(EVERY_CHIP))
+
+
+def grouped_matmul_all_reduce(a):
+    lefts = np.split(a.x[0], a.group_list[:-1]) if a.split_item % 2 else a.x
+    terms = [plus(product(x, a.weight[i]), a.bias and a.bias[i]) for i, x in enumerate(lefts)]
+    return tuple(
+        map(communicator(a.group).all_reduce, [np.concatenate(terms)] if a.split_item >= 2 else terms)
+    )
+
+
+def all_to_all_all_gather_batch_matmul(a):
+    received = np.stack(communicator(a.group).all_to_all(np.split(a.x, a.ep_size)), 1)
+    joined = np.concatenate(communicator(a.tp_group).all_gather(received), 2 if a.shard_type else 3)
+    tokens = joined.reshape(len(joined), -1, joined.shape[-1])
+    v = plus(product(tokens, a.weight), None if a.bias is None else a.bias.reshape(len(tokens), 1, -1))
+    gates = (np.inf, 1.5957691 * (v + 0.044715 * v**3), v, np.where(v > 0, np.inf, -np.inf), 1.702 * v)
+    with np.errstate(over="ignore"):
+        return v / (1 + np.exp(-gates[a.activation])), tokens, v
+
+
+# Only a direct C call reaches these two.
+LISTS = "x:tensors weight:tensors bias:tensors group_list:ints split_item:int"
+define("GroupedMatMulAllReduce", f"{LISTS} {REDUCE} y:outs", grouped_matmul_all_reduce)
+SHARDED = "x weight bias group:str tp_group:str ep_size:int tp_size:int shard_type:int activation:int"
+define(
+    "AlltoAllAllGatherBatchMatMul",
+    f"{SHARDED} y:out gather_out:out feature:out",
+    all_to_all_all_gather_batch_matmul,
+)
