@@ -1,6 +1,7 @@
 """What the MatmulAllReduce family shares: one entry, a bias, an x3, and a batch axis."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -50,13 +51,13 @@ class AllReduceOp(MatmulOp):
     is_bias: Switch = Field(False, description="Every rank adds its bias, the third input, before the sum.")
 
     def switch(self, column: str) -> bool:
-        return column in type(self).model_fields and getattr(self, column)
+        return bool(vars(self).get(column))
 
-    @property
+    @cached_property
     def x2(self) -> TensorSpec:
         return self.listed(1, "x2", Role.RIGHT, self.is_trans_b, nz=self.switch("is_nz"))
 
-    @property
+    @cached_property
     def bias(self) -> TensorSpec | None:
         return self.listed(2, "bias", Role.ADDEND) if self.is_bias else None
 

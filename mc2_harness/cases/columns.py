@@ -104,7 +104,7 @@ class Columns(BaseModel):
     def __copy__(self: _Self) -> _Self:
         """Without what a `cached_property` stored, since `model_copy` may go on to change a field."""
         copy = super().__copy__()
-        for name in vars(copy).keys() - type(self).model_fields.keys():
+        for name in vars(copy).keys() - _field_names(type(self)):
             del vars(copy)[name]
         return copy
 
@@ -153,6 +153,11 @@ def list_columns(columns: type[Columns]) -> tuple[ColumnInfo, ...]:
             )
         )
     return tuple(listed)
+
+
+@cache
+def _field_names(columns: type[Columns]) -> frozenset[str]:
+    return frozenset(columns.model_fields)
 
 
 def header_typos(row: Row, columns: type[Columns]) -> dict[str, str]:
