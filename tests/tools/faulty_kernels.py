@@ -28,3 +28,20 @@ def npu_mm_all_reduce_base(x1, x2, hcom, *, bias=None):
         time.sleep(1000)
     dist.all_reduce(term, group=group)
     return term.to(x1.dtype)
+
+
+class ElasticBuffer:
+    """For one rank only."""
+
+    def __init__(self, group, num_cpu_bytes):
+        assert group.size() == 1
+
+    @staticmethod
+    def get_engram_storage_size_hint(entries, hidden, dtype):
+        return 0
+
+    def engram_write(self, table):
+        self.table = table.clone()
+
+    def engram_fetch(self, indices):
+        return lambda: self.table[indices * 0 if FAULT == "first_row" else indices]

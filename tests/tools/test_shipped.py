@@ -4,6 +4,7 @@ import openpyxl
 import pytest
 
 from mc2_harness.cases.workbook import Row, read_rows
+from mc2_harness.cases.writer import write_workbook
 from mc2_harness.results.store import load_run
 from mc2_harness.tools.catalogue import manual_page
 from mc2_harness.tools.shipped import FOLDERS, shipped_workbooks
@@ -64,14 +65,21 @@ def test_they_have_no_error(capsys):
     assert status == 0, output
 
 
-def test_every_first_sheet_passes(tmp_path):
-    """Rows that fix more ranks are skipped here. benchmarks/generated_cases.py runs such rows."""
-    folders = [ROOT / folder for folder in FOLDERS]
-    status, output = launch(tmp_path, "--xlsx", *folders, "--device", "cpu", "--world_size", 2)
+def test_every_first_sheet_passes(shipped, tmp_path):
+    """On 2 ranks, or as many as a row needs. A row that both folders have runs once."""
+    count = 0
+    for name, op in OPERATORS.items():
+        rows = [row for book in shipped if book.op is op for row in read_rows(book.path, "Sheet1")]
+        cases = [
+            row.cells | {"case_name": f"{index}_{row.name}", "world_size": op.from_row(row).placed(2).ranks}
+            for index, row in enumerate({row.fingerprint: row for row in rows}.values())
+        ]
+        write_workbook(tmp_path / f"{name}.xlsx", {"Sheet1": cases}, op)
+        count += len(cases)
+    status, output = launch(tmp_path, "--xlsx", tmp_path, "--device", "cpu")
     records = load_run("latest", tmp_path).records
-    others = [record for record in records if record.status != "PASS" and record.world_size == 2]
-    assert (status, others) == (0, []), output[-3000:]
-    assert {record.op for record in records if record.status == "PASS"} == OPERATORS.keys()
+    assert [(record.case_name, record.message) for record in records if record.status != "PASS"] == []
+    assert (status, len(records)) == (0, count), output[-3000:]
 
 
 def test_init_keeps_an_edited_workbook_until_forced(tmp_path, capsys, monkeypatch):

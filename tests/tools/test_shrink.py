@@ -84,6 +84,16 @@ def test_a_wrong_result_becomes_a_row_and_a_script_that_passes_once_it_is_fixed(
     assert launch(report, program=script, env=with_fault("")) == (0, "PASS\n")
 
 
+def test_the_script_replays_an_entry_that_is_a_class(tmp_path):
+    op = OPERATORS["EngramFetch"]
+    case = example_cells(op, Example("bug", {"ranks": 1, "entries": 9, "tokens": 9}))
+    write_workbook(tmp_path / "EngramFetch.xlsx", {"Sheet1": [case]}, op)
+    words = ["shrink", "--xlsx", tmp_path, "--kernels", KERNELS, "--device", "cpu"]
+    status, output = launch(tmp_path, *words, env=with_fault("first_row"))
+    assert status == 0 and "which reproduces it" in output, output
+    assert launch(tmp_path, program="shrunk/ef_bug/reproduce.py", env=with_fault("")) == (0, "PASS\n")
+
+
 def test_an_exception_is_not_traded_for_another(tmp_path):
     flags = ["--kernels", KERNELS, "--device", "cpu", "--world_size", 1]
     status, output, report = shrink(tmp_path, *flags, env=with_fault("raises"))

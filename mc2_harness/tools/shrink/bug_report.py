@@ -77,7 +77,8 @@ def reproduces(script: Path) -> bool:
 
 def _spelled_call(step: dict[str, Any]) -> str:
     keywords = [f"{name}={_spelled(node)}" for name, node in step["keywords"].items()]
-    return f"{step.get('kernel') or step['method']}({', '.join([*map(_spelled, step['args']), *keywords])})"
+    name = ".".join(filter(None, (step["on"].get("kernel", "<a result>"), step["method"])))
+    return f"{name}({', '.join([*map(_spelled, step['args']), *keywords])})"
 
 
 def _spelled(node: object) -> str:

@@ -78,11 +78,13 @@ class Rank:
         return name
 
     def value(self, node: Any) -> Any:
-        """An argument as it was noted down, or something that an earlier step returned."""
+        """An argument as it was noted down, a kernel, or something that an earlier step returned."""
         if isinstance(node, list | tuple):
             return type(node)(map(self.value, node))
         if not isinstance(node, dict):
             return node
+        if "kernel" in node:
+            return self.kernel(node["kernel"])
         if "group" in node or "hcom" in node:
             return self.group(node["group"]) if "group" in node else self.hcom(node["hcom"])
         if "memory" in node:
@@ -96,10 +98,8 @@ class Rank:
         return result.as_strided(shape, strides, result.storage_offset() + start)
 
     def play(self, step: dict[str, Any]) -> None:
-        is_kernel = "kernel" in step
-        function = (
-            self.kernel(step["kernel"]) if is_kernel else getattr(self.value(step["on"]), step["method"])
-        )
+        target = self.value(step["on"])
+        function = getattr(target, step["method"]) if step["method"] else target
         keywords = {name: self.value(node) for name, node in step["keywords"].items()}
         self.results.append(function(*self.value(step["args"]), **keywords))
 

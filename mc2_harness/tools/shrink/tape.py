@@ -57,7 +57,7 @@ class Tape:
         is_replayable = name == self._entry or self._worker.settings.device == "npu"
         if hasattr(Kernels, name) or not callable(found) or not is_replayable:
             return found
-        return partial(self.call, found, {"kernel": name})
+        return _Watched(self, found, {"kernel": name})
 
     def call(self, function: Callable[..., Any], target: Node, /, *args: Any, **keywords: Any) -> Any:
         described = {name: self._describe(value) for name, value in keywords.items()}
@@ -93,13 +93,15 @@ class Tape:
         if isinstance(result, Tensor):
             self._results.append((result, source))
         is_data = result is None or isinstance(result, Tensor | int | float | str)
-        return result if is_data else _Returned(self, result, source)
+        return result if is_data else _Watched(self, result, source)
 
     def _describe(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return (list if isinstance(value, list) else tuple)(map(self._describe, value))
         if isinstance(value, Tensor):
             return self.source_of(value) or _snapshot(value)
+        if isinstance(value, _Watched):
+            return value._source
         if isinstance(value, ProcessGroup):
             return {"group": self._group_name(value)}
         try:
@@ -113,22 +115,20 @@ class Tape:
         return next((name for name, each in known.items() if each.on_device is group), "private")
 
 
-class _Returned:
-    """An object that a kernel returned, such as a buffer. Calls on it go on the tape too."""
+class _Watched:
+    """A kernel, or an object that one returned, such as a buffer. Calls of it and on it go on the tape."""
 
     def __init__(self, tape: Tape, real: Any, source: Node) -> None:
         self._tape, self._real, self._source = tape, real, source
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._real, name)
-        return (
-            partial(self._tape.call, found, {"on": self._source, "method": name})
-            if callable(found)
-            else found
-        )
+        if not callable(found):
+            return found
+        return partial(self._tape.call, found, {"on": self._source, "method": name})
 
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
-        return self.__getattr__("__call__")(*args, **keywords)
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        return self._tape.call(self._real, {"on": self._source, "method": None}, *args, **keywords)
 
 
 def _snapshot(tensor: Tensor) -> Node:
