@@ -154,8 +154,8 @@ class AlltoAllAllGatherBatchMatMul(MC2_OP):
             yield "the ranks of a TP group have different places in their EP groups, and so different experts"
 
     def workload(self) -> tuple[int, int, int]:
-        rows = prod(self.x1.shape[:2]) * (self.group_sizes[1] if self.shard_type else 1)
-        _, hidden, n = self.x2.shape
+        rows = prod(self.x1.shape[:2]) * ((self.tp_size or 1) if self.shard_type else 1)
+        hidden, n = prod(self.x2.shape[1:2]), prod(self.x2.shape[2:])
         return super().workload()[0], rows * n * (1 + self.need_activation_feature), rows * hidden * n
 
     def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:

@@ -114,7 +114,7 @@ class _Engram(MC2_OP):
         input_bytes = sum(
             prod(spec.shape) * spec.format.host.itemsize for spec in self.inputs(self.ranks - 1)
         )
-        return input_bytes, self.most_tokens * self.storage.shape[1], 0
+        return input_bytes, self.most_tokens * prod(self.storage.shape[1:]), 0
 
     def fetched(self, x: Inputs[Value], ops: SmallOps) -> Value:
         lookup = _lookup(self, ops.group.rank)

@@ -184,9 +184,10 @@ class GroupedMatMulAllReduce(Operator):
             yield f"a rank's K and N may be {MAX_AXIS} at most, and x1 may have 6 axes"
 
     def workload(self) -> tuple[int, int, int]:
-        groups = [(rows, *x2.shape) for rows, x2 in zip(self.group_rows, self.tensors("x2"), strict=True)]
+        groups = list(zip(self.group_rows, (x2.shape for x2 in self.tensors("x2")), strict=False))
         input_bytes = sum(prod(spec.shape) * spec.format.host.itemsize for spec in self.inputs(0))
-        return input_bytes, sum(m * n for m, _, n in groups), sum(map(prod, groups))
+        outputs = sum(rows * prod(x2[1:]) for rows, x2 in groups)
+        return input_bytes, outputs, sum(rows * prod(x2) for rows, x2 in groups)
 
     def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
         terms = []

@@ -155,7 +155,7 @@ class RoutedMatmul(MC2_OP):
 
     def workload(self) -> tuple[int, int, int]:
         input_bytes, outputs, multiplications = super().workload()
-        k, n = self.gmm_weight.shape[-2:]
+        k, n = prod(self.gmm_x.shape[1:]), prod(self.gmm_weight.shape[-1:])
         routes = map(self.route, range(self.ranks))
         busiest = max(max(sum(route.held), sum(route.hosted)) for route in routes)
         more = busiest - sum(self.counts(0)[0])

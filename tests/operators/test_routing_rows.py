@@ -18,6 +18,7 @@ from tests.operators.routing_rows import (
     GRADIENT,
     GROUPED,
     MATMUL_FIRST,
+    NAMES,
     checked,
 )
 
@@ -243,3 +244,17 @@ def test_a_wrong_row_says_what_to_change(op, point, cells, message):
 )
 def test_a_row_outside_the_documented_limits_draws_a_warning(op, point, cells, warning):
     assert warning in "\n".join(checked(op, SIZES | point, **cells).warnings())
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_unchecked_row_can_be_planned_whatever_its_shapes(name):
+    """DFX scenes skip `check`."""
+    op = operators()[name]
+    columns = [column for column in (SHAPE, "x1_shape", "x2_shape") if column in op.model_fields]
+    odd_shapes = [[], [0], [4], [4, 0], [4, 4, 4], [4, 4, 4, 4]]
+    rows = [row_of(op, example) for example in op.illegal]
+    rows += [
+        row_of(op, op.examples[0], **{column: [shape] * 6}) for column in columns for shape in odd_shapes
+    ]
+    for row in rows:
+        assert min(op.from_row(row).placed(4).workload()) >= 0
