@@ -47,7 +47,7 @@ def read_replacements(path: Path, entries: Collection[str]) -> dict[str, Kernel]
     sys.path.insert(0, str(path.resolve().parent))
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"--kernels {path} does not load: {type(error).__name__}: {error}") from error
     functions = {name: value for name, value in vars(module).items() if callable(value)}
     replacements = {name: function for name, function in functions.items() if name in entries}

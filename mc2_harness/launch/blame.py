@@ -17,6 +17,7 @@ _PEER_LATE = re.compile(
     r"Timed out waiting \d+ms|Application timeout caused pair closure|wait timeout after \d+ms"
     r"|\b(EI0002|EI0006|507046)\b"
 )
+_WAITING = re.compile(r"/torch/distributed/|\.wait\(\)")
 _MESSAGE_LENGTH = 500
 Reports = Sequence[RankReport]
 
@@ -87,7 +88,7 @@ def _hang(reports: Reports, what: str) -> Blame:
     culprits = (
         # When most ranks are silent, it is the waiting that silences them.
         (silent if 2 * len(silent) <= len(reports) else [])
-        or [rank for rank in _ranks(unfinished) if rank in behind - ahead]
+        or [each.rank for each in unfinished if each.rank in behind - ahead and not _is_waiting(each)]
         or _minority(groups)
         or (_ranks(unfinished) if len(unfinished) < len(reports) and not groups else [])
     )
@@ -102,6 +103,11 @@ def _hang(reports: Reports, what: str) -> Blame:
     return Blame(
         "timeout", [], f"{name_ranks(_ranks(waiting))} {what}{_in_phases(waiting)}; no culprit is known"
     )
+
+
+def _is_waiting(report: RankReport) -> bool:
+    """A rank that is stuck inside a collective is behind because another one broke it."""
+    return bool(_WAITING.search(report.stack.rpartition('File "')[2]))
 
 
 def _out_of_step(reports: Reports) -> Blame:

@@ -1,0 +1,62 @@
+"""Every scene on every operator, in one folder and in the order in which users run them."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from mc2_harness.cases.writer import write_workbook
+from mc2_harness.scenes.table import SCENES
+from mc2_harness.tools.shipped import sheets_of
+from op_class.registry import operators
+from tests.sweeps.runs import sweep
+
+RANKS = 4
+SINGLE = [name for name in SCENES if not name.startswith("one_hccl")]
+SAVING_AND_READING = ("mc2_save_npu", "compare", "aclnn_golden", "aclnn")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    for name, op in operators().items():
+        sheets = sheets_of(op)
+        fitting = {
+            sheet: [row for row in sheets[sheet] if (row.get("world_size") or 0) <= RANKS]
+            for sheet in ("Sheet1", "exception")
+        }
+        fitting["Sheet1"] = [fitting["Sheet1"][0] | {"graph_type": 2}]
+        write_workbook(folder / "books" / f"{name}.xlsx", fitting, op)
+    return folder
+
+
+def assert_all_pass(folder, scene, *flags):
+    run = sweep(folder, "--xlsx", "books", "--world_size", RANKS, "--scene", scene, *flags)
+    assert {record.op for record in run.run.records} == set(operators())
+    assert [f"{each.case_name}: {each.message}" for each in run.run.records if each.status != "PASS"] == []
+
+
+@pytest.mark.parametrize("scene", [name for name in SINGLE if name not in SAVING_AND_READING])
+def test_a_legal_case_of_each_operator_passes(folder, scene):
+    assert_all_pass(folder, scene, *(["--time-budget", 0.01] if scene == "performance" else []))
+
+
+def test_saved_outputs_of_each_operator_pass(folder):
+    assert_all_pass(folder, "mc2_save_npu")
+    assert_all_pass(folder, "compare")
+
+
+def test_the_cpp_golden_of_each_operator_passes(folder):
+    if not all(map(shutil.which, ("c++", "cmake", "make"))):
+        pytest.skip("the C++ golden needs c++, cmake and make")
+    assert_all_pass(folder, "aclnn_golden")
+    assert_all_pass(folder, "aclnn")
+
+
+def test_every_shipped_illegal_case_is_refused(folder):
+    assert_all_pass(folder, "dfx", "--sheet", "exception")
+
+
+def test_a_range_name_is_the_same_scene():
+    for name in set(SINGLE) - {"performance"}:
+        assert replace(SCENES[f"one_hccl_{name}"], name=name) == SCENES[name]

@@ -1,0 +1,111 @@
+"""The graph, determinism and DFX scenes through the real torch_npu, over the stand-in libraries."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.commands import ROOT, records_in
+from tests.namespaces import network_hosts
+from tests.npu.sweeps import row, sweep, tensor
+from tests.standin.machine import Fault, StandIn
+from tests.sweeps.books import ALL_REDUCE, GATHER, SCATTER, book, case
+from tests.sweeps.runs import rows_of, side_by_side, statuses
+
+SIZES = {"m": 6, "k": 256, "n": 24}
+LATE_LOGS = Path(__file__).with_name("late_logs.py")
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    rows = [
+        row(ALL_REDUCE, "static", **SIZES, transposed=True, bias=True),
+        row(GATHER, "dynamic", {"graph_type": 2}, **SIZES, gather_output=True),
+        row(SCATTER, "dynamic_transposed", {"graph_type": 2}, **SIZES, transposed=True),
+    ]
+    return sweep(StandIn(tmp_path_factory.mktemp("graph")), rows, "--scene", "determin_graph")
+
+
+@pytest.mark.parametrize(
+    ("name", "operator", "dynamic"),
+    [
+        ("static", "MatmulAllReduce", False),
+        ("dynamic", "AllGatherMatmul", True),
+        ("dynamic_transposed", "MatmulReduceScatter", True),
+    ],
+)
+def test_torchair_converts_each_case_once(compiled, name, operator, dynamic):
+    assert compiled.record(name).status == "PASS", compiled.record(name).message
+    [graph] = compiled.calls(name, "GeGraph")
+    assert graph["dynamic"] == dynamic and operator in [each["type"] for each in graph["operators"]]
+
+
+def test_a_weight_is_transposed_inside_the_graph(compiled):
+    [graph] = compiled.calls("static", "GeGraph")
+    assert "Transpose" in [each["type"] for each in graph["operators"]]
+    compiled.assert_passed_through("static", ALL_REDUCE, x2=tensor("float16", 256, 24, transposed=True))
+
+
+def test_hccl_is_deterministic_and_picks_free_ports(compiled):
+    environment = compiled.run.info.environment
+    assert environment["HCCL_DETERMINISTIC"] == "true"
+    assert environment["HCCL_HOST_SOCKET_PORT_RANGE"] == environment["HCCL_NPU_SOCKET_PORT_RANGE"] == "auto"
+
+
+def test_each_dfx_case_gets_its_own_log_lines_from_both_servers(tmp_path):
+    faults = (
+        Fault(ALL_REDUCE, 161002, shape=(10, 256)),
+        Fault(ALL_REDUCE, 561002, shape=(12, 256)),
+        Fault(ALL_REDUCE, 207001, shape=(14, 256)),
+    )
+    rows = [case("arguments", 10), case("tiling", 12, expect_error="errno[561002]"), case("accepted")]
+    rows += [case("environment", 14)]
+    folders, jobs = [tmp_path / "first", tmp_path / "second"], []
+    with network_hosts(2) as hosts:
+        for index, folder in enumerate(folders):
+            environment = StandIn(tmp_path / "npu", faults=faults).environment()
+            del environment["ASCEND_PROCESS_LOG_PATH"]
+            words = [
+                "--xlsx",
+                book(folder, rows, sheet="exception"),
+                "--scene",
+                "dfx",
+                "--kernels",
+                LATE_LOGS,
+            ]
+            words += ["--server_num", 2, "--server_index", index, "--dev_num", 1]
+            command = [sys.executable, ROOT / "mc2_test.py", *words, "--master_ip", hosts[0].address]
+            jobs.append((hosts[index].command(*command), folder, environment))
+        assert [status for status, _, _ in side_by_side(*jobs)] == [1, 1]
+    assert list(statuses(records_in(folders[0])).values()) == ["PASS", "PASS", "FAIL", "ERROR"]
+    logged = {name: cells for name, *cells in rows_of(folders[0] / f"dfx_{ALL_REDUCE}_result.csv")}
+    assert logged["accepted"] == ["", ""]
+    for name, code, m in (("arguments", 161002, 10), ("tiling", 561002, 12)):
+        plog, device = logged[name]
+        assert f"error code is {code}" in plog and plog.count("errno[") == plog.count(f"errno[{code}]") == 2
+        assert [line.endswith(f"m={m}") for line in device.splitlines()] == [True, True]
+        assert all(str(folder / "log") in cell for folder in folders for cell in (plog, device))
+
+
+def test_an_interrupt_keeps_the_dfx_cases_that_wait_for_their_logs(tmp_path):
+    standin = StandIn(tmp_path, faults=(Fault(ALL_REDUCE, 161002, shape=(10, 256)),))
+    path = book(tmp_path, [case("refused", 10), case("interrupts", 99)], sheet="exception")
+    earlier = tmp_path / "log" / "plog-1_1.log"
+    earlier.parent.mkdir()
+    earlier.touch()
+    words = [
+        ROOT / "mc2_test.py",
+        "--xlsx",
+        path,
+        "--scene",
+        "dfx",
+        "--kernels",
+        LATE_LOGS,
+        "--world_size",
+        "1",
+    ]
+    command = ["sh", "-c", 'echo $$ > leader; exec "$@"', "sh", sys.executable, *words]
+    [(status, _, _)] = side_by_side((command, tmp_path, standin.environment()))
+    [record] = records_in(tmp_path).values()
+    assert (status, record.status, len(record.refusal.plog_errors)) == (130, "PASS", 1)
+    assert earlier.exists()

@@ -1,0 +1,93 @@
+import json
+import os
+import signal
+from collections import Counter
+
+import psutil
+import pytest
+
+from tests.launch.launches import wait_for
+from tests.sweeps.books import ALL_REDUCE, KERNELS, book, case, deed, plain_cases
+from tests.sweeps.runs import Started, statuses, sweep
+
+FLAGS = ("--xlsx", f"{ALL_REDUCE}.xlsx", "--world_size", 2, "--kernels", KERNELS)
+RESULT = f"{ALL_REDUCE}_result.csv"
+
+
+def attempts(run):
+    lines = (run.run.folder / "results.jsonl").read_text().splitlines()
+    return Counter(json.loads(line)["case_name"] for line in lines)
+
+
+def assert_each_ran_once(run, rows):
+    names = [row["case_name"] for row in rows]
+    assert run.status == 0 and attempts(run) == Counter(names)
+    assert sorted(run.csv(RESULT)) == sorted([name, rank, "PASS"] for name in names for rank in "01")
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
+def test_a_signal_leaves_no_worker_and_loses_no_case(tmp_path, number):
+    rows = [*plain_cases(2), deed("wait_for_gate"), case("last")]
+    book(tmp_path, rows)
+    first = Started(tmp_path, *FLAGS)
+    wait_for((tmp_path / "waiting").exists, 120)
+    children = psutil.Process(first.process.pid).children(recursive=True)
+    os.kill(first.process.pid, number)
+    assert first.wait().status == (-number if number == signal.SIGKILL else 130)
+    wait_for(lambda: all(map(is_gone, children)))
+    assert list(first.records) == ["plain_1", "plain_2"]
+    (tmp_path / "gate").touch()
+    assert_each_ran_once(sweep(tmp_path, *FLAGS, "--resume"), rows)
+
+
+def test_kills_in_full_flight_end_with_each_case_once(tmp_path):
+    book(tmp_path, rows := plain_cases(40))
+    result = tmp_path / RESULT
+    for size in (0, 300, 700):
+        run = Started(tmp_path, *FLAGS, "--resume")
+        wait_for(lambda: result.exists() and result.stat().st_size > size, 120)  # noqa: B023
+        run.process.kill()
+        run.wait()
+    assert_each_ran_once(sweep(tmp_path, *FLAGS, "--resume"), rows)
+
+
+def test_resuming_follows_the_workbook(tmp_path):
+    book(tmp_path, [deed("steadily_wrong", "deleted"), case("moved"), case("edited"), deed("random")])
+    assert sweep(tmp_path, *FLAGS).status == 1
+
+    book(tmp_path, [case("moved"), case("edited", m=16), deed("random"), case("new")])
+    run = sweep(tmp_path, *FLAGS, "--resume")
+    assert attempts(run) == {"moved": 1, "edited": 2, "random": 1, "new": 1}
+    assert [record.case_number for record in run.records.values()] == [1, 2, 3, 4]
+    assert "--cases 3 " in run.records["random"].repro
+    assert '"deleted"' in (run.run.folder / "withdrawn.jsonl").read_text()
+    assert "3 PASS, 1 FAIL" in run.stdout and run.status == 1
+
+    run = sweep(tmp_path, *FLAGS, "--resume", "failed")
+    assert attempts(run) == {"moved": 1, "edited": 2, "random": 2, "new": 1}
+
+    book(tmp_path, [case("moved"), case("edited", m=16)])
+    run = sweep(tmp_path, *FLAGS, "--resume")
+    assert (statuses(run.records), run.status) == ({"moved": "PASS", "edited": "PASS"}, 0)
+
+
+def test_two_runs_in_one_folder_do_not_disturb_each_other(tmp_path):
+    book(tmp_path, rows := [*plain_cases(5), deed("wait_for_gate")])
+    first = Started(tmp_path, *FLAGS)
+    wait_for((tmp_path / "waiting").exists, 120)
+    (tmp_path / "waiting").unlink()
+    second = Started(tmp_path, *FLAGS, "--resume")
+    wait_for((tmp_path / "waiting").exists, 120)
+    (tmp_path / "gate").touch()
+    assert (first.wait().status, second.wait().status) == (0, 0)
+    assert "starts afresh" in second.stderr
+    assert Counter(map(tuple, first.csv(RESULT))) == {
+        (row["case_name"], rank, "PASS"): 2 for row in rows for rank in "01"
+    }
