@@ -1,4 +1,4 @@
-"""Describes an operator's input tensors, so that they can be drawn, stored and altered with no code per operator."""
+"""Describes an operator's inputs, so that they can be drawn, stored and altered with no code per operator."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass

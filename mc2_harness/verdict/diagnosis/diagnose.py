@@ -12,6 +12,7 @@ from mc2_harness.verdict.looks import Look
 _TINY = Recipe(deviation=1, demands_precision=False, neutral=(Role.SCALE, Role.OFFSET, Role.ADDEND))
 _CAUSES: Sequence[Callable[[Inquiry], Finding | None]] = (
     patterns.isolated,
+    operands.other_reading,
     terms.one_factor,
     terms.rank_factors,
     patterns.left_at_zero,
@@ -19,7 +20,6 @@ _CAUSES: Sequence[Callable[[Inquiry], Finding | None]] = (
     order.moved_elements,
     operands.lost_at_an_end,
     operands.misread,
-    operands.other_reading,
     order.exchanged_inputs,
 )
 
