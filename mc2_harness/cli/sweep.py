@@ -29,7 +29,6 @@ def with_checks(settings: Settings, args: argparse.Namespace) -> Settings:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_case_flags(parser)
     add_check_flags(parser)
-    parser.add_argument("--mix", **_SWITCH, help="1: shuffle the cases, as several workbooks always are")
     performance.add_flags(parser)
     flags.add_rank_flags(parser)
     add = parser.add_argument_group("unattended runs").add_argument
@@ -40,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const="unfinished",
         help="continue the newest run of this command; `failed` also reruns what did not pass",
     )
+    add("--mix", **_SWITCH, help="1: shuffle the cases, as several workbooks always are")
     add("--shard", type=flags.shard, metavar="I/N", help="part I, from 0, of N parts of about equal cost")
     add("--fail-on-skip", action="store_true", help="a skipped case gives exit status 1")
     add("--junit", type=Path, metavar="FILE", help="also write JUnit XML")

@@ -5,7 +5,7 @@ import hashlib
 import os
 import platform
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from mc2_harness import __version__
@@ -18,7 +18,7 @@ from mc2_harness.launch.channel import Json
 from mc2_harness.launch.topology import MOST_RANKS, Topology
 from mc2_harness.op_interface.operator import Operators, load_operators
 from mc2_harness.results.csv_files import CsvFiles
-from mc2_harness.results.record import Result, RunInfo, Status
+from mc2_harness.results.record import Purpose, Result, RunInfo, Status
 from mc2_harness.results.store import RowKey, RunWriter, exit_status, load_run
 from mc2_harness.scenes.settings import Settings
 from mc2_harness.tools import plan
@@ -28,7 +28,7 @@ from mc2_harness.tools.memory import available_bytes, memory_objection
 from mc2_harness.tools.performance import PerformanceSweep
 from mc2_harness.tools.performance_tasks import PerformanceTasks
 from mc2_harness.tools.plan import Planned
-from mc2_harness.tools.ranks import open_ranks
+from mc2_harness.tools.ranks import Worker, open_ranks
 from mc2_harness.tools.run_case import run_case
 from mc2_harness.tools.shards import shard_of
 from mc2_harness.tools.sweep import Sweep
@@ -41,7 +41,7 @@ def sweep(args: argparse.Namespace, topology: Topology, settings: Settings, book
     operators = load_operators(args.operators)
     cases, world_size = plan_cases(args, topology, settings, operators, books) if books else ([], 0)
     purpose = settings.scene.purpose
-    handle = {"performance": PerformanceTasks(), "dfx": handle_dfx_task}.get(purpose, run_case)
+    handle = _handler(purpose)
     with open_ranks(topology, settings, operators, handle, _agreement(args, settings, cases)) as cluster:
         if not topology.is_leader:
             return cluster.follow()
@@ -75,6 +75,13 @@ def sweep(args: argparse.Namespace, topology: Topology, settings: Settings, book
                 write_junit(load_run(run.folder), args.junit)
         cluster.finish(status)
         return status
+
+
+def _handler(purpose: Purpose) -> Callable[[Worker, Json], Json]:
+    """What a worker does with a task."""
+    if purpose == "performance":
+        return PerformanceTasks()
+    return handle_dfx_task if purpose == "dfx" else run_case
 
 
 def _agreement(args: argparse.Namespace, settings: Settings, cases: Sequence[Planned]) -> dict[str, Json]:

@@ -13,6 +13,7 @@ from tests.sweeps.runs import sweep
 
 RANKS = 4
 SINGLE = [name for name in SCENES if not name.startswith("one_hccl")]
+FLAGS = {"performance": ("--time-budget", 0.01), "graph": ("--sheet", "dynamic")}
 SAVING_AND_READING = ("mc2_save_npu", "compare", "aclnn_golden", "aclnn")
 
 
@@ -25,7 +26,9 @@ def folder(tmp_path_factory):
             sheet: [row for row in sheets[sheet] if (row.get("world_size") or 0) <= RANKS]
             for sheet in ("Sheet1", "exception")
         }
-        fitting["Sheet1"] = [fitting["Sheet1"][0] | {"graph_type": 2}]
+        first = min(fitting["Sheet1"], key=lambda row: row.get("world_size") or 2)
+        first |= {"world_size": first.get("world_size") or 2}
+        fitting |= {"Sheet1": [first | {"graph_type": 1}], "dynamic": [first | {"graph_type": 2}]}
         write_workbook(folder / "books" / f"{name}.xlsx", fitting, op)
     return folder
 
@@ -38,7 +41,7 @@ def assert_all_pass(folder, scene, *flags):
 
 @pytest.mark.parametrize("scene", [name for name in SINGLE if name not in SAVING_AND_READING])
 def test_a_legal_case_of_each_operator_passes(folder, scene):
-    assert_all_pass(folder, scene, *(["--time-budget", 0.01] if scene == "performance" else []))
+    assert_all_pass(folder, scene, *FLAGS.get(scene, ()))
 
 
 def test_saved_outputs_of_each_operator_pass(folder):

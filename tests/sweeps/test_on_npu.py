@@ -12,6 +12,7 @@ from tests.standin.machine import Fault, StandIn
 from tests.sweeps.books import ALL_REDUCE, GATHER, SCATTER, book, case
 from tests.sweeps.runs import rows_of, side_by_side, statuses
 
+QUANT = "aclnnQuantMatmulAllReduce"
 SIZES = {"m": 6, "k": 256, "n": 24}
 LATE_LOGS = Path(__file__).with_name("late_logs.py")
 
@@ -20,6 +21,7 @@ LATE_LOGS = Path(__file__).with_name("late_logs.py")
 def compiled(tmp_path_factory):
     rows = [
         row(ALL_REDUCE, "static", **SIZES, transposed=True, bias=True),
+        row(QUANT, "nz", **SIZES, nz=True),
         row(GATHER, "dynamic", {"graph_type": 2}, **SIZES, gather_output=True),
         row(SCATTER, "dynamic_transposed", {"graph_type": 2}, **SIZES, transposed=True),
     ]
@@ -44,6 +46,10 @@ def test_a_weight_is_transposed_inside_the_graph(compiled):
     [graph] = compiled.calls("static", "GeGraph")
     assert "Transpose" in [each["type"] for each in graph["operators"]]
     compiled.assert_passed_through("static", ALL_REDUCE, x2=tensor("float16", 256, 24, transposed=True))
+
+
+def test_a_weight_enters_the_graph_in_the_nz_layout(compiled):
+    compiled.assert_passed_through("nz", QUANT, x2=tensor("int8", 256, 24, layout="NZ"))
 
 
 def test_hccl_is_deterministic_and_picks_free_ports(compiled):

@@ -1,5 +1,7 @@
 """Lets torchair convert a graph for real, logs the result, and then runs the FX graph eagerly."""
 
+from importlib import import_module
+
 from standin_cann.process import log_call
 
 PLUMBING = {"Data", "Const", "NetOutput"}
@@ -11,6 +13,8 @@ def run_without_engine(converter):
         log_call("GeGraph", {"dynamic": bool(self.is_dynamic), "operators": operators})
         self.eager = aot_gm
 
+    # There is no registry of graph operators to ask, so each one counts as installed.
+    import_module("torchair.core")._torchair.check_cann_compat = lambda *_: ""
     converter.initialize_graph_engine = lambda *_, **__: None
     converter.GeConcreteGraph.optimize_graph_without_runtime = log_conversion
     converter.GeConcreteGraph.__call__ = lambda self, *inputs: self.eager(*inputs)
