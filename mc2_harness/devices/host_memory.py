@@ -12,7 +12,7 @@ _mallopt = ctypes.CDLL(None).mallopt
 def keep_freed_memory() -> None:
     """Otherwise most temporaries are fresh pages, which small cases spend much of their time faulting in."""
     _mallopt(_M_MMAP_THRESHOLD, 16 << 20)
-    _mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+    _mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 
 
 @contextmanager

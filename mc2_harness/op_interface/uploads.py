@@ -1,6 +1,7 @@
 """A call's inputs on the device, between guard bytes, and the check that the call left them alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ class Upload:
     def __init__(
         self, specs: Mapping[str, TensorSpec], host: HostInputs, device: Device, guarded: bool = True
     ) -> None:
-        self.host = host
+        self._draw: Callable[[], HostInputs] = lambda: host
         self.tensors: dict[str, Tensor] = {}
         self._specs = specs
         self._guard = _GUARD if guarded else _GUARD[:0]
@@ -38,6 +39,14 @@ class Upload:
             buffer = torch.cat([self._front(name), as_bytes(stored), self._guard])
             self._buffers[name] = buffer = buffer if spec.on_host else buffer.to(device.torch_device)
             self.tensors[name] = spec.view(self._parts(name, buffer)[1].view(stored.dtype).view(stored.shape))
+
+    @cached_property
+    def host(self) -> HostInputs:
+        return self._draw()
+
+    def forget_host(self, draw_again: Callable[[], HostInputs]) -> None:
+        """Frees the host's copy until it is asked for, by when the kernel's own memory is free again."""
+        self._draw = draw_again
 
     def values(self) -> Inputs[Value]:
         return as_values(self._specs, self.tensors)

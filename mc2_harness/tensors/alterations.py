@@ -63,7 +63,7 @@ def narrowed(values: Tensor, mantissa_bits: int, truncate: bool = False) -> Tens
     if not values.is_floating_point():
         return values
     fraction, exponent = values.float().frexp()
-    steps = fraction * 2 ** (mantissa_bits + 1)
+    steps: Tensor = fraction * 2 ** (mantissa_bits + 1)
     return torch.ldexp(steps.trunc() if truncate else steps.round(), exponent - mantissa_bits - 1).to(
         values.dtype
     )

@@ -58,7 +58,11 @@ def run_cascade(case: Case, upload: Upload, with_magnitude: bool = False) -> Out
 
 def call_twice(case: Case, method: Method) -> list[Call]:
     """The workbook's data and then the exact probe, back to back."""
-    uploads = [case.upload(case.random_inputs()), case.upload(case.probe_inputs())]
+    uploads = []
+    for draw in (case.random_inputs, case.probe_inputs):
+        uploads.append(case.upload(draw()))
+        if method is Method.SAMPLED:
+            uploads[-1].forget_host(draw)
     cascade = run_cascade(case, uploads[0], with_magnitude=method is not Method.FULL)
     random, probe = call_in_a_row(case, uploads, cascade)
     random.is_probe, random.cascade = False, cascade
