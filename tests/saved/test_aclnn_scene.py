@@ -1,4 +1,4 @@
-"""aclnn_golden, aclnn and compare on the cpu device. Each case's files are spoilt in the way that names it."""
+"""aclnn_golden, aclnn and compare on the cpu device. Each case is named after how it is spoilt."""
 
 import shutil
 
@@ -51,6 +51,7 @@ def records(bench):
 def test_one_changed_element_fails_on_its_rank(records, scene):
     record = records[scene]["changed_result"]
     assert (record.status, record.ranks, record.wrong_outputs[0].wrong_elements) == ("FAIL", [1], 1)
+    assert record.fault == "isolated"
     assert (records[scene]["gather"].status, records[scene]["gather"].ranks) == ("FAIL", [0])
 
 

@@ -99,7 +99,8 @@ def test_the_case_list_is_overwritten(saved):
     lines = (saved.folder / "MC2.csv").read_bytes().decode().split("\r\n")
     assert lines[0] == "\ufefftestcase_name,bin_name,output_dtypes,stc_outputs,input_data_ranges"
     assert lines[1] == (
-        'gather,fp16_fp16-16_256_256_24,"(\'float16\',\'float16\',)","((),(),)","([(-1.0, 1.0), (-1.0, 1.0)])"'
+        "gather,fp16_fp16-16_256_256_24,\"('float16','float16',)\","
+        '"((),(),)","([(-1.0, 1.0), (-1.0, 1.0)])"'
     )
     assert len(lines) == 6
 

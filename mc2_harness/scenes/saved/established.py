@@ -50,7 +50,7 @@ def judge_without_manifest(folder: CaseFolder, versions: Sequence[str], standard
 def _expected_forms(case: Case) -> Outputs:
     """The outputs' names, formats and shapes. Their values are of no use: that tool draws other inputs."""
     view = Chosen([0]) if case.operator.linear_in_columns else EVERYTHING
-    return case.truth(case.random_inputs(), view, with_noise=False)
+    return case.truth(case.random_inputs(calibrated=False), view, with_noise=False)
 
 
 def _objection(folder: CaseFolder, version: str, name: str, like: Value, standard: str) -> str | None:

@@ -10,9 +10,9 @@ from mc2_harness.scenes.saved import manifest
 from mc2_harness.scenes.saved.agreement import together
 from mc2_harness.scenes.saved.folder import CaseFolder
 from mc2_harness.scenes.saved.manifest import BadFile, Line, checksum, read_tensor
+from mc2_harness.scenes.saved.saved_verdict import judge_saved
 from mc2_harness.scenes.settings import Settings
 from mc2_harness.verdict.calls import Call
-from mc2_harness.verdict.judge import judge
 
 
 class SavedCase:
@@ -60,7 +60,7 @@ class SavedCase:
         with together(self.folder.case.group):
             outputs = {name: self._result(version, name) for name in self.cascade}
         call = Call(is_probe=False, inputs=self._inputs, outputs=outputs, cascade=self.cascade)
-        return judge(self.folder.case, [call], standard=self._standard)
+        return judge_saved(self.folder.case, call, self._standard)
 
     def _result(self, version: str, name: str) -> Tensor:
         path = self.folder.file_of(version, name)
