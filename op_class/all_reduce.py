@@ -78,6 +78,11 @@ class AllReduceOp(MatmulOp):
             require_shape(self, "x3", (*self.x1.shape[:-1], self.x2.shape[1]), hint=", the output's shape")
             require_dtype(self.x3, [self.output_format.name], hint=", the output's dtype")
 
+    def warnings(self) -> Iterator[str]:
+        yield from super().warnings()
+        if self.x2.nz and self.x2.format.bits == 4:
+            yield f"no NZ layout is documented for {self.x2.format.name}: graph scenes tile its packed bytes"
+
     def symbol(self, chip: str | None) -> str:
         return "aclnnMatmulAllReduceV2" if self.x3 else "aclnnMatmulAllReduce"
 

@@ -220,6 +220,7 @@ def test_mx_scales_of_a_batch_have_three_spellings(cell, shape):
         (V4, {"mode": PER_BLOCK}, {"is_bias": 1}, "take no bias"),
         (V4, {}, {"input_tensor_dtype": ["int8"] * 2, "x3_dtype": "fp32"}, "whatever x3_dtype says"),
         (WEIGHT, {"mode": Mode.of(dtype2="int8", group=48)}, {}, "not a multiple of 32"),
+        (WEIGHT, {"mode": GROUPED, "nz": True}, {"quant_mode": "a16w4"}, "no NZ layout"),
         (WEIGHT, {}, {"quant_mode": "a16w4"}, "only with is_trans_b"),
         (GATHER, {"mode": PER_BLOCK}, {}, "M=6 is not a multiple of 128"),
         (SCATTER, {}, {"outdtype": "fp32"}, "fp16 inputs give fp16"),
