@@ -47,7 +47,7 @@ def misread(values: Tensor, spec: TensorSpec) -> Tensor:
 
 
 def nibbles_swapped(values: Tensor, spec: TensorSpec) -> Tensor:
-    stored = values.mT if spec.transposed else values
+    stored: Tensor = values.mT if spec.transposed else values
     if spec.format.bits != 4 or stored.shape[-1] % 2:
         return values
     stored = stored.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
@@ -63,7 +63,7 @@ def narrowed(values: Tensor, mantissa_bits: int, truncate: bool = False) -> Tens
     if not values.is_floating_point():
         return values
     fraction, exponent = values.float().frexp()
-    steps: Tensor = fraction * 2 ** (mantissa_bits + 1)
+    steps = fraction * 2 ** (mantissa_bits + 1)
     return torch.ldexp(steps.trunc() if truncate else steps.round(), exponent - mantissa_bits - 1).to(
         values.dtype
     )

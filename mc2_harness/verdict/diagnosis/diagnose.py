@@ -13,6 +13,7 @@ _TINY = Recipe(deviation=1, demands_precision=False, neutral=(Role.SCALE, Role.O
 _CAUSES: Sequence[Callable[[Inquiry], Finding | None]] = (
     patterns.isolated,
     operands.other_reading,
+    precision.rounded_output,
     terms.one_factor,
     terms.rank_factors,
     patterns.left_at_zero,

@@ -20,6 +20,15 @@ _LARGEST_RELATIVE_ERROR = 0.2
 _LEAST_WRONG_SHARE = 0.02
 
 
+def rounded_output(inquiry: Inquiry) -> Finding | None:
+    def fits(bits: int) -> bool:
+        return inquiry.explains(narrowed(inquiry.expected, bits), 0 * inquiry.unit, inquiry.finite)
+
+    bits = next(filter(fits, range(1, inquiry.format.mantissa_bits)), None)
+    sentence = f"{inquiry.name} equals the truth rounded to {bits} mantissa bits"
+    return inquiry.agree(("low-precision", sentence) if bits else None)
+
+
 def if_right_on_small_numbers(
     inquiry: Inquiry, looks: Sequence[Look], tiny: Recipe, exact: bool
 ) -> Finding | None:
