@@ -2,9 +2,7 @@
 
 import importlib
 import os
-import re
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -12,6 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2_harness.cases.errors import InputError
+from mc2_harness.devices.ascend_versions import ascend_versions
 from mc2_harness.devices.choice import chip_called
 from mc2_harness.devices.device import Device, Kernel, MissingEntry
 
@@ -87,18 +86,4 @@ class Npu(Device):
         return backend
 
     def versions(self) -> dict[str, str | None]:
-        home = Path(os.environ.get("ASCEND_HOME_PATH", "/usr/local/Ascend/ascend-toolkit/latest"))
-        compiler = home / "compiler/version.info"
-        return super().versions() | {
-            "torch_npu": self.torch_npu.__version__,
-            "cann": _field(compiler, "Version"),
-            "cann_timestamp": _field(compiler, "timestamp"),
-            "driver": _field(Path("/usr/local/Ascend/driver/version.info"), "Version"),
-        }
-
-
-def _field(version_info: Path, key: str) -> str | None:
-    if not os.access(version_info, os.R_OK):
-        return None
-    found = re.search(rf"^{key}=(.*)$", version_info.read_text(errors="replace"), re.MULTILINE)
-    return found[1].strip() if found else None
+        return super().versions() | {"torch_npu": self.torch_npu.__version__} | ascend_versions()
