@@ -8,6 +8,7 @@ import contextlib
 import importlib
 import multiprocessing
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -73,6 +74,7 @@ def benchmark(folder: Path, comparisons: int) -> bool:
     baseline, first = timed(workbook, "none")
     extra_mb = timed(workbook, "hungry")[1].fused.memory_mb - first.fused.memory_mb
     alarms = {"none": 0, "slow": 0}
+    slowed_by = []
     for _ in range(comparisons):
         runs = {change: timed(workbook, change, baseline) for change in alarms}
         for change, (_, timing) in runs.items():
@@ -80,11 +82,14 @@ def benchmark(folder: Path, comparisons: int) -> bool:
             alarms[change] += timing.change.verdict == "slower"
             found = f"{timing.change.verdict} ({timing.change.ratio - 1:+.1%})"
             print(f"{change}: {found} +-{timing.fused.uncertainty:.1%}".ljust(40), end="")
+            if change == "slow":
+                slowed_by.append(timing.change.ratio - 1)
         print(flush=True)
         baseline = runs["none"][0]
     allowed = comparisons // 20
     print(f"unchanged kernel: {alarms['none']} alarms in {comparisons} (at most {allowed})")
     print(f"{SLOWDOWN:.0%} slower: flagged {alarms['slow']} times (at least {comparisons - allowed})")
+    print(f"  that kernel measured {statistics.median(slowed_by):+.0%} (the median)")
     print(f"{EXTRA_MB} MB more: shows as {extra_mb:.1f} MB (within 10%)")
     return (
         max(alarms["none"], comparisons - alarms["slow"]) <= allowed and abs(extra_mb / EXTRA_MB - 1) <= 0.1

@@ -60,13 +60,15 @@ def add_case_flags(parser: argparse.ArgumentParser) -> None:
     add("--tp", type=count, default=0, help="ranks in each tensor-parallel group; needs --ep")
 
 
-def add_rank_flags(parser: argparse.ArgumentParser) -> None:
+def add_rank_flags(parser: argparse.ArgumentParser, unit: str = "case", kernels: bool = True) -> None:
     add = parser.add_argument_group("ranks").add_argument
     add("--device", choices=("auto", "npu", "cpu"), default="auto", help="auto: npu on any sign of Ascend")
     add("--world_size", type=rank_count, help="ranks to start under plain python")
     add("--soc", choices=CHIPS, type=str.upper, help="the chip; a detected one overrides it")
-    add("--kernels", type=Path, metavar="FILE.py", help="its functions replace the kernels of the same name")
-    add("--timeout", type=seconds, default=300.0, metavar="SECONDS", help="per case (default: 300)")
+    parser.set_defaults(kernels=None)
+    if kernels:
+        add("--kernels", type=Path, metavar="FILE.py", help="its functions replace kernels of the same name")
+    add("--timeout", type=seconds, default=300.0, metavar="SECONDS", help=f"per {unit} (default: 300)")
     add("--out", type=Path, default=Path(), metavar="DIR", help="where every output goes (default: here)")
 
     add = parser.add_argument_group("several servers").add_argument

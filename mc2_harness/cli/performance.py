@@ -6,14 +6,17 @@ from typing import TYPE_CHECKING
 
 from mc2_harness.cases.errors import InputError
 from mc2_harness.cli import flags
+from mc2_harness.cli.main import NOTHING_RAN
+from mc2_harness.cli.terminal import fail
 from mc2_harness.cli.timing_text import count_changes, describe_case_change
-from mc2_harness.results.timing import SMALLEST_EFFECT, TIME_BUDGET_SECONDS
+from mc2_harness.results.timing import SMALLEST_EFFECT, TIME_BUDGET_SECONDS, Change
 from mc2_harness.scenes.table import Scene
 
 if TYPE_CHECKING:
     from mc2_harness.results.store import Run
 
 FLAGS = ("baseline", "time_budget", "smallest_effect")
+NOTHING_TO_COMPARE = "nothing to compare: no case has valid timings of the same row in both runs"
 
 
 def percentage(text: str) -> float:
@@ -59,7 +62,7 @@ def read_baseline(args: argparse.Namespace, device: str, world_size: int) -> "Ru
     if args.baseline is None:
         return None
     baseline = load_run(args.baseline, args.out)
-    if not any(record.timing and record.timing.valid for record in baseline.records):
+    if not any(record.valid_timing for record in baseline.records):
         raise InputError(f"--baseline {args.baseline}: that run has no valid timing")
     # The chip is known only once the workers are up.
     refuse_unlike(
@@ -68,11 +71,21 @@ def read_baseline(args: argparse.Namespace, device: str, world_size: int) -> "Ru
     return baseline
 
 
-def report_regressions(run: "Run") -> int:
-    """Prints how the run compares with its baseline, and returns the exit status that this calls for."""
-    changes = [(each, each.timing.change) for each in run.records if each.timing and each.timing.change]
-    print(f"against the baseline: {count_changes(change for _, change in changes) or 'no case was timed'}")
+def report_regressions(run: "Run", has_baseline: bool) -> int:
+    """Prints how the run compares with its baseline, and returns the exit status that this calls for.
+
+    A resumed run keeps the regressions that it has found, whether or not --baseline is given again.
+    """
+    unjudged = Change(verdict="not compared")
+    changes = [(each, each.timing.change or unjudged) for each in run.records if each.timing]
     slower = [(record, change) for record, change in changes if change.verdict == "slower"]
+    if has_baseline:
+        print(
+            f"against the baseline: {count_changes(change for _, change in changes) or 'no case was timed'}"
+        )
     for record, change in slower:
         print(f"regression: {describe_case_change(record, change)}")
+    if has_baseline and all(change.verdict == "not compared" for _, change in changes):
+        fail(NOTHING_TO_COMPARE)
+        return NOTHING_RAN
     return 1 if slower else 0

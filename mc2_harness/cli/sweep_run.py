@@ -18,6 +18,7 @@ from mc2_harness.launch.channel import Json
 from mc2_harness.launch.topology import MOST_RANKS, Topology
 from mc2_harness.op_interface.operator import Operators, load_operators
 from mc2_harness.results.csv_files import CsvFiles
+from mc2_harness.results.junit import junit_of_run
 from mc2_harness.results.record import Purpose, Result, RunInfo, Status
 from mc2_harness.results.store import RowKey, RunWriter, exit_status, load_run
 from mc2_harness.scenes.settings import Settings
@@ -46,7 +47,7 @@ def sweep(args: argparse.Namespace, topology: Topology, settings: Settings, book
         if not topology.is_leader:
             return cluster.follow()
         baseline = performance.read_baseline(args, settings.device, world_size)
-        with _open_run(args, settings, operators, world_size) as run:
+        with _open_run(args, settings, operators, world_size) as run, junit_of_run(run.folder, args.junit):
             repro = partial(_repro, args, settings, world_size)
             if run.resumed:
                 run.follow_rows({_key(case): (case.row.name, repro(case)) for case in cases})
@@ -66,13 +67,10 @@ def sweep(args: argparse.Namespace, topology: Topology, settings: Settings, book
                 for record in job.records(pending, mix=bool(args.mix) or len(args.xlsx) > 1):
                     report.add(record)
             status = exit_status(run.counts, args.fail_on_skip)
-            if baseline:
-                status = max(status, performance.report_regressions(load_run(run.folder)))
+            if purpose == "performance":
+                gate = performance.report_regressions(load_run(run.folder), baseline is not None)
+                status = status or gate
             run.finish(status)
-            if args.junit:
-                from mc2_harness.results.junit import write_junit
-
-                write_junit(load_run(run.folder), args.junit)
         cluster.finish(status)
         return status
 

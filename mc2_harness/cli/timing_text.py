@@ -21,7 +21,7 @@ def describe_timing(timing: Timing) -> Iterator[str]:
     if timing.slow_rank is not None:
         yield f"rank {timing.slow_rank} is steadily slower than the others"
     if timing.change:
-        yield f"against the baseline: {describe_change(timing.change)}"
+        yield f"against the baseline: {timing.change}"
 
 
 def _describe_measurement(measured: Measurement) -> str:
@@ -33,13 +33,8 @@ def _describe_measurement(measured: Measurement) -> str:
     return ", ".join(parts)
 
 
-def describe_change(change: Change) -> str:
-    size = "" if change.verdict == "not compared" else f" ({change.ratio - 1:+.1%})"
-    return f"{change.verdict}{size}" + (f": {change.note}" if change.note else "")
-
-
 def describe_case_change(record: CaseRecord, change: Change) -> str:
-    return printable(f"{record.op}  case {record.case_number}  {record.case_name}  {describe_change(change)}")
+    return printable(f"{record.op}  case {record.case_number}  {record.case_name}  {change}")
 
 
 def count_changes(changes: Iterable[Change]) -> str:

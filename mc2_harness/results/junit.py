@@ -1,76 +1,105 @@
-"""A run as JUnit XML, for CI servers."""
+"""Runs as JUnit XML, for CI servers. The file is green only if every run ended with exit status 0."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from mc2_harness.results.files import printable, replace_file
-from mc2_harness.results.record import CaseRecord, Status
-from mc2_harness.results.store import Run
+from mc2_harness.results.record import Status
+from mc2_harness.results.report.merge import REGRESSION, Entry, Merged, grouped, merge
+from mc2_harness.results.store import load_run
+
+_TOOL = "mc2-test"
+_TAGS = {Status.PASS: None, Status.FAIL: "failure", Status.SKIP: "skipped"}
 
 
-def write_junit(run: Run | Sequence[Run], path: Path) -> None:
-    """One suite for each run and operator. Several runs, such as the shards of one night, share the file."""
-    runs = [run] if isinstance(run, Run) else run
-    root = Element(
-        "testsuites", _totals([record for each in runs for record in each.records]), name="mc2-test"
-    )
-    for each in runs:
-        suites = defaultdict(list)
-        for record in each.records:
-            suites[f"{record.op}.{record.device}"].append(record)
-        root.extend(_suite(name, records, each) for name, records in suites.items())
+def write_junit(merged: Merged, path: Path) -> None:
+    """One suite for each run and operator, and one for what is wrong with the runs as a whole."""
+    root = Element("testsuites", name=_TOOL)
+    root.extend(map(_suite, grouped(merged.entries, lambda entry: (entry.run.id, entry.record.op)).values()))
+    if problems := [*merged.gaps, *_unexplained_exits(merged)]:
+        suite = SubElement(root, "testsuite", name=_TOOL)
+        for problem in problems:
+            case = SubElement(suite, "testcase", classname=_TOOL, name=problem, time="0")
+            SubElement(case, "error", type="incomplete", message=problem)
+    for element in (root, *root):
+        element.attrib |= _totals(element)
     indent(root)
     xml = printable(tostring(root, encoding="unicode"))
     replace_file(path, f'<?xml version="1.0" encoding="utf-8"?>\n{xml}\n'.encode())
 
 
-def _tag(record: CaseRecord) -> str | None:
-    return {Status.PASS: None, Status.FAIL: "failure", Status.SKIP: "skipped"}.get(record.status, "error")
+@contextmanager
+def junit_of_run(folder: Path, path: Path | None) -> Iterator[None]:
+    """Writes the file however the run ends, and also first: a kill must not leave an earlier run's."""
+
+    def write() -> None:
+        if path:
+            write_junit(merge([load_run(folder)], all_shards=False), path)
+
+    if path and not (path.is_fifo() or path.is_char_device()):
+        write()
+    try:
+        yield
+    finally:
+        write()
 
 
-def _totals(records: Sequence[CaseRecord]) -> dict[str, str]:
-    tags = [_tag(record) for record in records]
-    return {
-        "tests": str(len(records)),
-        "failures": str(tags.count("failure")),
-        "errors": str(tags.count("error")),
-        "skipped": str(tags.count("skipped")),
-        "time": f"{sum(record.seconds.total for record in records):.3f}",
+def _unexplained_exits(merged: Merged) -> Iterator[str]:
+    for run in merged.runs:
+        if run.info.exit_status and not any(e.failed or e.regressed for e in merge([run]).entries):
+            cause = "cases were skipped, or none ran or could be compared"
+            yield f"Run {run.info.id} ended with exit status {run.info.exit_status}: {cause}."
+
+
+def _totals(element: Element) -> dict[str, str]:
+    counted = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+    seconds = sum(float(case.attrib["time"]) for case in element.iter("testcase"))
+    return {name: str(len(list(element.iter(tag)))) for name, tag in counted.items()} | {
+        "time": f"{seconds:.3f}"
     }
 
 
-def _suite(name: str, records: Sequence[CaseRecord], run: Run) -> Element:
-    info = run.info
-    started = f"{info.started:%Y-%m-%dT%H:%M:%S}"
-    suite = Element("testsuite", _totals(records), name=name, timestamp=started, hostname=info.host)
+def _suite(entries: Sequence[Entry]) -> Element:
+    first, info = entries[0], entries[0].run
+    # CI servers keep one result for each class and name, so the class tells the chips and the checks apart.
+    name = f"{first.record.op}.{first.target.replace(' ', '-')}"
+    suite = Element("testsuite", name=name, timestamp=f"{info.started:%Y-%m-%dT%H:%M:%S}", hostname=info.host)
     properties = SubElement(suite, "properties")
     for key, value in {
         "run": info.id,
-        "device": records[0].device,
+        "device": first.record.device,
         "chip": info.chip,
         **info.versions,
     }.items():
         if value:
             SubElement(properties, "property", name=key, value=value)
-    for record in records:
-        case = SubElement(
-            suite,
-            "testcase",
-            classname=f"{name}.{record.scene}.{record.sheet}",
-            name=record.case_name,
-            file=record.workbook,
-            time=f"{record.seconds.total:.3f}",
-        )
-        if tag := _tag(record):
-            kind = record.fault or record.status.value
-            SubElement(case, tag, type=kind, message=record.message or kind).text = _diagnosis(record)
+    suite.extend(_case(name, entry) for entry in entries)
     return suite
 
 
-def _diagnosis(record: CaseRecord) -> str:
-    lines = [": ".join(filter(None, [record.status.value, record.fault, record.message]))]
+def _case(suite: str, entry: Entry) -> Element:
+    record = entry.record
+    case = Element(
+        "testcase",
+        classname=f"{suite}.{record.scene}.{record.sheet} {entry.checks}".rstrip(),
+        name=record.case_name,
+        file=record.workbook,
+        time=f"{record.seconds.total:.3f}",
+    )
+    tag, kind, message = (
+        _TAGS.get(record.status, "error"),
+        record.fault or record.status.value,
+        record.message,
+    )
+    lines = [": ".join(filter(None, [record.status.value, record.fault, message]))]
+    if entry.regressed:
+        tag, kind, message = "failure", REGRESSION, str(entry.change)
+        lines = [f"{kind}: {message}"]
     if record.ranks:
         lines.append(f"ranks: {', '.join(map(str, record.ranks))} of {record.world_size}")
-    return "\n".join([*lines, *record.notes, f"rerun: {record.repro}"])
+    if tag:
+        diagnosis = "\n".join([*lines, *record.notes, f"rerun: {record.repro}"])
+        SubElement(case, tag, type=kind, message=message or kind).text = diagnosis
+    return case

@@ -1,11 +1,14 @@
 """What a run stores. Every report, CSV file and database row derives from these models."""
 
+# ruff: noqa: RUF012 (pydantic copies these defaults)
+
 from datetime import datetime
 from enum import Enum
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
+from mc2_harness.results.stored import Stored
 from mc2_harness.results.timing import Timing
 
 FORMAT_VERSION = 1
@@ -46,11 +49,6 @@ class Status(str, Enum):
 
 def now() -> datetime:
     return datetime.now().astimezone()
-
-
-class Stored(BaseModel):
-    # JSON has no NaN or infinity, and a wrong element is often one of them.
-    model_config = ConfigDict(ser_json_inf_nan="strings")
 
 
 class Seconds(Stored):
@@ -107,6 +105,14 @@ class Result(Stored):
     same_on_all_ranks: bool | None = None
     refusal: Refusal | None = None
     timing: Timing | None = None
+
+    @property
+    def valid_timing(self) -> Timing | None:
+        """The timing, if the result was right and every time is a positive number."""
+        timing = self.timing
+        return (
+            timing if timing and timing.valid and timing.fused.is_sound and timing.cascade.is_sound else None
+        )
 
 
 class CaseRecord(Result):

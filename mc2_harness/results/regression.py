@@ -5,6 +5,7 @@ speed cancels. A case is slower when a one-sided Mann-Whitney test finds these r
 baseline's by more than the smallest effect, after Holm's correction for the number of cases.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
@@ -40,13 +41,13 @@ def compare_runs(
             changes[key] = _not_compared("the baseline has no such case")
         elif earlier is None:
             changes[key] = _not_compared("the row has been edited since the baseline")
-        elif not (earlier.timing and earlier.timing.valid):
+        elif not (before := earlier.valid_timing):
             changes[key] = _not_compared(f"no valid timing in the baseline ({earlier.status.value})")
-        elif not (record.timing and record.timing.valid):
+        elif not (after := record.valid_timing):
             changes[key] = _not_compared(f"no valid timing in this run ({record.status.value})")
         else:
             refuse_unlike(earlier, record)
-            pairs[key] = earlier.timing, record.timing
+            pairs[key] = before, after
             changes[key] = Change(verdict="unchanged")
     return changes | _judge(pairs, smallest_effect, max(cases, len(pairs)))
 
@@ -92,6 +93,12 @@ def _judge(
         ratio = float(np.median(later) / np.median(earlier))
         notes = [_drift(*timings, limit)]
         if verdict == "unchanged" and not 1 / limit <= ratio <= limit:
+            # Not even with every sample beyond all of the baseline's could the test have said otherwise.
+            if math.comb(len(earlier) + len(later), len(later)) < cases / FALSE_ALARM_RATE:
+                changes[key] = _not_compared(
+                    f"too few samples to judge {ratio - 1:+.0%}: raise --time-budget"
+                )
+                continue
             notes.append("beyond the smallest effect, but within the noise")
         changes[key] = Change(verdict=verdict, ratio=ratio, note="; ".join(filter(None, notes)))
     return changes

@@ -1,14 +1,17 @@
 """The measurements of a performance case."""
 
+# ruff: noqa: RUF012 (pydantic copies these defaults)
+
+import math
 from typing import Literal
 
-from pydantic import BaseModel
+from mc2_harness.results.stored import Stored
 
 SMALLEST_EFFECT = 0.05
 TIME_BUDGET_SECONDS = 3.0
 
 
-class Measurement(BaseModel):
+class Measurement(Stored):
     """One contender: the fused kernel or the cascade. Each sample is the slowest rank's time."""
 
     samples_us: list[float]
@@ -25,6 +28,10 @@ class Measurement(BaseModel):
     bus_gb_per_s: float | None = None
 
     @property
+    def is_sound(self) -> bool:
+        return all(0 < time < math.inf for time in (self.median_us, *self.interval_us, *self.samples_us))
+
+    @property
     def uncertainty(self) -> float:
         """How far the interval reaches from the median, as a share of the median."""
         low, high = self.interval_us
@@ -35,7 +42,7 @@ class Measurement(BaseModel):
         return self.rank_medians_us.index(max(self.rank_medians_us))
 
 
-class Change(BaseModel):
+class Change(Stored):
     """How a case's time compares with a baseline run's."""
 
     verdict: Literal["slower", "faster", "unchanged", "not compared"]
@@ -43,8 +50,12 @@ class Change(BaseModel):
     ratio: float = 1.0
     note: str = ""
 
+    def __str__(self) -> str:
+        size = "" if self.verdict == "not compared" else f" ({self.ratio - 1:+.1%})"
+        return f"{self.verdict}{size}" + (f": {self.note}" if self.note else "")
 
-class Timing(BaseModel):
+
+class Timing(Stored):
     # Sample i of one was taken right beside sample i of the other.
     fused: Measurement
     cascade: Measurement

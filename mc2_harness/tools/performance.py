@@ -53,7 +53,7 @@ class PerformanceSweep(Sweep):
         suspects = {
             index: change
             for index, change in self._compare(cases, baseline).items()
-            if change.ratio > 1 + self.smallest_effect
+            if change.verdict == "slower" or change.ratio > 1 + self.smallest_effect
         }
         if not suspects:
             return

@@ -59,7 +59,7 @@ def test_a_folder_of_all_ranks_logs_is_explained(tmp_path, capsys):
     assert main(["explain", str(tmp_path)]) == 0
     output = capsys.readouterr().out
     assert "507034 (kernel)" in output and "console.txt:2:" in output and "161002" not in output
-    assert "ranks 0, 2, 3: EngramFetchGrad timed out waiting for all ranks' flags" in output
+    assert "ranks 0, 2-3: EngramFetchGrad timed out waiting for all ranks' flags" in output
     assert "Likely culprit: rank 1 " in output
     assert main(["explain", str(tmp_path), "--world_size", "3"]) == 2
 

@@ -33,7 +33,7 @@ CREATE TABLE mc2_runs (
 	host TEXT NOT NULL,
 	started_utc DATETIME NOT NULL,
 	chip TEXT,
-	standard TEXT,
+	checks TEXT,
 	versions JSON NOT NULL,
 	attempts INTEGER NOT NULL,
 	PRIMARY KEY (number),

@@ -71,6 +71,7 @@ def test_the_established_call_writes_its_file_and_fills_its_tables(url, tmp_path
 
 def test_cpu_results_are_labelled(tmp_path, cli):
     stored_run(tmp_path, [record(1, device="cpu")], device="cpu")
+    stored_run(tmp_path, [record(2, op="another", scene="cpu", device="cpu")], device="cpu")
     Path("op_cpu_result.csv").write_text("a,0,PASS\na,1,PASS\n")
     for name in (OP, "op_cpu"):
         assert "0 of 1 cases failed" in cli("upload", name)

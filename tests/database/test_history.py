@@ -61,6 +61,7 @@ def test_a_failure_that_came_and_went_with_a_library_is_not_flaky(night, histori
         ({"purpose": "inputs"}, {}),
         ({}, {"chip": "910D"}),
         ({}, {"standard": "other"}),
+        ({}, {"command": ["mc2-test", "--kernels", "mine.py"]}),
     ],
 )
 def test_a_pass_elsewhere_does_not_end_a_failure(of_record, of_run, night, histories):

@@ -112,3 +112,13 @@ def test_a_version_1_database_is_read_and_added_to(tmp_path, cli):
     assert "FAIL (bias) since run second" in cli("history")
     stored_run(tmp_path, [record(1)])
     assert "uploaded" in cli("upload")
+
+
+def test_a_run_resumed_with_fewer_rows_is_updated(tmp_path, cli, query):
+    kept = stored_run(tmp_path, [record(1), record(2), record(3)]).records[0]
+    cli("upload")
+    with writer(tmp_path, resume=True) as resumed:
+        resumed.follow_rows({(kept.workbook, kept.sheet, 1): (kept.case_name, kept.repro)})
+        resumed.append(record(1, Status.FAIL))
+    assert "updated" in cli("upload")
+    assert query("SELECT status FROM mc2_results", "sqlite:///mc2_results.db") == [("FAIL",)]

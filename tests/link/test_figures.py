@@ -82,7 +82,7 @@ def test_a_sum_over_the_most_ranks_is_what_each_rank_expects():
         ("--threads 2 --parts pairs", "apply to the transfers"),
         ("--transport memfabric --parts collectives", "MemFabric has no collectives"),
         ("--data_op_type rdma", "needs --transport memfabric"),
-        ("--kernels mine.py", "would do nothing"),
+        ("--kernels mine.py", "unrecognized arguments"),
         ("--world_size 129", "pairs of up to 128 ranks"),
         ("--time-budget 300", "needs a --timeout above it"),
         ("--device cpu --world_size 128 --threads 32 --sizes 1K 256M", "GiB of host memory"),

@@ -6,11 +6,13 @@ import pytest
 
 from mc2_harness.cases.errors import InputError
 from mc2_harness.cli.main import main
-from mc2_harness.cli.performance import read_baseline
+from mc2_harness.cli.performance import read_baseline, report_regressions
+from mc2_harness.results.record import Status
 from mc2_harness.results.store import load_run
+from mc2_harness.results.timing import Change
 from mc2_harness.tools.performance import PerformanceSweep
 from tests.performance.samples import record, timing
-from tests.results.samples import stored_run
+from tests.results.samples import stored_run, writer
 
 
 @pytest.fixture
@@ -41,6 +43,7 @@ def test_refusals(run, capsys):
         ([run(100), run(100, world_size=8)], "world size is 2, but this run's is 8"),
         ([run(100, chip="910B"), run(100, chip="910C")], "chip is 910B"),
         ([run(100), run(None)], "nothing to compare"),
+        ([run(100)] * 2, "cannot be its own baseline"),
         ([run(100), "missing"], "no run 'missing'"),
         ([run(100), run(100), "--smallest-effect", "nan"], "expected a positive percentage"),
     ]:
@@ -69,3 +72,30 @@ def test_a_sweep_refuses_itself_or_another_chip_as_its_baseline(run, fields, rea
     current = SimpleNamespace(info=baseline.info.model_copy(update=fields))
     with pytest.raises(InputError, match=reason):
         next(PerformanceSweep(None, current, None, None, baseline=baseline).results(None, []))
+
+
+def test_a_run_that_hung_or_stopped_early_does_not_pass(run, tmp_path, capsys):
+    before = run(100, 100)
+    with writer(tmp_path) as current:
+        current.append(load_run(before).records[0])
+        assert main(["compare", before, str(current.folder)]) == 2
+        assert "has not finished" in capsys.readouterr().err
+        current.append(record(None, 2, status=Status.TIMEOUT))
+        current.finish(1)
+    assert main(["compare", before, str(current.folder)]) == 1
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "with_baseline", "without"),
+    [
+        (["unchanged", "not compared"], 0, 0),
+        (["not compared"], 2, 0),
+        ([None], 2, 0),
+        (["slower", None], 1, 1),
+    ],
+)
+def test_the_gate_passes_only_what_it_has_compared(tmp_path, verdicts, with_baseline, without):
+    rng = np.random.default_rng(0)
+    timings = [timing(rng, change=verdict and Change(verdict=verdict)) for verdict in verdicts]
+    run = stored_run(tmp_path, [record(each, number) for number, each in enumerate(timings)])
+    assert (report_regressions(run, True), report_regressions(run, False)) == (with_baseline, without)

@@ -62,6 +62,14 @@ def test_the_cascade_is_the_control(rng, fused_us, cascade_us, verdict, note):
 
 def test_too_few_samples_say_so(rng):
     found = change(record(timing(rng, samples=2)), record(timing(rng, 200, samples=2)))
+    assert found.verdict == "not compared"
+    assert "too few samples" in found.note
+
+
+def test_a_change_within_the_noise_says_so(rng):
+    found = change(
+        record(timing(rng, noise=0.5, samples=10)), record(timing(rng, 120, noise=0.5, samples=10))
+    )
     assert found.verdict == "unchanged"
     assert "within the noise" in found.note
 

@@ -7,6 +7,7 @@ from mc2_harness.cli.main import main
 from mc2_harness.results.record import Status
 from mc2_harness.results.report.merge import merge
 from mc2_harness.results.report.workbook import write_annotated_workbook
+from mc2_harness.results.timing import Change
 from tests.results.samples import record, stored_run, timing
 
 TABLE = [["Nightly"], ["case_name", "k"], ["a", 1], [], ["b", 2], ["c", 3]]
@@ -86,3 +87,10 @@ def test_the_source_is_never_overwritten(tmp_path, destination):
 def test_a_workbook_that_is_gone_is_named(tmp_path):
     with pytest.raises(InputError, match=r"cannot find .*gone\.xlsx"):
         write_annotated_workbook(entries(tmp_path, record(workbook="gone.xlsx")), tmp_path / "copy.xlsx")
+
+
+def test_a_regression_does_not_read_as_a_pass(tmp_path):
+    source, copy = save(tmp_path / "cases.xlsx"), tmp_path / "copy.xlsx"
+    slower = timing(change=Change(verdict="slower", ratio=1.5))
+    write_annotated_workbook(entries(tmp_path, result(source, 0, timing=slower)), copy)
+    assert list(load_workbook(copy)["Sheet1"].values)[2][2:5] == ("SLOWER", None, "slower (+50.0%)")

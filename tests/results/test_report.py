@@ -127,3 +127,50 @@ def test_bad_input_gets_one_line(tmp_path, monkeypatch, capsys, flags, cause):
     assert main(["report", *flags]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+def test_a_run_is_not_its_own_baseline(tmp_path, capsys):
+    stored_run(tmp_path, [record(1, FAIL)])
+    assert main(["report", "--baseline", "latest", "--out", str(tmp_path)]) == 2
+    assert "cannot be its own baseline" in capsys.readouterr().err
+
+
+def test_a_plain_pass_does_not_hide_a_failure_under_stress(tmp_path):
+    def night(stressed):
+        return [
+            stored_run(tmp_path, [record(1, stressed)], command=["mc2-test", "--stress", "8"]),
+            stored_run(tmp_path, [record(1)]),
+        ]
+
+    first, second, third = night(PASS), night(FAIL), night(FAIL)
+    found = [(entry.checks, entry.failed, entry.news) for entry in merge(second, first).entries]
+    assert found == [("--stress 8", True, "new failure"), ("", False, None)]
+    assert news(merge(third, second)) == {}
+
+
+def test_a_baseline_without_the_case_does_not_clear_its_regression(tmp_path):
+    before = stored_run(tmp_path, [record(2, timing=timing())])
+    after = stored_run(tmp_path, [record(1, timing=timing(change=Change(verdict="slower", ratio=2)))])
+    assert news(merge([after], [before])) == {"case_1": "regression"}
+
+
+def test_the_two_timing_scenes_are_compared(tmp_path):
+    before = stored_run(tmp_path, [record(1, timing=timing(100), scene="performance")])
+    after = stored_run(tmp_path, [record(1, timing=timing(130), scene="one_hccl")])
+    assert news(merge([after], [before])) == {"case_1": "regression"}
+
+
+@pytest.mark.parametrize(("shard", "green"), [(None, True), ((0, 2), False)])
+def test_the_page_is_not_green_while_results_are_missing(tmp_path, shard, green):
+    stored_run(tmp_path, [record(1)], shard=shard)
+    assert main(["report", "--out", str(tmp_path)]) == 0
+    assert ('class="tile good"' in (tmp_path / "report.html").read_text()) == green
+
+
+@pytest.mark.parametrize("time", ["nan", "inf", "0"])
+def test_a_time_that_is_no_time_is_stored_but_never_judged(tmp_path, time):
+    before = stored_run(tmp_path, [record(1, timing=timing())])
+    after = stored_run(tmp_path, [record(1, timing=timing(cascade_us=float(time)))])
+    assert repr(after.records[0].timing.cascade.median_us) == repr(float(time))
+    assert merge([after], [before]).entries[0].change.verdict == "not compared"
+    assert main(["report", "--out", str(tmp_path)]) == main(["upload", "--out", str(tmp_path)]) == 0

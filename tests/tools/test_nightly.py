@@ -95,6 +95,7 @@ def test_tasks_are_sorted_as_text_and_dealt_in_turn(suite, capsys):
         ("910B", "910C", [], "no case of an operator that is documented for 910C"),
         ("", "", ["--soc", "910D"], "has no chip 910D"),
         ("", "", ["--groups", 2, "--run", 2], "a group from 0 to 1"),
+        ("", "", ["--run", 0, "--junit", "all.xml"], "would overwrite the --junit file"),
         ("", "", ["--groups", 3, "--run", 2], "this group has no task"),
     ],
 )

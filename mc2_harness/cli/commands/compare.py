@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from mc2_harness.cases.errors import InputError
-from mc2_harness.cli.performance import add_smallest_effect, smallest_effect
+from mc2_harness.cli.performance import NOTHING_TO_COMPARE, add_smallest_effect, smallest_effect
 from mc2_harness.cli.timing_text import count_changes, describe_case_change
 
 
@@ -16,10 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from mc2_harness.results.record import Status
     from mc2_harness.results.regression import compare_runs, refuse_unlike
     from mc2_harness.results.store import load_run, row_key
 
     baseline, current = load_run(args.baseline, args.out), load_run(args.run, args.out)
+    if baseline.info.id == current.info.id:
+        raise InputError(f"run {current.info.id} cannot be its own baseline: give an earlier run")
     refuse_unlike(baseline.info, current.info)
     changes = compare_runs(baseline.records, current.records, smallest_effect(args))
     for record in current.records:
@@ -27,6 +30,13 @@ def run(args: argparse.Namespace) -> int:
             print(describe_case_change(record, change))
     verdicts = {change.verdict for change in changes.values()}
     if verdicts <= {"not compared"}:
-        raise InputError("nothing to compare: no case has a valid timing of the same row in both runs")
+        raise InputError(NOTHING_TO_COMPARE)
     print(count_changes(changes.values()))
-    return 1 if "slower" in verdicts else 0
+    # A kernel so slow that it times out has no timing to be slower.
+    if failed := sum(record.status not in (Status.PASS, Status.SKIP) for record in current.records):
+        print(f"{failed} case(s) did not pass")
+    if failed or "slower" in verdicts:
+        return 1
+    if not current.info.finished:
+        raise InputError(f"run {current.info.id} has not finished, so cases may be missing: resume it")
+    return 0

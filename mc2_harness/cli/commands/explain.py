@@ -2,13 +2,13 @@
 
 import argparse
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from pathlib import Path
 
 from mc2_harness.cases.errors import InputError
 from mc2_harness.results.ascend_logs import engram
 from mc2_harness.results.ascend_logs.codes import Explanation, explain, summarize
 from mc2_harness.results.ascend_logs.lines import numbered_lines, parse
+from mc2_harness.verdict.wording import name_ranks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,11 +64,8 @@ def _print_engram(events: list[engram.Event], world_size: int | None) -> None:
     for event in events:
         ranks_by_description[event.description].add(event.rank)
     for description, ranks in ranks_by_description.items():
-        print(f"Engram, {_name(rank for rank in ranks if rank is not None) or 'rank unknown'}: {description}")
+        known = [rank for rank in ranks if rank is not None]
+        print(f"Engram, {name_ranks(known) if known else 'rank unknown'}: {description}")
     culprit = engram.likely_culprit(events, world_size)
-    print(f"Likely culprit: {_name(culprit.ranks) or 'none stands out'} ({culprit.reason})")
-
-
-def _name(ranks: Iterable[int]) -> str:
-    numbers = [str(rank) for rank in sorted(ranks)]
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers)}" if numbers else ""
+    suspects = name_ranks(culprit.ranks) if culprit.ranks else "none stands out"
+    print(f"Likely culprit: {suspects} ({culprit.reason})")

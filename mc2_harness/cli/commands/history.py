@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
 def _name(history: History) -> str:
     case = history.case
     place = " ".join(filter(None, [case.device, case.chip]))
-    facts = [case.op, case.sheet, f"scene {case.scene}", case.standard, f"{case.world_size} ranks on {place}"]
+    facts = [case.op, case.sheet, f"scene {case.scene}", case.checks, f"{case.world_size} ranks on {place}"]
     return printable(f"{case.case_name}  ({', '.join(filter(None, facts))})")
 
 

@@ -53,12 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--time-budget", type=flags.seconds, metavar="SECONDS", help=f"for each figure (default: {budgets})")
     add("--transport", choices=("torch", "memfabric"), default="torch", help="default: torch (HCCL or gloo)")
     add("--data_op_type", choices=DATA_OP_TYPES, help="how MemFabric moves data (default: sdma)")
-    flags.add_rank_flags(parser)
+    flags.add_rank_flags(parser, unit="figure", kernels=False)
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.kernels:
-        raise InputError("link calls no kernel, so --kernels would do nothing")
     topology = flags.topology_of(args)
     ranks = topology.fixed_world_size or args.world_size or _DEFAULT_RANKS
     if args.world_size not in (None, ranks) and topology.is_leader:

@@ -72,6 +72,8 @@ def _plans(args: argparse.Namespace) -> dict[str, list[dict[str, Any]]]:
 def _run_group(commands: Sequence[Sequence[str]], more_flags: Sequence[str]) -> int:
     if not commands:
         raise InputError("this group has no task: use fewer groups, or cut the operators into more pieces")
+    if len(commands) > 1 and any(flag.startswith("--j") for flag in more_flags):
+        raise InputError("each sweep would overwrite the --junit file: take it from mc2-test report --junit")
     statuses = []
     for number, command in enumerate(commands, 1):
         words = [*command, *more_flags]

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         write_html(merged, page)
         print(f"wrote {page}")
     if args.junit:
-        write_junit(merged.runs, args.junit)
+        write_junit(merged, args.junit)
         print(f"wrote {args.junit}")
     if args.xlsx_out:
         from mc2_harness.results.report.workbook import write_annotated_workbook

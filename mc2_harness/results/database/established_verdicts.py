@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from mc2_harness.cases.errors import InputError
 from mc2_harness.results.csv_rows import FORMULA_STARTS
-from mc2_harness.results.record import CaseRecord
-from mc2_harness.results.store import load_run
+from mc2_harness.results.record import CaseRecord, Status
+from mc2_harness.results.store import INFO, RUNS, load_run
 
 # NAME: the word in the names of the files that other tools write.
 _OTHER_TOOLS = {"moe": "moe", "eplb": "EPLB"}
@@ -73,12 +73,12 @@ def _of_operator(name: str, folder: Path) -> Verdicts:
             raise InputError(f"{path}, line {number}: expected case_name,rank,PASS or FAIL")
         passed = cells[2].lstrip("('").upper().startswith("PASS")
         rows[cells[0]].append(_Row(int(cells[1]), cells[3] if len(cells) > 3 else "", passed))
-    # The file names neither the device nor the number of ranks, but the latest run may.
+    # The file names neither the device nor the number of ranks, but the runs' records may.
     recorded = _latest_records(folder, rows)
-    if (folder / f"{name}_cpu_result.csv").exists():
+    if cpu_apart := (folder / f"{name}_cpu_result.csv").exists():
         recorded = {case: record for case, record in recorded.items() if record.device != "cpu"}
     failures = {case: _why_failed(each, recorded.get(case)) for case, each in rows.items()}
-    on_cpu = name.endswith("_cpu") or any(record.device == "cpu" for record in recorded.values())
+    on_cpu = name.endswith("_cpu") or (not cpu_apart and _any_last_ran_on_cpu(folder, rows))
     return Verdicts(failures, [path], on_cpu)
 
 
@@ -88,6 +88,18 @@ def _latest_records(folder: Path, cases: Mapping[str, object]) -> dict[str, Case
             each.case_name: each for each in load_run("latest", folder).records if each.case_name in cases
         }
     return {}
+
+
+def _any_last_ran_on_cpu(folder: Path, cases: Mapping[str, object]) -> bool:
+    """Looks in every run, since the latest may be of another operator."""
+    records = []
+    for path in folder.glob(f"{RUNS}/*/{INFO}"):
+        with suppress(InputError):
+            records += [each for each in load_run(path).records if each.case_name in cases]
+    records.sort(key=lambda each: each.finished.timestamp())
+    return (
+        "cpu" in {each.case_name: each.device for each in records if each.status is not Status.SKIP}.values()
+    )
 
 
 def _why_failed(rows: list[_Row], record: CaseRecord | None) -> str | None:

@@ -29,7 +29,7 @@ class Case(NamedTuple):
     device: str
     chip: str | None
     world_size: int
-    standard: str | None
+    checks: str | None
 
 
 @dataclass(frozen=True)

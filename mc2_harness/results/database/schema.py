@@ -29,7 +29,7 @@ runs = _table(
     sa.Column("host", _TEXT, nullable=False),
     sa.Column("started_utc", _TIME, nullable=False),
     sa.Column("chip", _TEXT),
-    sa.Column("standard", _TEXT),
+    sa.Column("checks", _TEXT),
     sa.Column("versions", sa.JSON, nullable=False),
     # Grows when the run is resumed, which tells a newer copy of it from an older one.
     sa.Column("attempts", sa.Integer, nullable=False),

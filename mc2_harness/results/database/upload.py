@@ -8,7 +8,8 @@ import sqlalchemy as sa
 from mc2_harness.results.database.connection import Database
 from mc2_harness.results.database.schema import results, runs, set_up
 from mc2_harness.results.record import CaseRecord
-from mc2_harness.results.store import Run
+from mc2_harness.results.run_flags import checks_of
+from mc2_harness.results.store import WITHDRAWN, Run
 
 _COPIED_FIELDS = set(results.columns.keys()) & set(CaseRecord.model_fields) - {"seconds"}
 
@@ -21,9 +22,9 @@ def upload(run: Run, database: Database) -> Literal["uploaded", "updated", "alre
         "host": info.host,
         "started_utc": info.started.astimezone(timezone.utc).replace(tzinfo=None),
         "chip": info.chip,
-        "standard": info.standard,
+        "checks": checks_of(info),
         "versions": info.versions,
-        "attempts": sum(record.attempt for record in run.records),
+        "attempts": _progress(run),
     }
     with database.writing() as connection:
         set_up(connection)
@@ -42,8 +43,15 @@ def upload(run: Run, database: Database) -> Literal["uploaded", "updated", "alre
     return "updated" if stored else "uploaded"
 
 
+def _progress(run: Run) -> int:
+    """Grows with each attempt, and again when resuming withdraws one: the count alone would fall back."""
+    path = run.folder / WITHDRAWN
+    withdrawn = path.read_bytes().count(b"\n") if path.is_file() else 0
+    return sum(record.attempt for record in run.records) + 2 * withdrawn
+
+
 def _cells(record: CaseRecord) -> dict[str, object]:
-    fused = record.timing.fused if record.timing and record.timing.valid else None
+    fused = timing.fused if (timing := record.valid_timing) else None
     times = (fused.median_us, *fused.interval_us) if fused else (None, None, None)
     return {
         **record.model_dump(mode="json", include=_COPIED_FIELDS),

@@ -1,14 +1,15 @@
 """Merges runs or shards, and says what changed since a baseline."""
 
-import argparse
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import TypeVar
 
+from mc2_harness.cases.errors import InputError
 from mc2_harness.results.record import CaseRecord, RunInfo, Status
-from mc2_harness.results.store import Run, case_key, row_key
+from mc2_harness.results.run_flags import checks_of, flags_given
+from mc2_harness.results.store import CaseKey, Run, case_key, row_key
 from mc2_harness.results.timing import Change
 
 NEW_FAILURE = "new failure"
@@ -24,6 +25,9 @@ Key = TypeVar("Key")
 @dataclass
 class Entry:
     record: CaseRecord
+    run: RunInfo
+    # The flags that change what the run checks.
+    checks: str
     # "cpu", or "npu" and the chip. Results of different targets are never added up or compared.
     target: str
     change: Change | None
@@ -36,10 +40,14 @@ class Entry:
         return _failed(self.record.status)
 
     @property
+    def regressed(self) -> bool:
+        return self.change is not None and self.change.verdict == "slower"
+
+    @property
     def news(self) -> str | None:
         if self.compared and self.failed and not _failed(self.before):
             return NEW_FAILURE
-        if self.change and self.change.verdict == "slower":
+        if self.regressed:
             return REGRESSION
         if self.record.status is Status.SKIP and self.before not in (None, Status.SKIP):
             return NEWLY_SKIPPED
@@ -51,29 +59,29 @@ class Merged:
     runs: list[Run]
     baseline: list[Run]
     entries: list[Entry]
-    # Why the entries may not be the whole truth.
+    # Missing shards and unfinished runs. With any, nothing may look like a clean pass.
+    gaps: list[str]
+    # The gaps, and other reasons why the entries may not be the whole truth.
     warnings: list[str]
 
 
-def merge(runs: Iterable[Run], baseline: Iterable[Run] = ()) -> Merged:
+def merge(runs: Iterable[Run], baseline: Iterable[Run] = (), all_shards: bool = True) -> Merged:
     runs, baseline = _oldest_first(runs), _oldest_first(baseline)
+    if both := {run.info.id for run in runs} & {run.info.id for run in baseline}:
+        raise InputError(f"run {min(both)} cannot be its own baseline: give an earlier run")
     entries = _entries(runs)
-    warnings = [
-        *_missing_shards(runs),
-        *(
-            f"Run {run.info.id} has not finished, so cases may be missing."
-            for run in runs
-            if not run.info.finished
-        ),
-    ]
+    gaps = [*(_missing_shards(runs) if all_shards else ()), *_unfinished(runs)]
+    warnings = [*gaps]
     if repeats := sum(len(run.records) for run in runs) - len(entries):
         warnings.append(f"{repeats} result(s) are left out because a newer run has the same case.")
     if baseline:
         earlier = _entries(baseline)
-        warnings += [f"Baseline: {warning}" for warning in _missing_shards(baseline)]
+        warnings += [
+            f"Baseline: {warning}" for warning in (*_missing_shards(baseline), *_unfinished(baseline))
+        ]
         warnings += _compare_statuses(earlier, entries)
         _compare_timings(earlier, entries)
-    return Merged(runs, baseline, entries, warnings)
+    return Merged(runs, baseline, entries, gaps, warnings)
 
 
 def target_of(device: str, chip: str | None) -> str:
@@ -98,11 +106,17 @@ def _oldest_first(runs: Iterable[Run]) -> list[Run]:
 def _entries(runs: Sequence[Run]) -> list[Entry]:
     entries = {}
     for run in runs:
+        checks = checks_of(run.info)
         for record in run.records:
             target = target_of(record.device, run.info.chip)
-            entry = Entry(record, target, record.timing.change if record.timing else None)
-            entries[target, run.info.standard, row_key(record), case_key(record)] = entry
+            entry = Entry(record, run.info, checks, target, record.timing.change if record.timing else None)
+            entries[target, checks, row_key(record), case_key(record)] = entry
     return list(entries.values())
+
+
+def _unfinished(runs: Sequence[Run]) -> list[str]:
+    unfinished = [run.info.id for run in runs if not run.info.finished]
+    return [f"Run {run_id} has not finished, so cases may be missing." for run_id in unfinished]
 
 
 def _missing_shards(runs: Sequence[Run]) -> Iterator[str]:
@@ -118,43 +132,61 @@ def _missing_shards(runs: Sequence[Run]) -> Iterator[str]:
 
 def _suite(info: RunInfo) -> str:
     """Names what the shards of one sweep share. Their folders and ports differ from server to server."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--xlsx", nargs="*", default=[])
-    parser.add_argument("--sheet", nargs="*", default=[])
-    flags, _ = parser.parse_known_args(info.command)
-    names = [*(PurePath(workbook).name for workbook in flags.xlsx), *flags.sheet]
-    return " ".join([*names, f"scene {info.scene} on {target_of(info.device, info.chip)}"])
+    given = flags_given(info, ("xlsx", "sheet"))
+    names = [*(PurePath(workbook).name for workbook in given.get("xlsx", [])), *given.get("sheet", [])]
+    place = f"scene {info.scene} on {target_of(info.device, info.chip)}"
+    return " ".join(filter(None, [*names, checks_of(info), place]))
 
 
 def _compare_statuses(earlier: Sequence[Entry], entries: Sequence[Entry]) -> list[str]:
-    # Two workbooks of one operator may use one case name.
-    by_workbook: defaultdict[object, dict[str, Status]] = defaultdict(dict)
-    for entry in earlier:
-        by_workbook[entry.target, case_key(entry.record)][entry.record.workbook] = entry.record.status
+    by_case = grouped(earlier, _case)
     targets = {entry.target for entry in earlier}
     for entry in entries:
         entry.compared = entry.target in targets
-        if statuses := by_workbook.get((entry.target, case_key(entry.record))):
-            entry.before = statuses.get(entry.record.workbook, next(iter(statuses.values())))
+        if namesakes := by_case.get(_case(entry)):
+            entry.before = _closest(namesakes, entry).record.status
     warnings = [
         f"The baseline has no results on {target}, so those cases are not compared."
         for target in sorted({entry.target for entry in entries} - targets)
     ]
-    if gone := by_workbook.keys() - {(entry.target, case_key(entry.record)) for entry in entries}:
+    if gone := by_case.keys() - set(map(_case, entries)):
         warnings.append(f"{len(gone)} case(s) of the baseline have no result here.")
     return warnings
+
+
+def _case(entry: Entry) -> tuple[str, CaseKey]:
+    return entry.target, case_key(entry.record)
+
+
+def _closest(namesakes: Sequence[Entry], entry: Entry) -> Entry:
+    """Two workbooks may use one case name, and two sweeps may check one case. Of equals, the newest."""
+    return max(
+        reversed(namesakes),
+        key=lambda each: (each.checks == entry.checks, each.record.workbook == entry.record.workbook),
+    )
 
 
 def _compare_timings(earlier: Sequence[Entry], entries: Sequence[Entry]) -> None:
     from mc2_harness.results.regression import compare_runs
 
     baselines = grouped(earlier, _conditions)
-    for conditions, group in grouped(entries, _conditions).items():
-        before = [entry.record for entry in baselines.get(conditions, [])]
+    for group in grouped(entries, lambda entry: (_conditions(entry), _sweep(entry))).values():
+        # Of two results for one row the last counts, so that of the same sweep comes last.
+        candidates = baselines.get(_conditions(group[0]), [])
+        candidates.sort(key=lambda entry: _sweep(entry) == _sweep(group[0]))
+        before = [entry.record for entry in candidates]
         changes = compare_runs(before, [entry.record for entry in group])
         for entry in group:
-            entry.change = changes.get(row_key(entry.record))
+            change = changes.get(row_key(entry.record))
+            # A baseline that cannot judge the case does not acquit it.
+            if not (entry.regressed and change and change.verdict == "not compared"):
+                entry.change = change
 
 
-def _conditions(entry: Entry) -> tuple[str, str, int]:
-    return entry.target, entry.record.scene, entry.record.world_size
+def _sweep(entry: Entry) -> tuple[str, str]:
+    return entry.record.scene, entry.checks
+
+
+def _conditions(entry: Entry) -> tuple[str, int]:
+    """Not the scene: those that time a case all do the same."""
+    return entry.target, entry.record.world_size

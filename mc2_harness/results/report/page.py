@@ -30,11 +30,7 @@ def write_html(merged: Merged, path: Path) -> None:
     entries = sorted(merged.entries, key=lambda entry: (entry.target, entry.record.op))
     failures = sorted((entry for entry in entries if entry.failed), key=lambda entry: entry.news is None)
     faults = grouped(failures, lambda entry: entry.record.fault or entry.record.status.value)
-    timed = [
-        (entry, timing)
-        for entry in entries
-        if (timing := entry.record.timing) and timing.valid and timing.fused.median_us > 0
-    ]
+    timed = [(entry, timing) for entry in entries if (timing := entry.record.valid_timing)]
     page = environment.get_template("page.html.jinja").render(
         merged=merged,
         entries=entries,

@@ -18,8 +18,7 @@ def speed_up(timing: Timing) -> Estimate:
         timing.fused.interval_us,
         timing.cascade.interval_us,
     )
-    high = cascade_high / fused_low if fused_low else float("inf")
-    return Estimate(cascade_low / fused_high, timing.speed_up, high)
+    return Estimate(cascade_low / fused_high, timing.speed_up, cascade_high / fused_low)
 
 
 def mask_rate(timing: Timing) -> Estimate | None:

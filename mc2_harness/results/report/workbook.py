@@ -95,14 +95,20 @@ def _add_block(
 def _results(rows: Sequence[Row], entries: Sequence[Entry]) -> Iterator[tuple[Row, list[str | float | None]]]:
     """Goes by content, not by number, because rows may have moved or changed since the run."""
     # Of several results for one row, as at several world sizes, a failure is the one to show.
-    ordered = sorted(entries, key=lambda entry: (entry.failed, entry.record.status is Status.PASS))
-    records = {(entry.record.case_name, entry.record.fingerprint): entry.record for entry in ordered}
-    names = {name for name, _ in records}
+    ordered = sorted(
+        entries, key=lambda entry: (entry.failed, entry.regressed, entry.record.status is Status.PASS)
+    )
+    shown = {(entry.record.case_name, entry.record.fingerprint): entry for entry in ordered}
+    names = {name for name, _ in shown}
     for row in rows:
-        if record := records.get((row.name, row.fingerprint)):
-            values: list[str | float | None] = [record.status.value, record.fault, record.message or None]
+        if entry := shown.get((row.name, row.fingerprint)):
+            record = entry.record
+            status, message = (
+                ("SLOWER", str(entry.change)) if entry.regressed else (record.status.value, record.message)
+            )
+            values: list[str | float | None] = [status, record.fault, message or None]
             values.append(round(record.seconds.total, 3))
-            if (timing := record.timing) and timing.valid:
+            if timing := record.valid_timing:
                 values += [
                     round(x, 3) for x in (timing.fused.median_us, timing.cascade.median_us, timing.speed_up)
                 ]
