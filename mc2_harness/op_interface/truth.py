@@ -98,7 +98,9 @@ class Truth(SmallOps):
         if x.layers:
             before = Noise(*x.layers)
             reach = {"high": before.high + term.clamp(min=0), "low": before.low + term.clamp(max=0)}
-            total = replace(total, layers=before._replace(**reach))
+            # A kernel may start its accumulator from the addend.
+            carried = noise.drift(term, x.depth).add_(term.abs(), alpha=ACCUMULATOR_ROUNDOFF * x.depth**0.5)
+            total = noise.widened(replace(total, layers=before._replace(**reach)), carried.square_())
         return noise.rounded(total, x.format)
 
     def cast(self, x: Value, out: Format) -> Value:

@@ -77,6 +77,7 @@ def call_in_a_row(
     returned = []
     with case.device.poisoned(sizes), case.on_device("fused"):
         for upload in uploads:
+            case.arguments(upload)  # preparing may hold a barrier, which would absorb a delay
             before_each()
             outputs = case.fused(upload)
             returned.append({name: outputs[name] for name in like if isinstance(outputs.get(name), Tensor)})

@@ -8,6 +8,7 @@ from torch import Tensor
 from mc2_harness.op_interface.noise import Noise
 from mc2_harness.op_interface.uploads import as_bytes, same_bytes
 from mc2_harness.op_interface.values import Value
+from mc2_harness.tensors.formats import FP32
 from mc2_harness.verdict import thresholds
 
 
@@ -72,9 +73,11 @@ def compare_within_noise(
     limit = max(thresholds.ELEMENT_UNITS, thresholds.TIMES_THE_CASCADE * cascade_worst)
     objection = None
     if on_the_whole and errors.numel():
-        objection = _spread_objection(errors, cascade_errors, truth)
-        if truth.lossy:
-            objection = objection or _slope_objection(errors, cascade_errors, truth.data / unit)
+        objection = (
+            _spread_objection(errors, cascade_errors, truth)
+            or _slope_objection(errors, cascade_errors, truth.data / unit)
+            or _lean_objection(errors, cascade_errors, truth)
+        )
     return Comparison(actual, truth.data, _if_any(errors.abs() > limit), unit, objection, unchecked)
 
 
@@ -109,22 +112,36 @@ def _spread_objection(errors: Tensor, cascade_errors: Tensor, truth: Value) -> s
     spread, usual = _rms(errors), max(_rms(cascade_errors), typical)
     if spread <= thresholds.TIMES_THE_CASCADE * usual or not _is_varied(truth.data):
         return None
-    return f"its RMS error is {spread / max(usual, 1e-30):.3g} times that of a plain implementation"
+    return f"its RMS error is {spread:.3g} noise units, where a plain implementation has {usual:.3g}"
 
 
 def _slope_objection(errors: Tensor, cascade_errors: Tensor, signal: Tensor) -> str | None:
     """Where noise is coarse, a small wrong factor hides in every element but shows in the fit of them all."""
     signal = signal.nan_to_num(0, 0, 0)
     energy = float(signal.square().sum())
-    if not energy or not _is_varied(signal):
+    if not energy:
         return None
     tilt, cascade_tilt = (float((each * signal).sum()) / energy for each in (errors, cascade_errors))
     by_chance = thresholds.ELEMENT_UNITS * _rms(errors) / energy**0.5
-    if abs(tilt) <= max(
-        by_chance, thresholds.TIMES_THE_CASCADE * abs(cascade_tilt), thresholds.LEAST_SLOPE_ERROR
-    ):
+    limit = max(by_chance, thresholds.TIMES_THE_CASCADE * abs(cascade_tilt), thresholds.LEAST_SLOPE_ERROR)
+    if abs(tilt) <= limit or not _is_varied(signal):
         return None
     return f"it follows the truth with a slope of {1 + tilt:.3f}"
+
+
+def _lean_objection(errors: Tensor, cascade_errors: Tensor, truth: Value) -> str | None:
+    """Truncating only doubles the RMS error, but the errors all point one way."""
+    if truth.format is FP32:  # an accumulator's own drift leans too
+        return None
+    least = max(thresholds.LEAST_LEAN * _rms(errors), thresholds.LEAST_LEAN_UNITS)
+    for way, direction in (("toward zero", truth.data.nan_to_num(0).sign()), ("down", 1)):
+        lean, cascade_lean = (-float((each * direction).mean()) for each in (errors, cascade_errors))
+        # Values within a few steps of the format round alike.
+        if lean > max(least, thresholds.TIMES_THE_CASCADE * abs(cascade_lean)) and _is_varied(
+            truth.data.to(truth.format.host).float()
+        ):
+            return f"its errors lean {way}, as if it truncated where it should round"
+    return None
 
 
 def _is_varied(values: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Looks at a call: first in the cheapest way that can clear it, and closely only if some rank has doubts."""
 
+import math
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
@@ -91,9 +92,7 @@ def closer_look(case: Case, first: Look, sampled: bool) -> Look:
     call, group = first.call, case.group
     if call.is_probe:
         return _closer_look_at_probe(case, first, sampled) if group.anyone(first.in_doubt) else first
-    if not sampled or group.anyone(first.failed or bool(first.cascade_objection)):
-        return first
-    return _search(case, call, first.suspects, exact=False) or first
+    return _search(case, first, first.suspects) if sampled else first
 
 
 def sample_of(case: Case) -> Selection:
@@ -114,24 +113,23 @@ def _closer_look_at_probe(case: Case, first: Look, sampled: bool) -> Look:
     for name in (name for name in first.comparisons if not first.truth[name].is_copy):
         differs = (call.outputs[name] != cascade[name].data).flatten(0, -2).any(0)
         suspects += differs.nonzero().flatten().tolist() if exact else range(len(differs))
-    on_sample = look_at(case, call, sample_of(case), exact)
-    return (
-        on_sample
-        if case.group.anyone(on_sample.failed)
-        else _search(case, call, suspects, exact) or on_sample
-    )
+    return _search(case, look_at(case, call, sample_of(case), exact), suspects)
 
 
-def _search(case: Case, call: Call, own_suspects: list[int], exact: bool) -> Look | None:
-    """The first batch of suspect columns in which some rank finds a fault."""
+def _search(case: Case, on_sample: Look, own_suspects: list[int]) -> Look:
+    """The first batch of suspect columns in which some rank finds a fault; else the look at the sample."""
+    if case.group.anyone(bool(on_sample.malformations or on_sample.cascade_objection)):
+        return on_sample
     suspects = sorted(set(chain(*case.group.share(own_suspects))))
-    at_once = max(_ELEMENTS_AT_ONCE // _rows(case), 1)
+    batches = math.ceil(len(suspects) / max(_ELEMENTS_AT_ONCE // _rows(case), 1))
     context = range(_LEAST_SAMPLED_COLUMNS)  # tells a wrong element from a wrong row
-    for start in range(0, len(suspects), at_once):
-        look = look_at(case, call, Chosen(sorted({*context, *suspects[start : start + at_once]})), exact)
+    # Each batch spans all the suspects. Once the sample has failed, one is enough to show the fault's extent.
+    for batch in range(min(batches, 1) if case.group.anyone(on_sample.failed) else batches):
+        view = Chosen(sorted({*context, *suspects[batch::batches]}))
+        look = look_at(case, on_sample.call, view, on_sample.exact)
         if case.group.anyone(look.in_doubt):
             return look
-    return None
+    return on_sample
 
 
 def _rows(case: Case) -> int:

@@ -74,7 +74,10 @@ TIMES_THE_CASCADE = 2.0
 UNUSABLE_CASCADE_UNITS = 20.0
 # With fewer distinct values, chance decides the RMS error.
 LEAST_DISTINCT_VALUES = 256
-# Under lossy communication, how far the output's slope against the truth may be from 1.
+# How far the output's slope against the truth may be from 1.
 LEAST_SLOPE_ERROR = 0.01
+# The mean error in one direction: as a share of the RMS error, and in noise units.
+LEAST_LEAN = 0.35
+LEAST_LEAN_UNITS = 0.15
 # One step of the output's format is up to 3.5 units, and two correct results often differ by one.
 SCREEN_UNITS = 4.0

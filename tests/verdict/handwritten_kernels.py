@@ -147,6 +147,26 @@ def communicates_in_fp8(x1, x2, bias, group):
     return summed(term(x1, x2, bias).to(torch.float8_e4m3fn).to(x1.dtype), group)
 
 
+@verdict("low-precision")
+def truncates_its_result(x1, x2, bias, group):
+    terms = (x1.float() @ x2.float() + bias).view(torch.int32) & ~0xFFFF
+    return (
+        (summed(terms.view(torch.float32), group).view(torch.int32) & ~0xFFFF).view(torch.float32).bfloat16()
+    )
+
+
+@verdict("unknown")
+def applies_a_relu(x1, x2, bias, group):
+    return right(x1, x2, bias, group).relu()
+
+
+@verdict("region", "columns 500-", m=600, large=True)
+def has_a_wrong_last_tile_in_a_large_case(x1, x2, bias, group):
+    y = right(x1, x2, bias, group)
+    y[:, 500:] += 3
+    return y
+
+
 @verdict("isolated", m=600, large=True)
 def has_one_wrong_element_in_a_large_case(x1, x2, bias, group):
     y = right(x1, x2, bias, group)

@@ -96,6 +96,17 @@ def test_a_slope_shows_under_coarse_noise(factor, fails):
     assert compare(8 * factor * data + error / 2, truth, 8 * data + cascade_error / 2).failed == fails
 
 
+@pytest.mark.parametrize(
+    ("lean", "cascade_leans", "fails"), [(0, False, False), (0.4, False, True), (0.4, True, False)]
+)
+def test_errors_may_not_lean_toward_zero_unless_the_cascades_do(lean, cascade_leans, fails):
+    stream = torch.Generator().manual_seed(1)
+    data, error = torch.randn(2, 4000, dtype=torch.float64, generator=stream)
+    truth = with_unit_noise(1000 * data)
+    actual = truth.data + error / 2 - lean * data.sign()
+    assert compare(actual, truth, actual if cascade_leans else truth.data).failed == fails
+
+
 def test_copies_are_compared_as_bits():
     truth = Value(torch.tensor([[0.0, NAN, 1]], dtype=torch.bfloat16), BF16)
     assert not checks.compare_bits(truth.data.clone(), truth, None).failed

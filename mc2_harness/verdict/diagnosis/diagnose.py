@@ -61,14 +61,28 @@ def _on_the_plainest_data(first: Inquiry, looks: Sequence[Look], exact: bool) ->
     # This probe asks for no precision, so whatever is wrong on it is something else.
     easy = Recipe(first.case.operator.probe_deviation, demands_precision=False)
     inquiry = first.probe_again(easy, exact)
-    if inquiry is None and first.look.call.is_probe:
-        return precision.lost_bits(first, looks)
-    inquiry = inquiry or first
+    if inquiry is None:
+        return (
+            precision.lost_bits(first, looks)
+            if first.look.call.is_probe
+            else _on_data_only(first, looks, exact)
+        )
     return (
         next(filter(None, (cause(inquiry) for cause in _CAUSES)), None)
         or operands.needs_bias_or_scales(inquiry, easy, exact)
         or patterns.region(inquiry)
         or precision.if_right_on_small_numbers(inquiry, looks, _TINY, exact)
         or operands.lost_in_the_middle(inquiry)
+        or patterns.unknown(inquiry)
+    )
+
+
+def _on_data_only(inquiry: Inquiry, looks: Sequence[Look], exact: bool) -> Finding:
+    """Every probe is right, so terms, order and layout are too."""
+    by_scales = (operands.other_reading, terms.one_factor, terms.factor_per_line)
+    causes = (patterns.isolated, *(by_scales if inquiry.has(Role.SCALE) else ()), patterns.region)
+    return (
+        next(filter(None, (cause(inquiry) for cause in causes)), None)
+        or precision.if_right_on_small_numbers(inquiry, looks, _TINY, exact)
         or patterns.unknown(inquiry)
     )

@@ -15,7 +15,7 @@ _REPEATS = 2
 def depends_on_other_calls(inquiry: Inquiry, looks: Sequence[Look]) -> Finding | None:
     index = next(index for index, look in enumerate(looks) if look is inquiry.look)
     neighbours = {
-        which: looks[place].call
+        which: looks[place]
         for which, place in (("previous", index - 1), ("next", index + 1), ("last but one", index - 2))
         if 0 <= place < len(looks)
     }
@@ -29,7 +29,7 @@ def depends_on_other_calls(inquiry: Inquiry, looks: Sequence[Look]) -> Finding |
         return finding
     if repeats:
         return None
-    if "previous" in neighbours and _follows_from(inquiry, neighbours["previous"]):
+    if "previous" in neighbours and _follows_from(inquiry, neighbours["previous"].call):
         return inquiry.agree(("stale", f"the previous call's inputs decide {describe(inquiry)}"))
     sentence = f"the same inputs give another result each time; this one is wrong in {describe(inquiry)}"
     return inquiry.agree(("nondeterministic", sentence))
@@ -44,11 +44,12 @@ def _follows_from(inquiry: Inquiry, previous: Call) -> bool:
     return True
 
 
-def _holds_other_output(inquiry: Inquiry, neighbours: dict[str, Call]) -> Finding | None:
-    for which, call in neighbours.items():
-        other = inquiry.in_view(call)
-        # One value that fills both calls' outputs is not left over from either.
-        if inquiry.explains(other, 0 * other, inquiry.wrong) and len(other[inquiry.wrong].unique()) > 1:
+def _holds_other_output(inquiry: Inquiry, neighbours: dict[str, Look]) -> Finding | None:
+    for which, look in neighbours.items():
+        if look.failed:  # the same mistake twice is not left over from either call
+            continue
+        other = inquiry.in_view(look.call)
+        if inquiry.explains(other, 0 * other, inquiry.wrong):
             return "stale", f"the {which} call's result stands in {describe(inquiry)}"
         total = inquiry.expected + other
         if inquiry.explains(
@@ -58,7 +59,7 @@ def _holds_other_output(inquiry: Inquiry, neighbours: dict[str, Call]) -> Findin
     return None
 
 
-def _mixtures(inquiry: Inquiry, neighbours: dict[str, Call], by_rank: bool) -> Iterator[Hypothesis]:
+def _mixtures(inquiry: Inquiry, neighbours: dict[str, Look], by_rank: bool) -> Iterator[Hypothesis]:
     """The inputs, with some of them taken from another call on some ranks."""
     ranks = range(inquiry.group.size)
     holders = {"all ranks": set(ranks)}
@@ -68,8 +69,8 @@ def _mixtures(inquiry: Inquiry, neighbours: dict[str, Call], by_rank: bool) -> I
     parts = {"inputs": tuple(Role), "x1": ROWS, "weight": (Role.RIGHT,)}
     for who, members in holders.items():
         for part, roles in parts.items():
-            for which, call in neighbours.items():
-                mixed = taken_from(inquiry.specs, inquiry.inputs, call.inputs, roles)
+            for which, look in neighbours.items():
+                mixed = taken_from(inquiry.specs, inquiry.inputs, look.call.inputs, roles)
                 finding: Finding = (
                     "stale",
                     f"{inquiry.name} is computed from the {which} call's {part} of {who}",

@@ -9,7 +9,7 @@ from mc2_harness.verdict.wrong_outputs import as_matrix, columns_in_view
 
 _FEW_ELEMENTS, _FEW_SHARE = 8, 0.01
 _LEAST_REGION = 4
-_DENSE = 0.3
+_DENSE, _MOST = 0.3, 0.8
 # Poison that went through a sum is still this large, in formats that can hold it.
 _POISONED = 1e35
 
@@ -33,17 +33,20 @@ def non_finite(inquiry: Inquiry) -> Finding | None:
 def left_at_zero(inquiry: Inquiry) -> Finding | None:
     values = inquiry.actual[inquiry.wrong]
     is_blank = len(values) >= ENOUGH_ELEMENTS and not values.any()
+    # Zeros in place of just the negative values, or of just the tiny ones, were computed.
+    is_blank = is_blank and inquiry.look.call.is_probe and bool((inquiry.expected[inquiry.wrong] > 0).any())
     return inquiry.agree(("unwritten", f"only zeros stand in {describe(inquiry)}") if is_blank else None)
 
 
 def isolated(inquiry: Inquiry) -> Finding | None:
     count, size = int(inquiry.wrong.sum()), inquiry.wrong.numel()
     is_few = count <= min(max(_FEW_ELEMENTS, _FEW_SHARE * size), size / 4) and not _region(inquiry)
+    is_few = is_few and _rest_is_right(inquiry)
     return inquiry.agree(("isolated", f"all is right but {describe(inquiry)}") if is_few else None)
 
 
 def region(inquiry: Inquiry) -> Finding | None:
-    place = _region(inquiry)
+    place = _rest_is_right(inquiry) and _region(inquiry)
     return inquiry.agree(("region", f"all is right but {place} of {inquiry.name}") if place else None)
 
 
@@ -69,23 +72,26 @@ def _region(inquiry: Inquiry) -> str | None:
     count, (height, width) = int(wrong.sum()), wrong.shape
     if count < _LEAST_REGION:
         return None
-    rows, columns = (wrong.any(axis).nonzero().flatten().tolist() for axis in (1, 0))
-    name_rows = name_numbers("row", rows)
-    name_columns = name_numbers("column", columns_in_view(inquiry.look, inquiry.name)[columns].tolist())
-    tall, wide = rows[-1] - rows[0] + 1, columns[-1] - columns[0] + 1
-    spans_rows, spans_columns = tall > 0.8 * height, wide > 0.8 * width
+    rows, in_view = (wrong.any(axis).nonzero().flatten().tolist() for axis in (1, 0))
+    columns = columns_in_view(inquiry.look, inquiry.name)[in_view].tolist()
+    name_rows, name_columns = name_numbers("row", rows), name_numbers("column", columns)
+    tall, wide = rows[-1] - rows[0] + 1, in_view[-1] - in_view[0] + 1
+    spans_rows = tall > _MOST * height
+    spans_columns = columns[-1] - columns[0] + 1 > _MOST * inquiry.look.truth[inquiry.name].shape[-1]
     if len(rows) < height and spans_columns and count >= _DENSE * len(rows) * width:
         return name_rows
-    if (
-        height >= _LEAST_REGION
-        and spans_rows
-        and len(columns) <= 0.8 * width
-        and count >= _DENSE * height * len(columns)
-    ):
+    spares_columns = not spans_columns or len(columns) <= _MOST * width
+    if height >= _LEAST_REGION and spans_rows and spares_columns and count >= _DENSE * height * len(columns):
         return name_columns
     if not (spans_rows and spans_columns) and count >= _DENSE * tall * wide:
         return f"{name_rows}, {name_columns}"
     return None
+
+
+def _rest_is_right(inquiry: Inquiry) -> bool:
+    """False when the wrong elements are only the largest of errors that are too large everywhere."""
+    rest = inquiry.finite & ~inquiry.wrong
+    return bool((inquiry.actual - inquiry.expected)[rest].norm() <= inquiry.unit[rest].norm())
 
 
 def _mostly(holds: torch.Tensor) -> bool:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mc2_harness.verdict.diagnosis.inquiry import Finding, Inquiry
+from mc2_harness.verdict.diagnosis.inquiry import ENOUGH_ELEMENTS, Finding, Inquiry
 from mc2_harness.verdict.diagnosis.patterns import describe
 from mc2_harness.verdict.thresholds import ELEMENT_UNITS
 from mc2_harness.verdict.wording import name_ranks
+from mc2_harness.verdict.wrong_outputs import as_matrix
 
 _ELEMENTS_PER_FACTOR = 3
 
@@ -17,9 +18,26 @@ def one_factor(inquiry: Inquiry) -> Finding | None:
     factors = _fit(inquiry, [inquiry.expected], inquiry.finite)
     if not factors or not factors[0]:
         return inquiry.agree(None)
-    is_mean = abs(factors[0] * inquiry.group.size - 1) < 0.01
+    is_mean = inquiry.group.size > 1 and abs(factors[0] * inquiry.group.size - 1) < 0.01
     hint = ", as if the ranks were averaged" if is_mean else ""
     return inquiry.agree(("scale", f"{inquiry.name} is {factors[0]:.4g} times the truth{hint}"))
+
+
+def factor_per_line(inquiry: Inquiry) -> Finding | None:
+    """A scale of a column or a row that is wrong in a way that the probe's 1 and 2 do not show."""
+    actual, expected = (
+        as_matrix(each.where(inquiry.finite, 0)) for each in (inquiry.actual, inquiry.expected)
+    )
+    for axis, line in enumerate(("column", "row")):
+        factors = (actual * expected).sum(axis, keepdim=True) / expected.square().sum(axis, keepdim=True)
+        factors = factors.nan_to_num(1).expand_as(expected).reshape(inquiry.actual.shape)
+        fitted, tolerance = (
+            inquiry.expected * factors,
+            ELEMENT_UNITS * inquiry.unit * factors.abs().clamp(min=1),
+        )
+        if actual.shape[axis] >= ENOUGH_ELEMENTS and inquiry.explains(fitted, tolerance, inquiry.finite):
+            return inquiry.agree(("scale", f"each {line} of {inquiry.name} is right but for a factor"))
+    return inquiry.agree(None)
 
 
 def rank_factors(inquiry: Inquiry) -> Finding | None:
