@@ -1,5 +1,6 @@
 """A 50-case, 8-rank sweep with four mishaps. Target: each costs less than a start-up, beyond any timeout."""
 
+import argparse
 import sys
 import tempfile
 import time
@@ -15,6 +16,7 @@ EXPECTED = {"hang": "TIMEOUT", "segfault": "CRASH", "kill": "CRASH", "raise_alon
 
 
 def main() -> int:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     rows = plain_cases(46)
     for place, name in enumerate(EXPECTED, 1):
         rows.insert(10 * place, deed(name))

@@ -37,6 +37,8 @@ def import_torch(device: str, reason: str) -> None:
     """Imports what the workers will inherit. `reason` says why the device was chosen."""
     # A torch_npu with no CANN behind it would otherwise break the import of torch itself.
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    # Threads that spin while they wait make a rank many times slower on a server that others use too.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     importlib.import_module("torch")
     if device == "npu":
         try:
