@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.distributed.distributed_c10d import _get_process_group_name
 
 from mc2_harness.devices.cpu_kernels.library import kernels
 from mc2_harness.devices.device import POISON_BYTE, Device, Kernel, MissingEntry
@@ -23,7 +24,7 @@ class Cpu(Device):
         return kernels()[entry]
 
     def communicator_name(self, group: ProcessGroup) -> str:
-        return f"gloo_{group.group_name}"
+        return f"gloo_{_get_process_group_name(group)}"
 
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         # A kernels file may have allowed narrower arithmetic for the whole process.
