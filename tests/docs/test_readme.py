@@ -1,0 +1,41 @@
+"""The READMEs' transcripts are what the commands print."""
+
+import re
+import shlex
+import subprocess
+
+import pytest
+
+from tests.commands import ROOT, mc2_test
+from tests.docs.pages import READMES, transcripts
+
+# Seconds and run ids change, and the last digits of a sum depend on the processor.
+VARYING = re.compile(r"\d+\.\d+|\d{8}-\d{6}-\w+")
+OMITTED = "..."
+
+
+def arguments_of(words):
+    """What make would run, since the tests have an environment already."""
+    if words[0] != "make":
+        return words[1:]
+    recipe = subprocess.check_output([*words, "--dry-run", "--no-print-directory"], cwd=ROOT, text=True)
+    _python, script, *arguments = shlex.split(recipe.splitlines()[-1])
+    assert script == "mc2_test.py"
+    return arguments
+
+
+def test_the_translation_shows_the_same_output():
+    english, chinese = map(transcripts, READMES)
+    assert chinese and all(transcript in english for transcript in chinese)
+
+
+@pytest.mark.parametrize(("words", "shown"), transcripts(ROOT / "README.md"), ids=["demo", "failure"])
+def test_the_command_prints_what_is_shown(words, shown, tmp_path):
+    for folder in ("excel", "examples"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    process = mc2_test(*arguments_of(words), cwd=tmp_path)
+
+    assert process.returncode == any(line.startswith("FAIL") for line in shown), process.stderr
+    printed = VARYING.sub("#", process.stdout).splitlines()
+    for line in shown:
+        assert line.strip() == OMITTED or VARYING.sub("#", line) in printed, process.stdout
