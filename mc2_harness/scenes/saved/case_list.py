@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from mc2_harness.results.csv_rows import csv_line
+from mc2_harness.results.csv_rows import FORMULA_STARTS, csv_line
 from mc2_harness.results.files import replace_file
 from mc2_harness.scenes.saved.folder import CaseFolder
 from mc2_harness.scenes.settings import Settings
@@ -38,4 +38,11 @@ def listed_cases(path: Path) -> dict[str, list[torch.dtype]]:
     """Each case's output dtype on each rank."""
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         rows = [row for row in csv.reader(file) if len(row) > 2 and row[0] != _HEADER[0]]
-    return {row[0]: [_DTYPES[name] for name in re.findall("|".join(_DTYPES), row[2])] for row in rows}
+    return {
+        _unescaped(row[0]): [_DTYPES[name] for name in re.findall("|".join(_DTYPES), row[2])] for row in rows
+    }
+
+
+def _unescaped(cell: str) -> str:
+    """Without the apostrophe that keeps a name from being a formula."""
+    return cell.removeprefix("'") if cell[1:].lstrip().startswith(FORMULA_STARTS) else cell
