@@ -4,10 +4,10 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mc2_harness.devices import collectives
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.device import Device
 from mc2_harness.op_interface import lossy, quantised_cascade
@@ -15,10 +15,6 @@ from mc2_harness.op_interface.small_ops import ACTIVATIONS, SmallOps, column_blo
 from mc2_harness.op_interface.values import Index, Value
 from mc2_harness.tensors.formats import INT8, PACKED_SCALE, Format
 from mc2_harness.tensors.specs import spread
-
-# Newer releases of torch rename these, and warn of the old names.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 class Cascade(SmallOps):
@@ -90,7 +86,7 @@ class Cascade(SmallOps):
     def all_reduce(self, x: Value) -> Value:
         def reduce(terms: torch.Tensor) -> torch.Tensor:
             total = terms.contiguous()
-            dist.all_reduce(total, group=self._transport)
+            collectives.all_reduce(total, self._transport)
             return total
 
         return self._terms(x).map_rows(reduce)
@@ -120,10 +116,12 @@ class Cascade(SmallOps):
 
     def reduce_scatter(self, x: Value) -> Value:
         rows = len(x.data) // self.group.size
-        return self._move(self._terms(x), rows, partial(_reduce_scatter, group=self._transport))
+        return self._move(self._terms(x), rows, partial(collectives.reduce_scatter, group=self._transport))
 
     def all_gather(self, x: Value) -> Value:
-        return self._move(x, len(x.data) * self.group.size, partial(_all_gather, group=self._transport))
+        return self._move(
+            x, len(x.data) * self.group.size, partial(collectives.all_gather, group=self._transport)
+        )
 
     def _terms(self, x: Value) -> Value:
         return replace(x, layers=(x.data.abs(),)) if self._with_magnitude else x

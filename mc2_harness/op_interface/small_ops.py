@@ -8,11 +8,11 @@ from functools import partial
 from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mc2_harness.devices import collectives
 from mc2_harness.devices.communicators import Group
 from mc2_harness.op_interface.values import Index, Value
 from mc2_harness.tensors.formats import Format
@@ -132,13 +132,13 @@ class SmallOps(ABC):
 
     def all_to_all(self, x: Value) -> Value:
         """Sends row block r to rank r."""
-        return self._move(x, len(x.data), partial(dist.all_to_all_single, group=self._transport))
+        return self._move(x, len(x.data), partial(collectives.all_to_all, group=self._transport))
 
     def all_to_all_v(self, x: Value, send: Sequence[int], receive: Sequence[int]) -> Value:
         """Sends the next send[r] rows to rank r, and joins the receive[r] rows that each sends here."""
 
         def exchange(received: Tensor, sent: Tensor) -> None:
-            dist.all_to_all_single(received, sent, list(receive), list(send), group=self._transport)
+            collectives.all_to_all(received, sent, self._transport, receive, send)
 
         return self._move(x, sum(receive), exchange)
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+
+from mc2_harness.devices import collectives
 
 # A gloo collective takes milliseconds however small it is, so a tile has to be worth that.
 MULTIPLY_ADDS_PER_TILE = 1 << 29
@@ -56,7 +57,7 @@ class Transfer:
 def start_sum(term: Tensor, group: ProcessGroup) -> Transfer:
     """Sums a temporary over the ranks, in its own dtype."""
     term = term.contiguous()
-    return Transfer(dist.all_reduce(term, group=group, async_op=True), term)
+    return Transfer(collectives.all_reduce(term, group, async_op=True), term)
 
 
 def start_exchange(blocks: Tensor, group: ProcessGroup) -> Transfer:
@@ -74,7 +75,7 @@ def start_uneven_exchange(
     rows: Tensor, sent: list[int], expected: list[int], group: ProcessGroup
 ) -> Transfer:
     received = rows.new_empty(sum(expected), *rows.shape[1:])
-    work = dist.all_to_all_single(received, rows.contiguous(), expected, sent, group=group, async_op=True)
+    work = collectives.all_to_all(received, rows.contiguous(), group, expected, sent, async_op=True)
     return Transfer(work, received)
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from mc2_harness.devices import collectives
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.device import Device
 from mc2_harness.results.link import size_text
@@ -17,11 +17,10 @@ from mc2_harness.tools.link.plan import COLLECTIVE_BURST_BYTES, MOST_CALLS
 
 _WORD = 4
 _CALLS: dict[Collective, Callable[..., Any]] = {
-    "all_reduce": lambda output, _, group: dist.all_reduce(output, group=group),
-    # Newer releases of torch rename these two.
-    "all_gather": getattr(dist, "all_gather_single", dist.all_gather_into_tensor),
-    "reduce_scatter": getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor),
-    "all_to_all": dist.all_to_all_single,
+    "all_reduce": lambda output, _, group: collectives.all_reduce(output, group),
+    "all_gather": collectives.all_gather,
+    "reduce_scatter": collectives.reduce_scatter,
+    "all_to_all": collectives.all_to_all,
 }
 COLLECTIVES = tuple(_CALLS)
 
