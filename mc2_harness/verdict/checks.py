@@ -133,6 +133,9 @@ def _lean_objection(errors: Tensor, cascade_errors: Tensor, truth: Value) -> str
     """Truncating only doubles the RMS error, but the errors all point one way."""
     if truth.format is FP32:  # an accumulator's own drift leans too
         return None
+    # A scale that is fitted to a column of few values makes every column round alike.
+    if len(truth.data[..., 0].unique()) < thresholds.LEAST_DISTINCT_ROWS:
+        return None
     least = max(thresholds.LEAST_LEAN * _rms(errors), thresholds.LEAST_LEAN_UNITS)
     for way, direction in (("toward zero", truth.data.nan_to_num(0).sign()), ("down", 1)):
         lean, cascade_lean = (-float((each * direction).mean()) for each in (errors, cascade_errors))

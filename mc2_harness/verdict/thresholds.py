@@ -79,5 +79,6 @@ LEAST_SLOPE_ERROR = 0.01
 # The mean error in one direction: as a share of the RMS error, and in noise units.
 LEAST_LEAN = 0.35
 LEAST_LEAN_UNITS = 0.15
+LEAST_DISTINCT_ROWS = 16
 # One step of the output's format is up to 3.5 units, and two correct results often differ by one.
 SCREEN_UNITS = 4.0

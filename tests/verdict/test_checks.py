@@ -97,11 +97,12 @@ def test_a_slope_shows_under_coarse_noise(factor, fails):
 
 
 @pytest.mark.parametrize(
-    ("lean", "cascade_leans", "fails"), [(0, False, False), (0.4, False, True), (0.4, True, False)]
+    ("rows", "lean", "cascade_leans", "fails"),
+    [(40, 0, False, False), (40, 0.4, False, True), (40, 0.4, True, False), (1, 0.4, False, False)],
 )
-def test_errors_may_not_lean_toward_zero_unless_the_cascades_do(lean, cascade_leans, fails):
+def test_errors_of_many_rows_may_not_lean_unless_the_cascades_do(rows, lean, cascade_leans, fails):
     stream = torch.Generator().manual_seed(1)
-    data, error = torch.randn(2, 4000, dtype=torch.float64, generator=stream)
+    data, error = torch.randn(2, rows, 4000 // rows, dtype=torch.float64, generator=stream)
     truth = with_unit_noise(1000 * data)
     actual = truth.data + error / 2 - lean * data.sign()
     assert compare(actual, truth, actual if cascade_leans else truth.data).failed == fails
