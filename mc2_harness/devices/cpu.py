@@ -40,7 +40,7 @@ class Cpu(Device):
         """Every cpu kernel has finished when it returns."""
 
     def graph_backend(self) -> Callable[..., Kernel]:
-        return torch._dynamo.lookup_backend("aot_eager")
+        return torch._dynamo.backends.registry.lookup_backend("aot_eager")
 
     @contextmanager
     def poisoned(self, sizes: Sequence[int]) -> Iterator[None]:

@@ -28,7 +28,8 @@ def import_compiler(device: str) -> None:
     importlib.import_module("torch._dynamo.backends.debugging")
     if device == "npu":
         try:
-            importlib.import_module("torchair").get_npu_backend  # noqa: B018 (torch_npu loads it on first use)
+            # torch_npu loads it when asked for its spec, which Python 3.10's import_module does not do.
+            importlib.import_module("torchair").__spec__  # noqa: B018
         except Exception as error:
             raise InputError(f"graph scenes need torchair, which does not load: {error}") from error
 
@@ -86,8 +87,9 @@ class Graph:
             args, kwargs = tree_unflatten(given, structure)
             return kernel(*args, **kwargs)
 
-        # Sizes may be dynamic, but a kernel's attributes may not.
-        with self._pause, torch._dynamo.config.patch(specialize_int=True):
+        # Sizes may be dynamic, and depend on the data, but a kernel's attributes may not.
+        tracing = torch._dynamo.config.patch(specialize_int=True, capture_dynamic_output_shape_ops=True)
+        with self._pause, tracing:
             self._pause.enter_context(self._compiling())
             return torch.compile(traced, backend=self._backend, fullgraph=True, dynamic=self._dynamic)(
                 *stored

@@ -2,7 +2,9 @@
 
 import importlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -74,7 +76,9 @@ def _prepare_inheritance(settings: Settings) -> None:
     if settings.scene.purpose == "determinism":
         torch.use_deterministic_algorithms(True)
         # Filling new tensors would hide that a kernel reads memory which it has not written.
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        with suppress(ModuleNotFoundError):  # torch 2.1 has no such switch
+            switches: Any = importlib.import_module("torch.utils.deterministic")
+            switches.fill_uninitialized_memory = False
 
 
 def _join(seat: Seat, layout: Layout, settings: Settings, operators: Operators) -> Rank:

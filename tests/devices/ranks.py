@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 import torch._dynamo
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten
 
 from mc2_harness.devices.cpu_kernels import tiling
 from mc2_harness.devices.cpu_kernels.library import kernels
@@ -50,7 +50,7 @@ def lookup(storage, with_grad):
 def run(name, way, rank):
     example = EXAMPLES[name](rank)
     kernel = lookup(**example.keywords) if example.entry == "ElasticBuffer" else kernels()[example.entry]
-    inputs = [leaf for leaf in tree_leaves((example.args, example.keywords)) if torch.is_tensor(leaf)]
+    inputs = [leaf for leaf in tree_flatten((example.args, example.keywords))[0] if torch.is_tensor(leaf)]
     before = [tensor.double() for tensor in inputs]
 
     def call():
@@ -64,7 +64,7 @@ def run(name, way, rank):
         call = torch.compile(call, fullgraph=True, backend="aot_eager", dynamic=way == "dynamic")
     with mock.patch.object(tiling, "ELEMENTS_PER_TILE", elements_per_tile(example, way)):
         outputs = call()
-    for actual, expected in zip(tree_leaves(outputs), example.expected, strict=True):
+    for actual, expected in zip(tree_flatten(outputs)[0], example.expected, strict=True):
         assert (actual is None) == (expected is None)
         if expected is not None:
             values, dtype = expected
@@ -78,7 +78,7 @@ def elements_per_tile(example, way):
     """Small enough for several tiles and weight panels."""
     if way != "tiled":
         return tiling.ELEMENTS_PER_TILE
-    return 600 if tree_leaves(example.args)[0].shape[-1] > 100 else 30
+    return 600 if tree_flatten(example.args)[0][0].shape[-1] > 100 else 30
 
 
 def serve(rank, folder):

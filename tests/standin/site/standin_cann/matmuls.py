@@ -111,6 +111,13 @@ define("Addmm Baddbmm", "bias x1 x2 beta:scalar alpha:scalar y:out cube_math:int
 define("TransQuantParamV2", "scale offset y:out", packed_scale, without("offset"))
 define("TransQuantParamV3", "scale offset round_mode:int y:out", packed_scale, without("offset round_mode"))
 define(
+    "QuantMatmulV4",
+    """x1 x2 x2_scale offset:optional x1_scale:optional bias:optional transpose_x1:bool transpose_x2:bool
+    y:out""",
+    quant_matmul,
+    without("offset transpose_x1 transpose_x2"),
+)
+define(
     "QuantMatmulV5 QuantMatmulWeightNz",
     """x1 x2 x1_scale:optional x2_scale y_scale:optional x1_offset:optional x2_offset:optional
     y_offset:optional bias:optional transpose_x1:bool transpose_x2:bool group_size:int y:out""",
