@@ -18,7 +18,7 @@ from mc2_harness.tools.selftest.trials import run_trial, trials
 from mc2_harness.tools.selftest.variants import VARIANTS
 
 OPERATORS = ("aclnnMatmulAllReduce", "aclnnAllGatherMatmul", "aclnnMatmulReduceScatter")
-SHARE_BY_RANKS = {1: 0.05, 2: 0.65, 4: 0.2, 8: 0.09, 16: 0.01}
+SHARE_BY_RANKS = {1: 0.1, 2: 0.75, 4: 0.11, 8: 0.035, 16: 0.005}
 ROWS_AND_COLUMNS = (0, 1, 1, 2, 3, 17, 40, 65)
 INNER = (0, 1, 2, 3, 7, 64, 64, 255, 300, 300, 1024, 4097)
 LONGEST_INNER = 65535
@@ -60,6 +60,7 @@ def main(runs):
                     if trial.result.status is not Status.PASS:
                         alarms["mistakes"] += 1
                         print(op.name, trial.case_name, sampled, wrapper.description, trial.result.message)
+            print(f"{done} runs done, up to {ranks} ranks", file=sys.stderr)
     mistakes = alarms.pop("mistakes", 0)
     print(f"{mistakes} of {done} runs did not pass; false alarms of the named standards: {dict(alarms)}")
     return int(mistakes > 0)

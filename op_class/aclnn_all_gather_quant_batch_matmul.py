@@ -169,9 +169,17 @@ class AllGatherQuantBatchMatMul(NzColumn, MC2_OP):
         (b, m, k), (_, n), *_ = self.input_tensor_shape
         pertoken = "by_batch" if self.pertoken_scale_shape == (b, m) else "flat"
         choices = {
-            "b": b, "m": m, "k": k, "n": n, "out": self.output_dtype, "scale": self.dequant_scale_dtype,
-            "bias": self.is_bias, "transposed": self.is_trans, "nz": self.is_nz,
-            "gather_axis": self.gather_axis, "gather_output": self.gather_output,
+            "b": b,
+            "m": m,
+            "k": k,
+            "n": n,
+            "out": self.output_dtype,
+            "scale": self.dequant_scale_dtype,
+            "bias": self.is_bias,
+            "transposed": self.is_trans,
+            "nz": self.is_nz,
+            "gather_axis": self.gather_axis,
+            "gather_output": self.gather_output,
             "pertoken": pertoken if self.is_pertoken_scale else None,
         }
         return folded(type(self), choices)

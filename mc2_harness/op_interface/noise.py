@@ -1,4 +1,4 @@
-"""How far a correct kernel may be from the truth: the model of rounding that the truth carries per element."""
+"""How far a correct kernel may be from the truth: the model of rounding, element by element."""
 
 from dataclasses import replace
 from typing import NamedTuple

@@ -62,7 +62,7 @@ class Sample(Selection):
 
 
 class Projection(View):
-    """Two sums of each row, with random integer weights. On exact data, a wrong row has one chance in 2^40."""
+    """Two sums of each row, with random integer weights. A wrong row has one chance in 2^40."""
 
     def __call__(self, tensor: Tensor) -> Tensor:
         width = tensor.shape[-1]

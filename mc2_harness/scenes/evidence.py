@@ -13,7 +13,7 @@ RUN_BYTES = 2 << 30
 
 
 def keep_evidence(case: Case, calls: Sequence[Call], folder: Path) -> list[str]:
-    """Writes rank<r>.pt: a list with the `inputs` and `outputs` of each call. Returns notes for the record."""
+    """Writes rank<r>.pt, with the `inputs` and `outputs` of each call. Returns notes for the record."""
     spent = sum(file.stat().st_size for file in folder.parent.glob("*/rank*.pt") if file.parent != folder)
     budget = min(CASE_BYTES, RUN_BYTES - spent) / case.group.size
     output_bytes = sum(tensor.nbytes for call in calls for tensor in call.outputs.values())

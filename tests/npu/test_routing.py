@@ -166,9 +166,14 @@ def test_mindspeed_gets_both_groups_and_only_the_keywords_that_are_set(on):
     assert mock_calls(on("910C"), "npu_alltoall_allgather_bmm") == [
         {"x": "npu float16 [4, 32, 24]", "strides": [768, 16, 1], **groups},
         {
-            "x": "npu bfloat16 [4, 32, 24]", "strides": [384, 1, 24], **groups,
-            "bias": "npu float32 [2, 1, 16]", "shard_type": 1, "act_type": "gelu",
-            "need_allgather_out": True, "need_activation_feature": True,
+            "x": "npu bfloat16 [4, 32, 24]",
+            "strides": [384, 1, 24],
+            **groups,
+            "bias": "npu float32 [2, 1, 16]",
+            "shard_type": 1,
+            "act_type": "gelu",
+            "need_allgather_out": True,
+            "need_activation_feature": True,
         },
     ]
 
@@ -180,8 +185,11 @@ def test_mindspeed_gets_lists_of_each_ranks_slices(on):
             "weight": ["npu float16 [6, 16]", "npu float16 [6, 15]"],
         },
         {
-            "x": ["npu bfloat16 [48, 6]"], "weight": ["npu bfloat16 [6, 16]"] * 2,
-            "bias": ["npu float32 [16]"] * 2, "group_list": [32, 48], "split_item": 3,
+            "x": ["npu bfloat16 [48, 6]"],
+            "weight": ["npu bfloat16 [6, 16]"] * 2,
+            "bias": ["npu float32 [16]"] * 2,
+            "group_list": [32, 48],
+            "split_item": 3,
         },
     ]
 
