@@ -17,7 +17,18 @@ def run_without_engine(converter):
     import_module("torchair.core")._torchair.check_cann_compat = lambda *_: ""
     converter.initialize_graph_engine = lambda *_, **__: None
     converter.GeConcreteGraph.optimize_graph_without_runtime = log_conversion
-    converter.GeConcreteGraph.__call__ = lambda self, *inputs: self.eager(*inputs)
+    converter.GeConcreteGraph.__call__ = _run_eagerly
+
+
+def _run_eagerly(graph, *inputs):
+    """The engine gives a tensor for every traced one, also where the eager binding leaves an output out."""
+    outputs = graph.eager(*inputs)
+    [traced] = graph.eager.graph.output_node().args
+    some = next(output for output in outputs if hasattr(output, "new_empty"))
+    return [
+        some.new_empty(0) if output is None and node is not None else output
+        for output, node in zip(outputs, traced, strict=True)
+    ]
 
 
 def _described(operator):
