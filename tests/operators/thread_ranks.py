@@ -12,6 +12,9 @@ from mc2_harness.devices.cpu_kernels.library import kernels
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.op_interface.case import Case, Rank
 
+# Old releases of torch demand them, and new ones take none.
+_OPTIONS = [dist.ProcessGroup.Options("gloo")] if hasattr(dist.ProcessGroup, "Options") else []
+
 
 class _Threads(Cpu):
     def communicator_name(self, group):
@@ -21,6 +24,11 @@ class _Threads(Cpu):
 def on_ranks(operator, work):
     """What `work(case)` gives on each of the operator's ranks."""
     return _side_by_side(lambda rank: work(Case(operator, rank)), _ranks(operator.layout))
+
+
+def on_groups(layout, work):
+    """What `work(group)` gives on each rank."""
+    return _side_by_side(lambda rank: work(rank.group), _ranks(layout))
 
 
 def _side_by_side(work, items):
@@ -37,7 +45,8 @@ def _ranks(layout):
         [members] = [group for group in groups if rank in group]
         own_store = dist.PrefixStore(f"{name}{members}", store)
         place = own_store, members.index(rank), len(members)
-        gloo, backend = dist.ProcessGroup(*place), dist.ProcessGroupGloo(*place, timedelta(seconds=20))
+        gloo = dist.ProcessGroup(*place, *_OPTIONS)
+        backend = dist.ProcessGroupGloo(*place, timedelta(seconds=20))
         gloo._register_backend(device.torch_device, dist.ProcessGroup.BackendType.GLOO, backend)
         group = Group(device, gloo, gloo)
         group.private = group
