@@ -41,7 +41,7 @@ class Report:
         resumed = f" ({self._done_before} already done)" if self._run.resumed else ""
         self._console.print(
             f"{cases} case{'s' * (cases != 1)}{resumed}, scene {info.scene}, "
-            f"{info.world_size} ranks on the {info.device} device"
+            f"{info.world_size} rank{'s' * (info.world_size != 1)} on the {info.device} device"
         )
         self._progress.start()
         return self

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mc2_harness.launch.outcome import Kind, RankReport
-from mc2_harness.verdict.wording import name_ranks
+from mc2_harness.results.wording import name_ranks
 
 # What gloo, the store and HCCL raise on a rank whose peer is gone or late.
 _PEER_GONE = re.compile(

@@ -18,7 +18,7 @@ from mc2_harness.launch.processes import Child, private
 from mc2_harness.launch.store import connect_store, fork_store
 from mc2_harness.launch.topology import LOOPBACK, Topology
 from mc2_harness.launch.worker import Network
-from mc2_harness.verdict.wording import name_ranks
+from mc2_harness.results.wording import name_ranks
 
 _RETRY_SECONDS = 0.05
 _CONNECT_SECONDS = 5.0

@@ -10,11 +10,11 @@ from torch import Tensor
 from mc2_harness.op_interface.case import Case
 from mc2_harness.op_interface.uploads import as_bytes, same_bytes
 from mc2_harness.results.record import Result, Status
+from mc2_harness.results.wording import name_ranks
 from mc2_harness.scenes.evidence import keep_evidence
 from mc2_harness.scenes.precision import check_precision, md5_of
 from mc2_harness.scenes.settings import Settings
 from mc2_harness.verdict.calls import Call, call_in_a_row
-from mc2_harness.verdict.wording import name_ranks
 
 DELAY_SECONDS = 0.05
 

@@ -8,12 +8,12 @@ from torch import Tensor
 from mc2_harness.op_interface.case import Case
 from mc2_harness.op_interface.uploads import as_bytes
 from mc2_harness.results.record import Result, Status
+from mc2_harness.results.wording import name_ranks
 from mc2_harness.scenes.evidence import keep_evidence
 from mc2_harness.scenes.settings import Settings
 from mc2_harness.scenes.stress import stress
 from mc2_harness.verdict.calls import Call, Method, call_twice, method_for
 from mc2_harness.verdict.judge import judge
-from mc2_harness.verdict.wording import name_ranks
 
 
 def run(case: Case, settings: Settings) -> Result:

@@ -8,10 +8,10 @@ from mc2_harness.launch.outcome import Outcome, RankReport
 from mc2_harness.results.ascend_logs.codes import explain, is_refusal
 from mc2_harness.results.ascend_logs.lines import CaseErrors
 from mc2_harness.results.record import Refusal, Result, Status
+from mc2_harness.results.wording import name_ranks
 from mc2_harness.scenes.dfx import KERNEL_PHASES
 from mc2_harness.tools.plan import Planned
 from mc2_harness.tools.run_case import explained
-from mc2_harness.verdict.wording import name_ranks
 
 # The record keeps so many lines of each log. The files keep all.
 MOST_LOG_LINES = 24

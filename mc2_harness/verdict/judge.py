@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from mc2_harness.op_interface.case import Case
 from mc2_harness.results.record import Result, Status, WrongOutput
+from mc2_harness.results.wording import name_ranks
 from mc2_harness.verdict import standards
 from mc2_harness.verdict.calls import Call, Method
 from mc2_harness.verdict.diagnosis.diagnose import diagnose
 from mc2_harness.verdict.looks import Look, closer_look, first_look
-from mc2_harness.verdict.wording import name_ranks
 from mc2_harness.verdict.wrong_outputs import wrong_outputs
 
 

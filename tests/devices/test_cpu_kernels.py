@@ -78,7 +78,8 @@ def test_the_schemas_are_those_of_torch_npu():
         for line in listing.splitlines()
         if "func: " in line
     }
-    shared = (real.keys() & kernels().keys()) - {"npu_format_cast", "npu_grouped_matmul"}
+    taken_in_part = {"npu_format_cast", "npu_grouped_matmul", "npu_trans_quant_param"}
+    shared = (real.keys() & kernels().keys()) - taken_in_part
     assert len(shared) == 11
     for name in shared:
         schema = "mc2_cpu::" + real[name].replace("Tensor self", "Tensor input")

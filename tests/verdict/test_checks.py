@@ -7,10 +7,10 @@ from mc2_harness.op_interface import noise
 from mc2_harness.op_interface.noise import Noise
 from mc2_harness.op_interface.values import Value
 from mc2_harness.op_interface.views import Projection, Sample
+from mc2_harness.results.wording import name_numbers
 from mc2_harness.tensors.formats import BF16, FP16, INT4
 from mc2_harness.verdict import checks
 from mc2_harness.verdict.screen import suspect_columns
-from mc2_harness.verdict.wording import name_numbers
 
 INF, NAN = math.inf, math.nan
 

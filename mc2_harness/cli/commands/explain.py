@@ -8,7 +8,7 @@ from mc2_harness.cases.errors import InputError
 from mc2_harness.results.ascend_logs import engram
 from mc2_harness.results.ascend_logs.codes import Explanation, explain, summarize
 from mc2_harness.results.ascend_logs.lines import numbered_lines, parse
-from mc2_harness.verdict.wording import name_ranks
+from mc2_harness.results.wording import name_ranks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

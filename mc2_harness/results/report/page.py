@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from itertools import groupby
 from pathlib import Path
 
 from mc2_harness.results.files import printable, replace_file
 from mc2_harness.results.record import CaseRecord, Status, WrongOutput
 from mc2_harness.results.report.merge import NEWS, Entry, Merged, grouped, target_of
 from mc2_harness.results.report.plots import Axis, mask_rate, speed_up
+from mc2_harness.results.wording import name_ranks
 
 # Each list shows this many items until asked for more, so a browser lays out few however many there are.
 PAGE_SIZE = 25
@@ -24,7 +24,7 @@ def write_html(merged: Merged, path: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"ranks": _ranks, "pictures": _pictures, "counts": _counts}
+    environment.filters |= {"ranks": name_ranks, "pictures": _pictures, "counts": _counts}
     environment.filters |= {"speed_up": speed_up, "mask_rate": mask_rate}
     environment.globals |= {"Status": Status, "PAGE_SIZE": PAGE_SIZE, "Axis": Axis, "target_of": target_of}
     entries = sorted(merged.entries, key=lambda entry: (entry.target, entry.record.op))
@@ -45,13 +45,6 @@ def write_html(merged: Merged, path: Path) -> None:
 
 def _counts(entries: Iterable[Entry]) -> Counter[Status]:
     return Counter(entry.record.status for entry in entries)
-
-
-def _ranks(ranks: list[int]) -> str:
-    """[0, 1, 2, 5] reads "ranks 0-2, 5"."""
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(sorted(ranks)), lambda p: p[1] - p[0])]
-    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return f"ranks {spans}" if len(ranks) > 1 else f"rank {spans}"
 
 
 def _pictures(record: CaseRecord) -> list[tuple[list[int], WrongOutput]]:

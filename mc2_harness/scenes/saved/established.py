@@ -9,13 +9,13 @@ from mc2_harness.op_interface.case import Case
 from mc2_harness.op_interface.values import Outputs, Value
 from mc2_harness.op_interface.views import EVERYTHING, Chosen
 from mc2_harness.results.record import Result, Status
+from mc2_harness.results.wording import name_ranks
 from mc2_harness.scenes.saved import manifest
 from mc2_harness.scenes.saved.agreement import together
 from mc2_harness.scenes.saved.folder import CaseFolder
 from mc2_harness.scenes.saved.manifest import BadFile, read_tensor
 from mc2_harness.scenes.saved.reference import reference_format
 from mc2_harness.verdict import standards
-from mc2_harness.verdict.wording import name_ranks
 
 # The files whose presence shows that it meant to save a lesser output.
 _WITNESSES = {"program": ("program", "cascade"), "fused": ("fused",)}

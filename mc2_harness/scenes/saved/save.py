@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from mc2_harness.op_interface.case import Case
 from mc2_harness.results.record import Result, Status
+from mc2_harness.results.wording import name_ranks
 from mc2_harness.scenes.saved.case_list import list_case
 from mc2_harness.scenes.saved.folder import CaseFolder
 from mc2_harness.scenes.saved.reference import save_reference
 from mc2_harness.scenes.settings import Settings
 from mc2_harness.verdict.calls import call_in_a_row, is_large, run_cascade
-from mc2_harness.verdict.wording import name_ranks
 
 
 def run(case: Case, settings: Settings) -> Result:

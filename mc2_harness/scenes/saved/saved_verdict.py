@@ -5,12 +5,12 @@ from torch import Tensor
 from mc2_harness.op_interface.case import Case
 from mc2_harness.op_interface.uploads import Upload
 from mc2_harness.results.record import Result, Status, WrongOutput
+from mc2_harness.results.wording import name_ranks
 from mc2_harness.verdict.calls import Call
 from mc2_harness.verdict.diagnosis import operands, order, patterns, terms
 from mc2_harness.verdict.diagnosis.inquiry import Inquiry
 from mc2_harness.verdict.judge import judge, objection_of
 from mc2_harness.verdict.looks import first_look
-from mc2_harness.verdict.wording import name_ranks
 from mc2_harness.verdict.wrong_outputs import wrong_outputs
 
 # Those that need only the truth.

@@ -9,10 +9,10 @@ from torch import Tensor
 from mc2_harness.op_interface.truth import Truth
 from mc2_harness.op_interface.values import Value
 from mc2_harness.op_interface.views import Projection
+from mc2_harness.results.wording import name_numbers, name_ranks
 from mc2_harness.tensors.alterations import ROWS, altered
 from mc2_harness.tensors.specs import TensorSpec
 from mc2_harness.verdict.diagnosis.inquiry import ENOUGH_ELEMENTS, Finding, Hypothesis, Inquiry
-from mc2_harness.verdict.wording import name_numbers, name_ranks
 from mc2_harness.verdict.wrong_outputs import as_matrix
 
 

@@ -3,8 +3,8 @@
 import torch
 
 from mc2_harness.devices.device import POISON_BYTE
+from mc2_harness.results.wording import name_numbers
 from mc2_harness.verdict.diagnosis.inquiry import ENOUGH_ELEMENTS, Finding, Inquiry
-from mc2_harness.verdict.wording import name_numbers
 from mc2_harness.verdict.wrong_outputs import as_matrix, columns_in_view
 
 _FEW_ELEMENTS, _FEW_SHARE = 8, 0.01

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mc2_harness.results.wording import name_ranks
 from mc2_harness.verdict.diagnosis.inquiry import ENOUGH_ELEMENTS, Finding, Inquiry
 from mc2_harness.verdict.diagnosis.patterns import describe
 from mc2_harness.verdict.thresholds import ELEMENT_UNITS
-from mc2_harness.verdict.wording import name_ranks
 from mc2_harness.verdict.wrong_outputs import as_matrix
 
 _ELEMENTS_PER_FACTOR = 3
