@@ -20,7 +20,7 @@ def expectations(case: Case, upload: Upload, is_probe: bool) -> dict[str, dict[s
     rounds = any(value.lossy or (cascade[name].data != value.data).any() for name, value in computed.items())
     exact = is_probe and not case.group.anyone(rounds)
     return {
-        name: {"copy": value.format.encode(value.data.contiguous()).clone()}
+        name: _copy(value.format.encode(value.data.contiguous()).clone())
         if value.is_copy
         else _bounds(value, cascade[name].data, exact, case.device.saturates)
         for name, value in truth.items()
@@ -39,4 +39,12 @@ def _bounds(truth: Value, cascade: Tensor, exact: bool, saturates: bool) -> dict
     tolerance = (units * unit).nan_to_num(0, 0, 0)
     if saturates:
         tolerance[allowed["inf"] | allowed["-inf"]] = torch.inf
-    return {"truth": truth.data.clone(), "tolerance": tolerance, "dtype": truth.format.stored, **allowed}
+    return {"truth": truth.data.clone(), "tolerance": tolerance, "dtype": str(truth.format.stored), **allowed}
+
+
+def _copy(tensor: torch.Tensor) -> dict[str, object]:
+    # Old releases of torch load no fp8 tensor.
+    return {
+        "copy": tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor,
+        "dtype": str(tensor.dtype),
+    }

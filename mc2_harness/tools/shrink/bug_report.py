@@ -89,5 +89,7 @@ def _spelled(node: object) -> str:
     if "memory" in node:
         shape, strides, _ = node["view"]
         transposed = len(shape) > 1 and strides[-2] < strides[-1]
-        return f"<{'transposed ' * transposed}{str(node['dtype']).removeprefix('torch.')} {list(shape)}>"
+        return f"<{'transposed ' * transposed}{node['dtype'].removeprefix('torch.')} {list(shape)}>"
+    if "dtype" in node:
+        return str(node["dtype"])
     return next((f"<{node[kind]} {kind}>" for kind in ("hcom", "group") if kind in node), "<a result>")

@@ -90,7 +90,9 @@ class Rank:
         if "memory" in node:
             memory = node["memory"].to("cpu" if node["on_host"] else self.device, copy=True)
             self.inputs.append((f"{node['dtype']} {list(node['view'][0])}", memory, node["memory"]))
-            return memory.view(node["dtype"]).as_strided(*node["view"])
+            return memory.view(dtype_of(node)).as_strided(*node["view"])
+        if "dtype" in node:
+            return dtype_of(node)
         result = functools.reduce(lambda whole, index: whole[index], node["path"], self.results[node["step"]])
         if "view" not in node:
             return result
@@ -112,9 +114,14 @@ class Rank:
                 yield f"the kernel changed its input {name}, or the memory next to it"
 
 
+def dtype_of(node: dict[str, Any]) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, node["dtype"].removeprefix("torch."))
+    return dtype
+
+
 def wrong(actual: torch.Tensor, check: dict[str, Any]) -> str | None:
-    expected = check["copy" if "copy" in check else "truth"]
-    dtype = check.get("dtype", expected.dtype)
+    dtype = dtype_of(check)
+    expected = check["copy"].view(dtype) if "copy" in check else check["truth"]
     if (actual.shape, actual.dtype) != (expected.shape, dtype):
         return f"got {actual.dtype} {list(actual.shape)}, expected {dtype} {list(expected.shape)}"
     if "copy" in check:

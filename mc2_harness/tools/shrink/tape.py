@@ -100,6 +100,8 @@ class Tape:
             return (list if isinstance(value, list) else tuple)(map(self._describe, value))
         if isinstance(value, Tensor):
             return self.source_of(value) or _snapshot(value)
+        if isinstance(value, torch.dtype):  # by name, since old releases of torch load only some
+            return {"dtype": str(value)}
         if isinstance(value, _Watched):
             return value._source
         if isinstance(value, ProcessGroup):
@@ -136,7 +138,7 @@ def _snapshot(tensor: Tensor) -> Node:
     whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
     return {
         "memory": as_bytes(whole.cpu()).clone(),
-        "dtype": tensor.dtype,
+        "dtype": str(tensor.dtype),
         "view": (tuple(tensor.shape), tensor.stride(), tensor.storage_offset()),
         "on_host": tensor.device.type == "cpu",
     }
