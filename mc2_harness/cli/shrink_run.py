@@ -79,7 +79,7 @@ def _write_script(
     if bug_report.reproduces(script):
         return print(f"wrote {script}, which reproduces it")
     print(f"wrote {script}")
-    return warn("the script passed when it was tried, so report the workbook in its place")
+    return warn("the script did not show the fault when it was tried, so report the workbook in its place")
 
 
 def _describe(operator: Operator, result: Result) -> str:

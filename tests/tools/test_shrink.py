@@ -82,6 +82,7 @@ def test_a_wrong_result_becomes_a_row_and_a_script_that_passes_once_it_is_fixed(
     status, output = launch(report, program=script, env=with_fault("lost_rank"))
     assert status == 1 and re.search(r"rank 0: call 1, output: \d+ of \d+ elements are wrong", output), output
     assert launch(report, program=script, env=with_fault("")) == (0, "PASS\n")
+    assert launch(report, "no_such_kernels.py", program=script, env=None)[0] == 2
 
 
 def test_the_script_replays_an_entry_that_is_a_class(tmp_path):

@@ -72,7 +72,7 @@ def write_script(folder: Path, operator: Operator, failure: Result, settings: Se
 
 
 def reproduces(script: Path) -> bool:
-    return subprocess.run([sys.executable, script], capture_output=True, check=False).returncode != 0
+    return subprocess.run([sys.executable, script], capture_output=True, check=False).returncode == 1
 
 
 def _spelled_call(step: dict[str, Any]) -> str:

@@ -2,8 +2,9 @@
 
     python reproduce.py [KERNELS.py]
 
-The exit status is 1 while the fault is there, and 0 once it is gone. It needs torch, the kernel, and the
-files rank*.pt beside it, which hold each rank's arguments, and the truth with a tolerance for each element.
+The exit status is 1 while the fault is there, 0 once it is gone, and 2 if the ranks cannot start.
+It needs torch, the kernel, and the files rank*.pt beside it, which hold each rank's arguments, and the truth
+with a tolerance for each element.
 """
 
 import functools
@@ -169,8 +170,8 @@ def main() -> int:
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"the ranks did not finish in {CASE['timeout']:g} s")
         except Exception as failure:
-            print(f"FAIL: {failure}")
-            return 1
+            print(f"{'FAIL' if started.is_set() else 'The kernel was not reached'}: {failure}")
+            return 1 if started.is_set() else 2
         finally:
             for process in ranks.processes:
                 process.kill()
