@@ -62,7 +62,7 @@ class Row(BaseModel):
     def fingerprint(self) -> str:
         """Changes when a cell does, but not when rows or columns move."""
         content = sorted(item for item in self.cells.items() if item[1] is not None)
-        return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+        return hashlib.sha256(json.dumps([*content, *sorted(self.problems)]).encode()).hexdigest()[:16]
 
     def text(self, column: str) -> str | None:
         """A cell as free text on one line."""
@@ -147,12 +147,7 @@ class _Table:
             (area.max_row for area in grid.merged if (area.min_row, area.min_col) == (top, self.name_index)),
             default=top,
         )
-        headers = {
-            index: column_name(header)
-            for line in sorted(line for line in grid.rows if top <= line <= self.header_row)
-            for index, header in grid.rows[line].items()
-            if isinstance(header, str)
-        }
+        headers = self._headers(top)
         if len(headers) > MAX_COLUMNS:
             raise InputError(
                 f"{path}, {grid.sheet}: {len(headers)} columns are past the limit of {MAX_COLUMNS}"
@@ -210,11 +205,28 @@ class _Table:
             f"The workbook's sheets: {', '.join(sheet_names(self.path))}"
         )
 
+    def _headers(self, top: int) -> dict[int, str]:
+        """Where a column has several, the lowest counts: those above it name groups of columns."""
+        rows = self.grid.rows
+        places = [
+            (area.min_row, area.min_col) for area in self.grid.merged if area.min_row < top <= area.max_row
+        ]
+        places += [(line, index) for line in rows if top <= line <= self.header_row for index in rows[line]]
+        headers = {}
+        for line, index in sorted(places):
+            header = rows.get(line, {}).get(index)
+            if isinstance(header, str):
+                headers[index] = column_name(header)
+            elif isinstance(header, Unreadable) and not header.is_date:
+                address = f"{self.grid.sheet}!{get_column_letter(index)}{line}"
+                raise InputError(f"{self.path.name}, {address} (a header): {header.reason}")
+        return headers
+
     def _case_lines(self) -> dict[int, dict[int, Stored]]:
         """The rows that hold a case, with each merged cell's value in all the cells that it covers."""
         indexes = set(self.indexes.values())
         lines = {
-            line: stored
+            line: dict(stored)
             for line, stored in sorted(self.grid.rows.items())
             if line > self.header_row and not indexes.isdisjoint(stored) and stored != self.header_cells
         }
@@ -223,12 +235,12 @@ class _Table:
             corner = self.grid.rows.get(area.min_row, {})
             if area.min_row <= self.header_row or area.min_col not in corner:
                 continue
-            if len(corner) == 1 and area.max_col > area.min_col:
-                lines.pop(area.min_row, None)  # A caption across the table.
-                continue
             covered = {
                 index: corner[area.min_col] for index in indexes if area.min_col <= index <= area.max_col
             }
+            if len(corner) == 1 and len(covered) > 1:
+                lines.pop(area.min_row, None)  # A caption across the table.
+                continue
             for line in range(area.min_row, min(area.max_row, end) + 1):
                 if line in lines:
                     lines[line].update(covered)

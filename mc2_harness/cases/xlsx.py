@@ -12,7 +12,7 @@ from xml.etree.ElementTree import Element
 
 import openpyxl
 from openpyxl.utils.escape import unescape
-from openpyxl.worksheet._reader import FORMULA_TAG, INLINE_STRING, WorkSheetParser
+from openpyxl.worksheet._reader import FORMULA_TAG, INLINE_STRING, VALUE_TAG, WorkSheetParser
 from openpyxl.worksheet.cell_range import CellRange
 from openpyxl.xml.constants import SHEET_MAIN_NS
 
@@ -34,6 +34,7 @@ class Unreadable:
     """Stands for a cell whose value cannot be known."""
 
     reason: str
+    is_date: bool = False
 
 
 Stored = str | int | float | bool | Unreadable
@@ -94,8 +95,8 @@ class _Parser(WorkSheetParser):
         cell: dict[str, Any] = super().parse_cell(element)
         value = plain or cell["value"]
         if value is None:
-            # The type "str" marks a formula whose saved value is empty text.
-            if element.find(FORMULA_TAG) is not None and element.get("t") != "str":
+            saved_empty_text = element.get("t") == "str" and element.find(VALUE_TAG) is not None
+            if element.find(FORMULA_TAG) is not None and not saved_empty_text:
                 cell["value"] = Unreadable(
                     "found a formula with no saved value; open the workbook in a spreadsheet and save it"
                 )
@@ -109,7 +110,7 @@ class _Parser(WorkSheetParser):
             cell["value"] = int(value) if value.is_integer() and abs(value) < 1e15 else value
         elif cell["data_type"] == "d":
             cell["value"] = Unreadable(
-                f"found the date or time {value}; format the cell as text and retype it"
+                f"found the date or time {value}; format the cell as text and retype it", is_date=True
             )
         return cell
 

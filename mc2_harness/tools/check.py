@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mc2_harness.cases.columns import header_typos
 from mc2_harness.cases.errors import InputError
 from mc2_harness.cases.workbook import Row, read_sheets
 from mc2_harness.op_interface.operator import Operator, Operators
@@ -38,11 +37,7 @@ def check_workbook(path: Path, operators: Operators, scope: Scope) -> Findings:
 
 def _check_sheet(op: type[Operator], rows: Sequence[Row], scope: Scope, findings: Findings) -> None:
     findings.cases += len(rows)
-    header = rows[0].model_copy(update={"number": 0})
-    findings.warnings += [
-        f"{header.locate(typo)}: this column is ignored. Is it meant to be {meant}?"
-        for typo, meant in header_typos(header, op).items()
-    ]
+    findings.warnings += plan.header_warnings(op, rows[0])
     cases = [plan.parse(op, row) for row in rows]
     world_size = scope.world_size or plan.largest_world_size(cases)
     for case in cases:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mc2_harness.cases.columns import ColumnError, RowError
+from mc2_harness.cases.columns import ColumnError, RowError, header_typos
 from mc2_harness.cases.errors import InputError
 from mc2_harness.cases.workbook import Row, operator_name
 from mc2_harness.launch.topology import MOST_RANKS
@@ -53,6 +53,15 @@ def operator_of_workbook(path: Path, operators: Operators) -> type[Operator]:
         return operator_called(operator_name(path), operators)
     except InputError as error:
         raise InputError(f"{path}: a workbook is named after its operator, and {error}") from None
+
+
+def header_warnings(op: type[Operator], row: Row) -> list[str]:
+    """About the header of the row's sheet."""
+    header = row.model_copy(update={"number": 0})
+    return [
+        f"{header.locate(typo)}: this column is ignored. Is it meant to be {meant}?"
+        for typo, meant in header_typos(header, op).items()
+    ]
 
 
 def parse(op: type[Operator], row: Row) -> Planned:

@@ -51,6 +51,14 @@ def test_a_clean_workbook(book):
         pytest.param([HEADER, TYPED, changed(SECOND, is_trans_b=False)], [], id="typed by hand"),
         pytest.param([HEADER, FIRST, changed(SECOND, world_size=None)], ["B2:B3"], id="merged cells"),
         pytest.param([HEADER, [], FIRST, SECOND], [f"{x}1:{x}2" for x in "ABCDEF"], id="tall header"),
+        pytest.param(
+            [["shapes", *[None] * 4, HEADER[5]], HEADER[:5], FIRST, SECOND],
+            ["A1:E1", "F1:F2"],
+            id="two tiers",
+        ),
+        pytest.param(
+            [[*HEADER, datetime.date(2025, 1, 8)], [*FIRST, "PASS"], SECOND], [], id="dated results"
+        ),
         pytest.param([HEADER, FIRST, SECOND, [" "], HEADER, [*[None] * 7, "aside"]], [], id="leftovers"),
         pytest.param(
             [[*HEADER, "note", "note"], [*FIRST, "=A1", 1], [*SECOND, "#REF!"]], [], id="unread columns"
@@ -68,6 +76,25 @@ def test_blank_rows_and_captions_keep_their_numbers(tmp_path):
     assert read_rows(path, None, 4, 4)[0].locate("world_size") == "aclnnMatmul.xlsx, level0!B6 (world_size)"
     with pytest.raises(InputError, match="case 2 is a blank row"):
         read_rows(path, None, 2, 2)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_name_whose_other_cells_are_merged_is_no_caption(tmp_path, order):
+    lines = [["case_name", None, "seed"], ["a", None, 1], ["b"], ["c", None, 2]]
+    path = save(tmp_path, lines, ["A3:B3", "C2:C3"][::order])
+    assert [(row.name, row.cells["seed"]) for row in read_rows(path, None)] == [("a", 1), ("b", 1), ("c", 2)]
+
+
+@pytest.mark.parametrize("header", ["#REF!", "=notes!A1"])
+def test_a_header_that_cannot_be_read(tmp_path, header):
+    with pytest.raises(InputError, match=r"level0!F1 \(a header\): found"):
+        cases(save(tmp_path, [changed(HEADER, is_trans_b=header), FIRST]))
+
+
+def test_a_text_formula_with_no_saved_value(book):
+    edit_xml(book, '<c r="F2" t="n"><v>1</v>', '<c r="F2" t="str"><f>"1"</f>')
+    with pytest.raises(RowError, match="no saved value"):
+        cases(book)
 
 
 def test_partly_bold_text_is_read_whole(book):
@@ -133,6 +160,11 @@ def test_the_fingerprint_follows_content_only(tmp_path, book):
     (first, second), (edited, same) = read_rows(book, None), read_rows(moved, None)
     assert first.fingerprint == same.fingerprint
     assert second.fingerprint != edited.fingerprint
+
+
+def test_an_empty_cell_that_becomes_an_error_changes_the_fingerprint(tmp_path):
+    books = (save(tmp_path, [HEADER, changed(FIRST, is_trans_b=cell)]) for cell in (None, "#REF!"))
+    assert len({read_rows(path, None)[0].fingerprint for path in books}) == 2
 
 
 @pytest.mark.parametrize(
