@@ -41,6 +41,8 @@ def main() -> int:
         print(printable(f"ERROR  {each.case_name}, rank {each.rank}: {each.reason}"))
     cases, bad = ({each.case_name for each in some} for some in (findings, failed))
     print(f"{len(cases - bad)} of {len(cases)} cases pass; the report is {path}")
+    if any(each.device == "cpu" for each in findings):
+        print("it holds results of the cpu device, which say nothing about an NPU")
     return int(bool(failed))
 
 

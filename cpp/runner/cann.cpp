@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
 
 #include "common/manifest.h"
 
@@ -14,28 +16,43 @@ constexpr int malloc_huge_first = 0;
 constexpr int host_to_device = 1, device_to_host = 2;
 constexpr size_t communicator_name_bytes = 128;
 
-// In torch_npu's order: a custom package's kernels win over the built-in ones.
-std::vector<std::string> operator_libraries() {
-    std::vector<std::string> names;
-    const char* packages = std::getenv("ASCEND_CUSTOM_OPP_PATH");
-    for (const std::string& package : split(packages ? packages : "", ':')) {
-        names.push_back(package + "/op_api/lib/libcust_opapi.so");
+std::string variable(const char* name) {
+    const char* value = std::getenv(name);
+    return value ? value : "";
+}
+
+// In torch_npu's order: those named in the environment, and then the installed ones.
+std::vector<std::string> custom_packages() {
+    std::vector<std::string> packages = split(variable("ASCEND_CUSTOM_OPP_PATH"), ':');
+    const std::string vendors = variable("ASCEND_OPP_PATH") + "/vendors/", key = "load_priority=";
+    std::ifstream config(vendors + "config.ini");
+    for (std::string line; std::getline(config, line);) {
+        if (line.rfind(key, 0) != 0) continue;
+        for (const std::string& name : split(line.substr(key.size()), ',')) {
+            packages.push_back(vendors + name);
+        }
     }
-    names.insert(names.end(), {"libopapi_transformer.so", "libopapi.so"});
-    return names;
+    return packages;
 }
 
 }  // namespace
 
 Cann::Cann(int32_t device) : device_(device) {
-    for (const std::string& name : operator_libraries()) {
-        if (void* library = dlopen(name.c_str(), RTLD_LAZY)) libraries_.push_back(library);
+    const auto require = [this](const std::string& name) {
+        libraries_.push_back(dlopen(name.c_str(), RTLD_LAZY));
+        if (!libraries_.back()) throw std::runtime_error(dlerror());
+    };
+    // Passing over a broken package would test the built-in kernel in its place.
+    for (const std::string& package : custom_packages()) {
+        const std::string name = package + "/op_api/lib/libcust_opapi.so";
+        if (std::filesystem::exists(name)) require(name);
+    }
+    for (const char* name : {"libopapi_transformer.so", "libopapi.so"}) {
+        if (void* library = dlopen(name, RTLD_LAZY)) libraries_.push_back(library);
     }
     if (libraries_.empty()) throw std::runtime_error(dlerror() + std::string("; source CANN's set_env.sh"));
-    for (const char* name : {"libascendcl.so", "libhccl.so"}) {
-        libraries_.push_back(dlopen(name, RTLD_LAZY));
-        if (!libraries_.back()) throw std::runtime_error(dlerror());
-    }
+    require("libascendcl.so");
+    require("libhccl.so");
     check("aclInit", static_cast<const char*>(nullptr));
     check("aclrtSetDevice", device_);
     check("aclrtCreateStream", &stream);

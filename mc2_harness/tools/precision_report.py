@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 
@@ -32,6 +32,8 @@ class Finding:
     """PASS, WARNING (which passes too) or ERROR."""
     reason: str = ""
     ratios: Sequence[Ratio] = field(default_factory=list)
+    device: str = ""
+    """Empty for the established tool's files, which do not say."""
 
 
 def examine(data_path: Path, chosen: Sequence[str], threads: int) -> list[Finding]:
@@ -42,7 +44,7 @@ def examine(data_path: Path, chosen: Sequence[str], threads: int) -> list[Findin
     folders = {folder_name(name) for name in listed}
     unlisted = {path.parents[2].name for path in data_path.glob(f"*/output/*/{_FUSED}")}
     unlisted |= {
-        path.parents[2].name for path in data_path.glob(f"*/output/0/{manifest.NAME}") if _has_fused(path)
+        path.parents[1].name for path in data_path.glob("*/output/0") if manifest.lists(path, "fused")
     }
     paths = {name: data_path / folder_name(name) for name in chosen or listed}
     paths |= {} if chosen else {name: data_path / name for name in sorted(unlisted - folders)}
@@ -58,7 +60,7 @@ def write_report(findings: Sequence[Finding], path: Path) -> None:
     sheet = book.worksheets[0]
     sheet.title, sheet.freeze_panes = "MC2", "B2"
     figures = [f"{measure} ({of})" for measure in RELATIVE_MEASURES for of in ("fused", "cascade", "ratio")]
-    sheet.append(["case_name", "rank", "output", "result", "reason", *figures])
+    sheet.append(["case_name", "rank", "output", "device", "result", "reason", *figures])
     for each in findings:
         numbers = [number for ratio in each.ratios for number in (ratio.actual, ratio.cascade, ratio.value)]
         sheet.append(
@@ -66,6 +68,7 @@ def write_report(findings: Sequence[Finding], path: Path) -> None:
                 printable(each.case_name),
                 each.rank,
                 printable(each.output),
+                printable(each.device),
                 each.verdict,
                 printable(each.reason),
                 *numbers,
@@ -77,10 +80,6 @@ def write_report(findings: Sequence[Finding], path: Path) -> None:
     content = io.BytesIO()
     book.save(content)
     replace_file(path, content.getvalue())
-
-
-def _has_fused(path: Path) -> bool:
-    return b"\nfused " in path.read_bytes()
 
 
 def _examine_case(name: str, path: Path, dtypes: Sequence[torch.dtype]) -> Iterator[Finding]:
@@ -100,13 +99,13 @@ def _examine_case(name: str, path: Path, dtypes: Sequence[torch.dtype]) -> Itera
         folder = path / "output" / str(rank)
         try:
             outputs = _ours(folder, identity) if identity else _established(folder, dtypes[rank])
-            for output, tensors in outputs:
-                yield _finding(name, rank, output, *tensors)
+            for output, device, tensors in outputs:
+                yield replace(_finding(name, rank, output, *tensors), device=device)
         except BadFile as error:
             yield Finding(name, rank, "", "ERROR", str(error))
 
 
-_Read = Iterator[tuple[str, tuple[Tensor, Tensor, Tensor, bool]]]
+_Read = Iterator[tuple[str, str, tuple[Tensor, Tensor, Tensor, bool]]]
 
 
 def _ours(folder: Path, identity: manifest.Line) -> _Read:
@@ -124,6 +123,7 @@ def _ours(folder: Path, identity: manifest.Line) -> _Read:
         is_copy = reference[name]["copy"] == "1"
         yield (
             name,
+            line["device"],
             (recorded.load(line), recorded.load(cascade[name]), recorded.load(reference[name]), is_copy),
         )
 
@@ -136,7 +136,7 @@ def _established(folder: Path, dtype: torch.dtype) -> _Read:
     reference = read_tensor(path, dtype if is_narrow else torch.float32, cascade.shape)
     if standards.are_unrelated(cascade, reference):
         raise BadFile(f"output_hccl.bin and {path} do not come from the same inputs")
-    yield "output", (read_tensor(folder / _FUSED, dtype, cascade.shape), cascade, reference, False)
+    yield "output", "", (read_tensor(folder / _FUSED, dtype, cascade.shape), cascade, reference, False)
 
 
 def _finding(

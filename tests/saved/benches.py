@@ -12,6 +12,7 @@ from mc2_harness.op_interface.space import Example
 from mc2_harness.results.store import load_run
 from mc2_harness.tools.points import example_cells
 from op_class.registry import operators
+from tests.sweeps.runs import sweep
 
 ROOT = Path(__file__).parents[2]
 ALL_REDUCE, GATHER = "aclnnMatmulAllReduce", "aclnnAllGatherMatmul"
@@ -23,9 +24,9 @@ def case(name, op=ALL_REDUCE, cells=None, **point):
 
 
 class Bench:
-    def __init__(self, folder, cases, programs=None, ranks=2, environment=os.environ):
-        self.folder, self.ranks = folder, ranks
-        self.environment = {**environment, "MC2_CPP_BIN": str(programs)}
+    def __init__(self, folder, cases, programs=None, ranks=2, environment=None):
+        self.folder, self.ranks, self._on_standin = folder, ranks, bool(environment)
+        self.environment = {**(environment or os.environ), "MC2_CPP_BIN": str(programs)}
         self.write(cases)
 
     def write(self, cases):
@@ -41,10 +42,12 @@ class Bench:
 
     def run(self, scene, *flags):
         """Each case's record, by name."""
-        done = self.python(
-            "mc2_test.py", "--xlsx", "books", "--world_size", self.ranks, "--scene", scene, *flags
-        )
-        assert done.returncode in (0, 1) and "Traceback" not in done.stderr, done.stderr
+        words = ["--xlsx", "books", "--world_size", self.ranks, "--scene", scene, *flags]
+        if self._on_standin:  # whose variables must be set before Python starts
+            done = self.python("mc2_test.py", *words)
+            assert done.returncode in (0, 1) and "Traceback" not in done.stderr, done.stderr
+        else:
+            assert sweep(self.folder, *words, **self.environment).status in (0, 1)
         return {record.case_name: record for record in load_run("latest", self.folder).records}
 
     def file(self, name, path=""):

@@ -16,9 +16,11 @@ SPOILERS = {
     "changed_cascade": lambda bench, name: bench.change(name, "output/1/output_hccl.bin"),
     "cut_manifest": lambda bench, name: bench.cut(name, "input/1/manifest.txt"),
     "lost_manifest": lambda bench, name: bench.file(name, "input/1/manifest.txt").unlink(),
+    "lost_inputs": lambda bench, name: shutil.rmtree(bench.file(name, "input")),
+    "partly_rewritten": lambda bench, name: bench.change(name, RESULT, 1, "uint16"),
     "lost_folder": lambda bench, name: shutil.rmtree(bench.file(name)),
 }
-NAMES = ["saved_again", "untouched", "other_program", "edited_row", "a b/../$(c)", *SPOILERS]
+NAMES = ["saved_again", "old_result", "untouched", "other_program", "edited_row", "a b/../$(c)", *SPOILERS]
 CASES = [*map(case, NAMES), case("gather", GATHER, gather_output=True)]
 
 
@@ -32,10 +34,15 @@ def bench(tmp_path_factory, programs):
         spoil(bench, name)
     bench.change("gather", "output/0/gatherout_npu.bin", 1, "uint16")
     bench.change("other_program", RESULT, 1, "uint16")
+    bench.file("other_program", "output/0/output_npu.bin").touch()
     bench.write(
         [case("edited_row", cells={"seed": 5}) if each == case("edited_row") else each for each in CASES]
     )
-    bench.run("aclnn_golden", "--xlsx", "books/aclnnMatmulAllReduce.xlsx", "--cases", 1)
+    bench.run("aclnn_golden", "--xlsx", "books/aclnnMatmulAllReduce.xlsx", "--cases", 1, 2)
+    for path in bench.file("saved_again", "output").rglob("*"):
+        path.touch()  # as a copy of the folder may
+    for path in bench.file("old_result", "output").rglob("*.stale"):
+        path.rename(path.with_suffix(""))
     return bench
 
 
@@ -65,6 +72,8 @@ def test_one_changed_element_fails_on_its_rank(records, scene):
         ("changed_cascade", "output_hccl.bin has changed", [1]),
         ("cut_manifest", "manifest.txt is cut short", [1]),
         ("lost_manifest", "cannot read", [1]),
+        ("lost_inputs", "cannot read", [0, 1]),
+        ("partly_rewritten", "is from an earlier run", [0]),
         ("lost_folder", "run the aclnn_golden scene first", [0, 1]),
         ("edited_row", "is stale", [0, 1]),
     ],
@@ -76,8 +85,10 @@ def test_stale_and_cut_files_are_errors(records, scene, name, reason, ranks):
 
 
 def test_results_of_earlier_inputs_are_never_judged(records):
-    assert "older than the inputs" in records["compare"]["saved_again"].message
-    assert records["aclnn"]["saved_again"].status == "PASS"
+    assert "cannot read" in records["compare"]["saved_again"].message
+    assert "older than the inputs" in records["compare"]["old_result"].message
+    for name in ("saved_again", "old_result"):
+        assert (records["aclnn"][name].status, records["aclnn"][name].notes) == ("PASS", [])
 
 
 @pytest.mark.parametrize(("name", "runs"), [("untouched", True), ("other_program", False)])
@@ -114,7 +125,7 @@ def test_a_program_that_fails_is_that_cases_failure(tmp_path, programs):
         case "$2" in */writes_nothing) exit 0;; esac
         {programs}/mc2_golden "$@"
         case "$2" in
-            */fails) echo out of luck; exit 7;;
+            */fails) echo out of luck; exit 255;;
             */crashes) kill -SEGV $$;;
             */hangs) sleep 600;;
         esac"""

@@ -56,6 +56,10 @@ def test_a_folder_with_no_manifest_is_judged(established, scene):
     assert "not run here" in " ".join(records["right"].notes)
 
 
+def test_ranks_beyond_the_world_size_are_not_overlooked(established):
+    assert "more than 1 ranks" in not_passed(established.run("compare", "--world_size", 1))["wrong"]
+
+
 def test_the_report_takes_dtypes_from_the_case_list(established):
     rows = [f"{name},x,\"('float16','float16',)\",\"((),(),)\",()\r\n" for name in NAMES[:3] + NAMES[4:5]]
     (established.folder / "MC2.csv").write_text("testcase_name,bin_name\r\n" + "".join(rows), "utf-8-sig")
@@ -102,15 +106,16 @@ def test_the_case_list_is_overwritten(saved):
         "gather,fp16_fp16-16_256_256_24,\"('float16','float16',)\","
         '"((),(),)","([(-1.0, 1.0), (-1.0, 1.0)])"'
     )
-    assert len(lines) == 6
+    assert len(lines) == 7
 
 
 def test_the_report_finds_the_wrong_kernel_and_the_changed_file(saved):
     assert saved.python(REPORT, "--label", "night").returncode == 1
     path = saved.folder / "test_result/MC2_night.xlsx"
     found = verdicts(path)
-    assert {name for name in found if "ERROR" in found[name]} == {"wrong", "changed"}
-    assert (len(found), len(found["gather"])) == (4, 4)
+    assert {name for name in found if "ERROR" in found[name]} == {"wrong", "changed", "transposed"}
+    assert (len(found), len(found["gather"])) == (5, 4)
+    assert {row["device"] for row in report_rows(path) if row["result"] == "PASS"} == {"cpu"}
     assert all(
         row["largest relative error (ratio)"] > 10 for row in report_rows(path) if row["case_name"] == "wrong"
     )

@@ -82,10 +82,29 @@ def test_a_wrong_or_refusing_kernel_does_not_pass(on_npu):
     assert "161002" in records["refused"].message
 
 
+@pytest.mark.parametrize("variable", ["ASCEND_CUSTOM_OPP_PATH", "ASCEND_OPP_PATH"])
+def test_a_broken_custom_package_is_not_passed_over(on_npu, sanitized, tmp_path, variable):
+    bench, package = on_npu[1], tmp_path / "vendors" / "mine"
+    (package / "op_api/lib").mkdir(parents=True)
+    (package / "op_api/lib/libcust_opapi.so").write_text("half a build")
+    (package.parent / "config.ini").write_text("load_priority=absent,mine\n")
+    environment = bench.environment | {variable: str(package if "CUSTOM" in variable else tmp_path)}
+    command = [sanitized / "mc2_aclnn_runner", "--bin_path", bench.file("right"), "--results", tmp_path]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 1 and "libcust_opapi.so" in done.stderr
+
+
 def test_the_golden_does_not_pass_for_an_npu(on_npu):
     bench, first_case = on_npu[1], ("--xlsx", f"books/{ALL_REDUCE}.xlsx", "--cases", 1)
     assert bench.run("aclnn", "--device", "cpu", *first_case)["right"].status == "PASS"
     assert "computed on the cpu device" in not_passed(bench.run("compare", *first_case))["right"]
+
+
+def test_arguments_that_were_saved_for_another_chip_are_an_error(tmp_path, programs):
+    cases = [case("other_chip", "aclnnMatmulReduceScatterV2")]
+    bench = Bench(tmp_path, cases, programs, environment=StandIn(tmp_path, "910D").environment())
+    assert not not_passed(bench.run("aclnn_golden", "--device", "cpu"))
+    assert "saved for another chip" in not_passed(bench.run("aclnn"))["other_chip"]
 
 
 def test_the_runner_calls_each_operators_own_symbol(tmp_path, programs):

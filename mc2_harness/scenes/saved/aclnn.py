@@ -11,6 +11,7 @@ from pathlib import Path
 from mc2_harness.op_interface.case import Case
 from mc2_harness.results.files import replace_file
 from mc2_harness.results.record import Result, Status
+from mc2_harness.scenes.saved.agreement import together
 from mc2_harness.scenes.saved.compare import NOT_RUN, judge_folder
 from mc2_harness.scenes.saved.folder import CaseFolder
 from mc2_harness.scenes.saved.saved_case import SavedCase
@@ -39,6 +40,9 @@ def _run_and_judge(saved: SavedCase) -> Result:
         )
     if case.device.name == "cpu" and not saved.manifest.all("golden"):
         return Result(status=Status.SKIP, message=f"{case.operator.name} has no C++ golden")
+    if case.device.name == "npu":
+        with together(case.group):
+            folder.check_arguments(saved.manifest)
 
     folder.remove("program", saved.cascade)
     # Results arrive here first, so that those of a program that fails or is killed are never judged.
@@ -54,7 +58,7 @@ def _run_and_judge(saved: SavedCase) -> Result:
         )[0]
     if status == _SYMBOL_MISSING:
         return Result(status=Status.SKIP, message=text)
-    if status < 0 or status > _KILLED_BY_SIGNAL:
+    if status < 0 or status - _KILLED_BY_SIGNAL in signal.valid_signals():
         cause = signal.strsignal(abs(status) % _KILLED_BY_SIGNAL)
         return Result(
             status=Status.CRASH, message=f"{program} died: {cause}. {' '.join(text.split())}".strip()

@@ -1,4 +1,4 @@
-"""MC2.csv: the cases that the last mc2_save run saved."""
+"""MC2.csv: the cases that the last mc2_save run gave to the kernel."""
 
 import csv
 import re

@@ -32,6 +32,10 @@ def judge_without_manifest(folder: CaseFolder, versions: Sequence[str], standard
             raise BadFile(
                 f"{folder.path} holds no {manifest.NAME} and no result: run the aclnn_golden scene first"
             )
+        if any(folder.outputs.with_name(str(case.group.size)).glob("*.bin")):
+            raise BadFile(
+                f"{folder.path} holds the results of more than {case.group.size} ranks: see --world_size"
+            )
         for version in present:
             for name, value in expected.items():
                 # That tool does not save every output in every scene.

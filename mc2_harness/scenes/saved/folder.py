@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -50,14 +51,13 @@ class CaseFolder:
 
     @property
     def has_manifest(self) -> bool:
-        return (self.inputs / manifest.NAME).exists()
+        return (self.inputs / manifest.NAME).exists() or manifest.lists(self.outputs, "cascade")
 
     def file_of(self, version: str, output: str) -> Path:
         return Path(os.path.normpath(self.outputs / self._file_name(version, output)))
 
     def save_inputs(self, inputs: HostInputs, cascade: Outputs) -> None:
-        """Results that lie in the folder already are stale from now on."""
-        self.record(RESULTS, [])
+        self._set_results_aside(cascade)
         lines = [
             self._identity,
             *(self._save_input(spec, inputs[name]) for name, spec in self.case.specs.items()),
@@ -123,6 +123,18 @@ class CaseFolder:
         with writing(self.outputs):
             for name in outputs:
                 self.file_of(version, name).unlink(missing_ok=True)
+
+    def check_arguments(self, saved: Manifest) -> None:
+        """Raises BadFile if this chip takes other arguments than those that were saved."""
+        tensors = {line["name"] for kind in ("input", "output") for line in saved.all(kind)}
+        if saved.all("argument") != Manifest(self.inputs, [*self._for_the_programs(tensors)]).all("argument"):
+            raise BadFile(f"{self.path} was saved for another chip: save it here, or with --soc {self._chip}")
+
+    def _set_results_aside(self, outputs: Outputs) -> None:
+        """Their age alone would not do: a copy of the folder can make them look newer than the inputs."""
+        for path in (self.file_of(version, name) for version in RESULTS for name in outputs):
+            with writing(path), suppress(FileNotFoundError):
+                path.replace(f"{path}.stale")
 
     def _file_name(self, version: str, output: str) -> str:
         pattern: str = getattr(self.form.files_of(output), version)

@@ -109,6 +109,11 @@ class Manifest:
         return tensor
 
 
+def lists(folder: Path, kind: str) -> bool:
+    """Whether the folder has a manifest, whole or not, with a line of this kind."""
+    return (folder / NAME).is_file() and f"\n{kind} ".encode() in _content(folder / NAME)
+
+
 def checksum(tensor: Tensor) -> str:
     return f"{zlib.crc32(as_bytes(tensor).numpy().data):08x}"
 

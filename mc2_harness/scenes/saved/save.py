@@ -6,7 +6,7 @@ from mc2_harness.op_interface.case import Case
 from mc2_harness.results.record import Result, Status
 from mc2_harness.results.wording import name_ranks
 from mc2_harness.scenes.saved.case_list import list_case
-from mc2_harness.scenes.saved.folder import CaseFolder
+from mc2_harness.scenes.saved.folder import RESULTS, CaseFolder
 from mc2_harness.scenes.saved.reference import save_reference
 from mc2_harness.scenes.settings import Settings
 from mc2_harness.verdict.calls import call_in_a_row, is_large, run_cascade
@@ -14,11 +14,16 @@ from mc2_harness.verdict.calls import call_in_a_row, is_large, run_cascade
 
 def run(case: Case, settings: Settings) -> Result:
     folder = CaseFolder(case, settings)
+    # However this case ends, the offline report must neither miss it nor judge an earlier run's results.
+    folder.record(RESULTS, [])
     upload = case.upload(case.random_inputs())
     cascade = run_cascade(case, upload)
     case.rank.phase("saving")
     folder.save_inputs(upload.host, cascade)
     if settings.scene.calls_kernel:
+        if case.group.rank == 0:
+            list_case(folder, next(iter(cascade.values())).data.dtype, settings)
+        case.group.meet()
         [call] = call_in_a_row(case, [upload], cascade)
         # A raw file would hide a wrong shape or dtype of the right size.
         forms = {name: (tensor.shape, tensor.dtype) for name, tensor in call.outputs.items()}
@@ -31,8 +36,6 @@ def run(case: Case, settings: Settings) -> Result:
         folder.save_outputs(
             "fused", {name: replace(cascade[name], data=call.outputs[name]) for name in cascade}
         )
-        if case.group.rank == 0:
-            list_case(folder, next(iter(cascade.values())).data.dtype, settings)
     # The offline report needs the reference. The aclnn scene does not, so there it is saved only if cheap.
     if settings.scene.calls_kernel or not is_large(case):
         save_reference(folder, upload.host, cascade)

@@ -5,7 +5,7 @@ from pathlib import Path
 from torch import Tensor
 
 from mc2_harness.op_interface.values import Value
-from mc2_harness.results.record import Result
+from mc2_harness.results.record import Result, Status
 from mc2_harness.scenes.saved import manifest
 from mc2_harness.scenes.saved.agreement import together
 from mc2_harness.scenes.saved.folder import CaseFolder
@@ -51,7 +51,10 @@ class SavedCase:
                 name: Value(self._read(name, source / path.name), self.cascade[name].format)
                 for name, path in paths.items()
             }
-            folder.record([version], folder.vouch_for(version, outputs), like=self.manifest)
+            times = {name: (source / path.name).stat().st_mtime_ns for name, path in paths.items()}
+            vouched = folder.vouch_for(version, outputs)
+            lines = [Line.of(version, **line.fields, written=times[line["name"]]) for line in vouched]
+            folder.record([version], lines, like=self.manifest)
             self._recorded = folder.output_manifest(self.manifest.one("case"))
             for path in paths.values():
                 (source / path.name).replace(path)
@@ -60,7 +63,18 @@ class SavedCase:
         with together(self.folder.case.group):
             outputs = {name: self._result(version, name) for name in self.cascade}
         call = Call(is_probe=False, inputs=self._inputs, outputs=outputs, cascade=self.cascade)
-        return judge_saved(self.folder.case, call, self._standard)
+        result = judge_saved(self.folder.case, call, self._standard)
+        if result.status is Status.PASS and self.folder.case.group.anyone(self.has_foreign(version)):
+            with together(self.folder.case.group):
+                self._refuse_leftovers(version)
+        return result
+
+    def _refuse_leftovers(self, version: str) -> None:
+        """A program that wrote only some results must not pass on ours."""
+        for line in self._recorded.all(version):
+            path = self.folder.file_of(version, line["name"])
+            if line.fields.get("written") == str(path.stat().st_mtime_ns):
+                raise BadFile(f"{path} is from an earlier run, though another program wrote other results")
 
     def _result(self, version: str, name: str) -> Tensor:
         path = self.folder.file_of(version, name)
