@@ -93,8 +93,12 @@ class _Engram(MC2_OP):
 
     def inputs(self, rank: int) -> Iterator[TensorSpec]:
         ids = _ids(self)[rank].tolist()
+        written = self.listed(1, "indices", Role.INDEX)
         yield self.storage
-        yield replace(self.listed(1, "indices", Role.INDEX), shape=(len(ids),), values=ids)
+        # An illegal shape must reach the kernel in a DFX scene.
+        yield replace(
+            written, shape=written.shape if prod(written.shape) == len(ids) else (len(ids),), values=ids
+        )
 
     def check(self) -> None:
         indices = self.listed(1, "indices", Role.INDEX)

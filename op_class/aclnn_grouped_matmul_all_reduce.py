@@ -116,7 +116,10 @@ class GroupedMatMulAllReduce(Operator):
             if k_axis is None:
                 low, high = low / self.ranks, high / self.ranks
             elif shape:
-                shape[k_axis] //= self.ranks
+                k = shape[k_axis]
+                reason = f"K={k} is global, and does not divide by {self.ranks} ranks"
+                require(k % self.ranks == 0, f"{kind}_shape", reason)
+                shape[k_axis] = k // self.ranks
             described = f"{kind}_{index}", role, tuple(shape), FORMATS[dtypes[0]], (low, high)
             specs.append(
                 TensorSpec(*described, weight=kind != "x1", product="" if self.cuts_x1 else str(index))
@@ -143,9 +146,6 @@ class GroupedMatMulAllReduce(Operator):
             require_axes(x2, "K,N", "x2_shape")
             inner, k = self.x1_shape[0 if self.cuts_x1 else index][-1], self.x2_shape[index][0]
             require(inner == k, "x2_shape", f"in group {index + 1}, x1 has K={inner} but x2 has K={k}")
-            require(
-                k % self.ranks == 0, "x2_shape", f"K={k} is global, and does not divide by {self.ranks} ranks"
-            )
         widths = [[n] for _, n in self.x2_shape]
         if self.stacks_outputs:
             message = f"split_item {self.split_item} stacks the outputs, so every group needs the same N"

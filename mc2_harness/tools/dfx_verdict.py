@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from mc2_harness.launch.blame import raised_by_itself, uneven_groups
 from mc2_harness.launch.outcome import Outcome, RankReport
 from mc2_harness.results.ascend_logs.codes import explain, is_refusal
-from mc2_harness.results.ascend_logs.lines import CaseErrors
+from mc2_harness.results.ascend_logs.lines import CaseErrors, parse
 from mc2_harness.results.record import Refusal, Result, Status
 from mc2_harness.results.wording import name_ranks
 from mc2_harness.scenes.dfx import KERNEL_PHASES
@@ -54,14 +54,22 @@ def _accepted(reports: Sequence[RankReport]) -> Result:
 
 def _trouble(raisers: Sequence[RankReport], logs: CaseErrors, plain: Result) -> Result | None:
     """An error that says nothing about the row."""
-    if any(report.phase not in KERNEL_PHASES or report.exception_type == "RanEagerly" for report in raisers):
+    if not all(map(_reached_kernel, raisers)):
         return _error(plain, f"the row did not reach the kernel: {plain.message}")
     evidence = "\n".join([*(report.exception_text for report in raisers), *logs.plog])
-    cause = next((each for each in explain(evidence) if each.cause in _NEVER_A_PASS), None)
-    if cause is None:
+    causes = [each for each in explain(evidence) if each.cause in _NEVER_A_PASS]
+    causes += [each for each in explain("\n".join(logs.device)) if each.cause == "kernel"]
+    if not causes:
         return None
+    cause = causes[0]
     sentence = "" if cause.sentence in plain.message else f" [{cause.code}] {cause.sentence}"
     return _error(plain, f"this is no refusal of the row: {plain.message}{sentence}")
+
+
+def _reached_kernel(report: RankReport) -> bool:
+    # dynamo raises Unsupported for a graph break, and also around what a traced kernel raises.
+    broke_graph = report.exception_type == "Unsupported" and not is_refusal(report.exception_text)
+    return report.phase in KERNEL_PHASES and report.exception_type != "RanEagerly" and not broke_graph
 
 
 def _wrong_error(
@@ -70,8 +78,7 @@ def _wrong_error(
     if not expected:
         others = [report for report in raisers if not _refuses(report, logs)]
         return _error(plain, f"this is no refusal of the row: {plain.message}") if others else None
-    logged = any(_holds(line.split(":", 2)[-1], expected) for line in (*logs.plog, *logs.device))
-    others = [report for report in raisers if not logged and not _holds(_text(report), expected)]
+    others = [report for report in raisers if not _says(report, logs, expected)]
     if not others:
         return None
     ranks = [report.rank for report in others]
@@ -103,7 +110,17 @@ def _refuses(report: RankReport, logs: CaseErrors) -> bool:
     # Only the traceback shows that a graph converter raised it, and only the plog may hold the code.
     text = report.exception_text
     in_converter = any(each.code == "converter-refusal" for each in explain(report.stack))
-    return in_converter or is_refusal(text) or is_refusal("\n".join([text, *logs.plog]))
+    return in_converter or is_refusal(text) or is_refusal("\n".join([text, *_own_plog(report, logs)]))
+
+
+def _says(report: RankReport, logs: CaseErrors, expected: str) -> bool:
+    logged = (line.split(":", 2)[-1] for line in (*_own_plog(report, logs), *logs.device))
+    return any(_holds(text, expected) for text in (_text(report), *logged))
+
+
+def _own_plog(report: RankReport, logs: CaseErrors) -> list[str]:
+    """One rank's refusal is no excuse for what another raised."""
+    return [line for line in logs.plog if (parsed := parse(line)) and parsed.pid == report.pid]
 
 
 def _text(report: RankReport) -> str:

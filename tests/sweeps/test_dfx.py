@@ -53,6 +53,27 @@ def test_a_row_whose_output_has_no_size_still_reaches_the_kernel(tmp_path):
     assert record.status == "PASS", record.message
 
 
+@pytest.mark.parametrize(
+    ("op", "point", "cells", "status"),
+    [
+        ("EngramFetch", {}, {"input_tensor_shape": [[37, 128], [4, 8]]}, "PASS"),
+        ("aclnnGroupedMatMulAllReduce", {"k": 257}, {}, "ERROR"),
+    ],
+)
+def test_an_illegal_shape_is_never_made_legal(tmp_path, op, point, cells, status):
+    path = book(
+        tmp_path, [example_cells(operators()[op], Example("illegal", point)) | cells], op, "exception"
+    )
+    [record] = sweep(tmp_path, "--xlsx", path, "--scene", "dfx", "--world_size", 2).records.values()
+    assert record.status == status, record.message
+
+
+def test_a_graph_break_is_no_refusal(tmp_path):
+    path = book(tmp_path, [deed("graph_break", expect_error="graph_break")])
+    run = sweep(tmp_path, "--xlsx", path, "--scene", "dfx_graph", "--world_size", 1, "--kernels", KERNELS)
+    assert "did not reach the kernel" in run.records["graph_break"].message and run.status == 1
+
+
 def test_waiting_ranks_are_released_and_named(illegal):
     assert illegal.records["refuse_alone"].notes == ["only rank 1 refused it, and left rank 0 waiting"]
 
