@@ -192,7 +192,8 @@ def test_every_mode_of_the_chip_passes_exactly_through_the_symbol_on_record(swep
     ],
 )
 def test_the_cascade_uses_the_real_small_operators(swept, name, symbols):
-    assert [call["symbol"] for call in swept["910D"].calls(name, *symbols)] == symbols
+    # torch_npu queues collectives, so their place in the log varies.
+    assert sorted(call["symbol"] for call in swept["910D"].calls(name, *symbols)) == sorted(symbols)
 
 
 @pytest.mark.parametrize(("chip", "name"), [("910B", "w4_on_910b"), ("910D", "w4_along_n")])

@@ -66,7 +66,8 @@ def test_matmul_reduce_scatter_keeps_one_block(on_910b):
     ],
 )
 def test_the_cascade_runs_on_the_device(on_910b, name, cascade):
-    assert [call["symbol"] for call in on_910b.calls(name, *cascade)][:2] == cascade
+    # In any order: torch_npu queues a collective, but asks for an operator's workspace at once.
+    assert {call["symbol"] for call in on_910b.calls(name, *cascade)} == set(cascade)
 
 
 @pytest.mark.parametrize("name", ["wrong_reduce", "wrong_gather", "wrong_scatter"])
