@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -11,7 +12,7 @@ from mc2_harness.cli.terminal import drop_output, warn
 from mc2_harness.cli.timing_text import describe_timing
 from mc2_harness.results.files import printable
 from mc2_harness.results.record import CaseRecord, Status
-from mc2_harness.results.store import RunWriter
+from mc2_harness.results.store import THEN, RunWriter
 from mc2_harness.scenes.settings import Settings
 
 _STYLES = {Status.PASS: "green", Status.SKIP: "yellow"}
@@ -19,9 +20,16 @@ _INDENT = " " * 6
 
 
 class _Console(Console):
+    """The record matters more than its reader, so a sweep outlasts a closed pipe or a full log."""
+
     def on_broken_pipe(self) -> None:
-        """The record matters more than its reader, so the sweep goes on."""
         drop_output()
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        try:
+            super().print(*objects, **options)
+        except OSError:
+            drop_output()
 
 
 class Report:
@@ -52,6 +60,9 @@ class Report:
         info, soc = self._run.info, self._settings.soc
         if info.chip and soc not in (None, info.chip):
             warn(f"--soc {soc} is overridden by the detected chip, {info.chip}")
+        for name, versions in info.versions.items():
+            if THEN in (versions or ""):
+                warn(f"these results mix versions of {name} ({versions}); run without --resume to retest all")
         for (op, symbol), cases in self._other_symbols.items():
             self._console.print(f"note: {cases} of {op}'s cases reach {symbol}, not the workbook's operator")
         if failure and not self._run.counts:

@@ -46,7 +46,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    scene, topology = scene_called(args.scene), flags.topology_of(args)
+    topology = flags.topology_of(args)
+    if args.junit and topology.is_leader:
+        from mc2_harness.results.junit import junit_before_run
+
+        junit_before_run(args.junit)
+    scene = scene_called(args.scene)
     performance.refuse_idle_flags(args, scene)
     _refuse_idle_checks(args, scene)
     books = flags.books_of(args, topology)

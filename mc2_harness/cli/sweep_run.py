@@ -5,13 +5,16 @@ import hashlib
 import os
 import platform
 import shlex
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from mc2_harness import __version__
 from mc2_harness.cases.errors import InputError
 from mc2_harness.cli import performance
 from mc2_harness.cli.console import Report
+from mc2_harness.cli.main import INTERRUPTED, NOTHING_RAN
 from mc2_harness.cli.terminal import warn
 from mc2_harness.devices.choice import sign_of_ascend
 from mc2_harness.launch.channel import Json
@@ -47,13 +50,18 @@ def sweep(args: argparse.Namespace, topology: Topology, settings: Settings, book
         if not topology.is_leader:
             return cluster.follow()
         baseline = performance.read_baseline(args, settings.device, world_size)
-        with _open_run(args, settings, operators, world_size) as run, junit_of_run(run.folder, args.junit):
+        with (
+            _open_run(args, topology, settings, operators, world_size) as run,
+            junit_of_run(run.folder, args.junit),
+        ):
             repro = partial(_repro, args, settings, world_size)
             if run.resumed:
                 run.follow_rows({_key(case): (case.row.name, repro(case)) for case in cases})
             failed_too = args.resume == "failed"
             pending = [
-                case for case in cases if run.is_pending(*_key(case), case.row.fingerprint, failed_too)
+                case
+                for case in cases
+                if run.is_pending(*_key(case), case.row.fingerprint, case.world_size, failed_too)
             ]
             with Report(run, settings, len(pending), len(cases)) as report:
                 job = Sweep(cluster, run, settings, repro)
@@ -87,11 +95,11 @@ def _agreement(args: argparse.Namespace, settings: Settings, cases: Sequence[Pla
     shared = (*_CASE_FLAGS, "sheet", "cases", "shard", "timeout", "mix", "resume", "fail_on_skip", "soc")
     agreement: dict[str, Json] = {"version": __version__, "device": settings.device}
     agreement |= {f"--{name}": getattr(args, name) for name in shared}
-    agreement["the content of --kernels"] = args.kernels and _digest([args.kernels.read_bytes()])
+    agreement["the content of --kernels"] = args.kernels and _kernels_digest(args)
     if cases:
-        agreement["cases"] = {
-            f"{case.op.name} case {case.row.number}": case.row.fingerprint for case in cases
-        }
+        agreement["cases"] = fingerprints = defaultdict[str, str](str)
+        for case in cases:  # two workbooks may be of one operator
+            fingerprints[f"{case.op.name} case {case.row.number}"] += case.row.fingerprint
     return agreement
 
 
@@ -99,9 +107,10 @@ def plan_cases(
     args: argparse.Namespace, topology: Topology, settings: Settings, operators: Operators, books: Books
 ) -> tuple[list[Planned], int]:
     cases = plan.cases_in(books, operators)
-    world_size = (
-        topology.fixed_world_size or args.world_size or args.ep * args.tp or plan.largest_world_size(cases)
-    )
+    for case in {case.row.workbook: case for case in cases}.values():
+        for warning in plan.header_warnings(case.op, case.row):
+            warn(warning)
+    world_size = _ranks_asked_for(args, topology) or plan.largest_world_size(cases)
     if args.world_size not in (None, world_size):
         warn(f"--world_size {args.world_size} is ignored: this launch has {world_size} ranks")
     if world_size > MOST_RANKS:
@@ -114,30 +123,35 @@ def plan_cases(
         whole, cases = len(cases), shard_of(cases, *args.shard)
         if not cases:
             warn(f"this shard is empty: {whole} case(s) cannot fill {args.shard[1]} shards. Use fewer shards")
-    available = available_bytes()
+    available, full_truth = available_bytes(), bool(args.standard) or settings.scene.reads_files
     for case in cases:
         plan.place(case, world_size, args.ep, args.tp, validate=settings.scene.purpose != "dfx")
         if case.operator and not case.settled:
             local_ranks = topology.local_size(case.world_size)
-            if objection := memory_objection(case.operator, local_ranks, bool(args.standard), available):
+            if objection := memory_objection(case.operator, local_ranks, full_truth, available):
                 case.settled = Result(status=Status.ERROR, message=f"{case.row.locate()}: {objection}")
     return cases, world_size
 
 
+def _ranks_asked_for(args: argparse.Namespace, topology: Topology) -> int:
+    """0 leaves it to the rows."""
+    return int(topology.fixed_world_size or args.world_size or args.ep * args.tp)
+
+
+@contextmanager
 def _open_run(
-    args: argparse.Namespace, settings: Settings, operators: Operators, world_size: int
-) -> RunWriter:
-    chosen = [*_CASE_FLAGS, "xlsx", "sheet", "cases", "shard", "kernels"]
+    args: argparse.Namespace, topology: Topology, settings: Settings, operators: Operators, world_size: int
+) -> Iterator[RunWriter]:
+    chosen = [getattr(args, name) for name in (*_CASE_FLAGS, "xlsx", "sheet", "cases", "shard", "kernels")]
     info = RunInfo(
         command=["mc2-test", *args.argv],
-        identity=_digest([settings.device, world_size, *(getattr(args, name) for name in chosen)]),
+        identity=_digest([settings.device, _ranks_asked_for(args, topology), *chosen]),
         host=platform.node(),
         scene=settings.scene.name,
         standard=settings.standard,
         device=settings.device,
         world_size=world_size,
         shard=args.shard,
-        versions={"mc2_test": __version__, "python": platform.python_version()},
         environment={name: value for name, value in os.environ.items() if name.startswith("HCCL_")},
     )
     stems = {name: op.result_stem for name, op in operators.items() if op.result_stem}
@@ -147,7 +161,17 @@ def _open_run(
         warn(
             f"no earlier run of this command in {args.out / 'runs'} can be resumed, so this one starts afresh"
         )
-    return run
+    with run:
+        run.update(world_size=world_size)
+        run.note_versions({"mc2_test": __version__, "python": platform.python_version()})
+        if args.kernels:
+            run.note_versions({"kernels": _kernels_digest(args)})
+        try:
+            yield run
+        except (InputError, KeyboardInterrupt) as error:
+            with suppress(InputError):  # the disk may be the cause
+                run.update(exit_status=NOTHING_RAN if isinstance(error, InputError) else INTERRUPTED)
+            raise
 
 
 def _key(case: Planned) -> RowKey:
@@ -167,6 +191,10 @@ def _repro(args: argparse.Namespace, settings: Settings, world_size: int, case: 
         ):
             words += [f"--{name}", value]
     return shlex.join(map(str, words))
+
+
+def _kernels_digest(args: argparse.Namespace) -> str:
+    return _digest([args.kernels.read_bytes()])
 
 
 def _digest(items: Sequence[object]) -> str:

@@ -20,6 +20,7 @@ from mc2_harness.launch.seat import Seat
 from mc2_harness.launch.supervisor import Supervisor
 from mc2_harness.launch.topology import Topology
 from mc2_harness.launch.worker import Handler, Job, Network
+from mc2_harness.results.ascend_logs.codes import meaning
 
 _FAILED = 2
 _INTERRUPTED = 130
@@ -189,4 +190,7 @@ def _await_closing(supervisor: Channel) -> None:
 def _cause(outcome: Outcome) -> str:
     """A rank that dies leaves its reason, if any, in its output."""
     dead = [report for report in outcome.reports if report.state == "died" and report.output.strip()]
-    return f"{outcome.message} ({dead[0].output.strip().splitlines()[-1]})" if dead else outcome.message
+    if dead:
+        return f"{outcome.message} ({dead[0].output.strip().splitlines()[-1]})"
+    raised = (report.exception_text for report in outcome.reports if report.rank in outcome.culprits)
+    return outcome.message + meaning("\n".join(raised))

@@ -1,6 +1,6 @@
 """Runs as JUnit XML, for CI servers. The file is green only if every run ended with exit status 0."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
@@ -16,9 +16,20 @@ _TAGS = {Status.PASS: None, Status.FAIL: "failure", Status.SKIP: "skipped"}
 
 def write_junit(merged: Merged, path: Path) -> None:
     """One suite for each run and operator, and one for what is wrong with the runs as a whole."""
+    groups = grouped(merged.entries, lambda entry: (entry.run.id, entry.record.op))
+    _write(map(_suite, groups.values()), [*merged.gaps, *_unexplained_exits(merged)], path)
+
+
+def junit_before_run(path: Path) -> None:
+    """A run that cannot start must not leave an earlier run's file."""
+    if not _is_stream(path):
+        _write([], ["The run did not start: see the command's output."], path)
+
+
+def _write(suites: Iterable[Element], problems: Sequence[str], path: Path) -> None:
     root = Element("testsuites", name=_TOOL)
-    root.extend(map(_suite, grouped(merged.entries, lambda entry: (entry.run.id, entry.record.op)).values()))
-    if problems := [*merged.gaps, *_unexplained_exits(merged)]:
+    root.extend(suites)
+    if problems:
         suite = SubElement(root, "testsuite", name=_TOOL)
         for problem in problems:
             case = SubElement(suite, "testcase", classname=_TOOL, name=problem, time="0")
@@ -38,7 +49,7 @@ def junit_of_run(folder: Path, path: Path | None) -> Iterator[None]:
         if path:
             write_junit(merge([load_run(folder)], all_shards=False), path)
 
-    if path and not (path.is_fifo() or path.is_char_device()):
+    if path and not _is_stream(path):
         write()
     try:
         yield
@@ -46,9 +57,14 @@ def junit_of_run(folder: Path, path: Path | None) -> Iterator[None]:
         write()
 
 
+def _is_stream(path: Path) -> bool:
+    return path.is_fifo() or path.is_char_device()
+
+
 def _unexplained_exits(merged: Merged) -> Iterator[str]:
     for run in merged.runs:
-        if run.info.exit_status and not any(e.failed or e.regressed for e in merge([run]).entries):
+        ended_badly = run.info.finished and run.info.exit_status
+        if ended_badly and not any(e.failed or e.regressed for e in merge([run]).entries):
             cause = "cases were skipped, or none ran or could be compared"
             yield f"Run {run.info.id} ended with exit status {run.info.exit_status}: {cause}."
 

@@ -23,6 +23,8 @@ LATEST = "latest"
 INFO = "run.json"
 RESULTS = "results.jsonl"
 WITHDRAWN = "withdrawn.jsonl"
+# Joins the versions of something that changed before a run was resumed.
+THEN = ", then "
 
 # A case within one run: workbook, sheet, case number.
 RowKey = tuple[str, str, int]
@@ -152,6 +154,7 @@ def _lock(folder: Path) -> BinaryIO | None:
 class _Attempt(NamedTuple):
     number: int
     fingerprint: str
+    world_size: int
     status: Status
 
 
@@ -201,11 +204,11 @@ class RunWriter:
         self._lock.close()
 
     def is_pending(
-        self, workbook: str, sheet: str, case_number: int, fingerprint: str, failed_too: bool
+        self, workbook: str, sheet: str, case_number: int, fingerprint: str, world_size: int, failed_too: bool
     ) -> bool:
         """Whether the row has not run as it now stands, or, with `failed_too`, did not pass."""
         last = self._attempts.get((_storable(workbook), sheet, case_number))
-        if last is None or last.fingerprint != fingerprint:
+        if last is None or (last.fingerprint, last.world_size) != (fingerprint, world_size):
             return True
         return failed_too and last.status is not Status.PASS
 
@@ -221,6 +224,16 @@ class RunWriter:
     def update(self, **info_fields: object) -> None:
         self.info = RunInfo.model_validate(_storable(dict(self.info) | info_fields))
         replace_file(self.folder / INFO, self.info.model_dump_json(indent=2).encode() + b"\n", ADVICE)
+
+    def note_versions(self, versions: Mapping[str, str | None]) -> None:
+        """Keeps a version that has changed beside the new one, since earlier cases ran on it."""
+        noted = dict(self.info.versions)
+        for name, version in versions.items():
+            if not (earlier := noted.get(name)):
+                noted[name] = version
+            elif version and version != earlier.rpartition(THEN)[2]:
+                noted[name] = f"{earlier}{THEN}{version}"
+        self.update(versions=noted)
 
     def finish(self, exit_status: int) -> None:
         self.update(finished=now(), exit_status=exit_status)
@@ -264,7 +277,9 @@ class RunWriter:
     def _count(self, record: CaseRecord) -> None:
         if last := self._attempts.get(row_key(record)):
             self.counts -= Counter([last.status])
-        self._attempts[row_key(record)] = _Attempt(record.attempt, record.fingerprint, record.status)
+        self._attempts[row_key(record)] = _Attempt(
+            record.attempt, record.fingerprint, record.world_size, record.status
+        )
         self.counts[record.status] += 1
 
     def _link_as_latest(self) -> None:

@@ -8,7 +8,8 @@ import psutil
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.tools.run_case import as_written
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+# Of cgroups v2 and v1.
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 # Two calls' inputs, each also in the form that is copied to the device.
 _INPUT_COPIES = 4
 # Per output element: the two calls and the cascade; or those, and the truth with its noise in float64.
@@ -18,9 +19,8 @@ _WORKER_BYTES = 32 << 20
 
 
 def available_bytes() -> int:
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
-    available = psutil.virtual_memory().available
-    return available if limit == "max" else min(available, int(limit))
+    limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
+    return min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit != "max")])
 
 
 def memory_objection(operator: Operator, local_ranks: int, full_truth: bool, available: int) -> str | None:

@@ -12,7 +12,7 @@ from mc2_harness.devices.device import MissingEntry
 from mc2_harness.launch.channel import Json
 from mc2_harness.launch.outcome import Outcome
 from mc2_harness.op_interface.operator import Operator
-from mc2_harness.results.ascend_logs.codes import explain, is_refusal, summarize
+from mc2_harness.results.ascend_logs.codes import is_refusal, meaning, summarize
 from mc2_harness.results.files import writing
 from mc2_harness.results.record import Result, Status
 from mc2_harness.tools.lookahead import Lookahead
@@ -68,7 +68,7 @@ def as_written() -> AbstractContextManager[None]:
 def explained(text: str) -> str:
     """An exception in one line, with the meaning of its code."""
     traced = _RAISED_IN_TRACING.search(text)
-    return summarize(traced[1] if traced else text) + _meaning(text)
+    return summarize(traced[1] if traced else text) + meaning(text)
 
 
 def undocumented(operator: Operator, chip: str | None, is_illegal: bool = False) -> str | None:
@@ -104,10 +104,5 @@ def _mishap(outcome: Outcome, excuse: str | None) -> Result:
     )
     if excuse and outcome.kind == "error" and (is_refusal(text) or _NO_KERNEL in text):
         return Result(status=Status.SKIP, message=f"{excuse}, which refused it: {summarize(text)}")
-    message = outcome.message + _meaning(text)
+    message = outcome.message + meaning(text)
     return Result(status=_STATUSES[outcome.kind], message=message, ranks=outcome.culprits)
-
-
-def _meaning(text: str) -> str:
-    known = (each for each in explain(text) if each.cause != "unknown")
-    return next((f" [{each.code}] {each.sentence}" for each in known), "")

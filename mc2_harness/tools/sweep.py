@@ -71,7 +71,8 @@ class Sweep:
     def _start(self, layout: Layout) -> None:
         self.cluster.start_workers(layout.size, layout)
         greeting = self.cluster.greetings[0]
-        self.run.update(chip=greeting["chip"], versions=self.run.info.versions | greeting["versions"])
+        self.run.update(chip=greeting["chip"])
+        self.run.note_versions(greeting["versions"])
 
     def _case_folder(self, case: Planned) -> Path:
         """Relative to the output folder, which each server has for itself."""
@@ -85,7 +86,11 @@ class Sweep:
             return
         with as_written():
             result.symbol = result.symbol or operator.symbol(chip or self.settings.soc)
-        if self.settings.kernels and operator.entry not in self.cluster.greetings[0]["replaced"]:
+        if self.settings.kernels and not self.settings.scene.calls_kernel:
+            result.notes.append(
+                f"this scene calls no Python kernel, so {self.settings.kernels} was not tested"
+            )
+        elif self.settings.kernels and operator.entry not in self.cluster.greetings[0]["replaced"]:
             result.notes.append(f"{self.settings.kernels} has no {operator.entry}, so the device's own ran")
         if not self._is_dfx:
             result.notes += [

@@ -77,6 +77,7 @@ DEEDS = {
     "raise": lambda seat: throw(ValueError("bad\nvalue")),
     "refuse": lambda seat: compute_then_refuse(seat) if seat.rank == 1 else throw(Refusal("no")),
     "reject": lambda seat: throw(InputError("card 1 is busy")),
+    "port clash": lambda seat: throw(RuntimeError("HCCL failed to start\nEI0019: cannot bind")),
     "extra collective": lambda seat: dist.all_reduce(torch.ones(1), async_op=True),
     "exchange": exchange,
     "compile": compile_slowly,

@@ -65,6 +65,7 @@ def steps():
     yield {**step("after an idle death", 4), "sleep": 1}
     yield failing_start("rejected start", "reject")
     yield failing_start("crashed start", "segfault")
+    yield failing_start("coded start", "port clash")
     yield {**step("talkative start", 2), "setup": {"start": "print", "ranks": [1]}}
 
 
@@ -159,6 +160,7 @@ def test_a_death_between_tasks_fails_neither_but_is_told(first):
 def test_workers_that_cannot_start_give_the_cause(first):
     assert first["rejected start"]["error"] == "card 1 is busy"
     assert first["crashed start"]["error"].endswith("again: rank 1 died of SIGSEGV in phase 'start'")
+    assert "[EI0019] HCCL cannot listen on its port" in first["coded start"]["error"]
 
 
 def test_only_loopback_is_listened_on(first):

@@ -25,7 +25,7 @@ def sweep(out, cases=2, identity="night"):
     with writer(out, resume=True, identity=identity) as run:
         for number in range(1, cases + 1):
             case = record(number)
-            if run.is_pending(case.workbook, case.sheet, number, case.fingerprint, failed_too=False):
+            if run.is_pending(case.workbook, case.sheet, number, case.fingerprint, 2, failed_too=False):
                 run.append(case)
 
 

@@ -72,7 +72,7 @@ def test_file_names_that_are_not_utf8_stay_distinct(tmp_path):
     run = stored_run(tmp_path, [record(1, workbook=book) for book in books], command=books)
     assert len(run.records) == 2
     with writer(tmp_path, resume=True) as resumed:
-        assert not resumed.is_pending(books[0], "Sheet1", 1, "row1", failed_too=False)
+        assert not resumed.is_pending(books[0], "Sheet1", 1, "row1", 2, failed_too=False)
 
 
 def test_resume_knows_what_is_left_and_the_last_attempt_counts(tmp_path):
@@ -81,14 +81,15 @@ def test_resume_knows_what_is_left_and_the_last_attempt_counts(tmp_path):
     with writer(tmp_path, resume=True) as run:
 
         def pending(failed_too):
-            return [n for n in (1, 2, 3, 4) if run.is_pending(BOOK, "Sheet1", n, f"row{n}", failed_too)]
+            return [n for n in (1, 2, 3, 4) if run.is_pending(BOOK, "Sheet1", n, f"row{n}", 2, failed_too)]
 
         assert run.resumed and run.folder == first.folder
         assert load_run(tmp_path).info == first.info.model_copy(
             update={"finished": None, "exit_status": None}
         )
         assert (pending(False), pending(True)) == ([4], [2, 3, 4])
-        assert run.is_pending(BOOK, "Sheet1", 1, "edited", failed_too=False)
+        assert run.is_pending(BOOK, "Sheet1", 1, "edited", 2, failed_too=False)
+        assert run.is_pending(BOOK, "Sheet1", 1, "row1", 4, failed_too=False)
         run.append(record(2))
         assert dict(run.counts) == {Status.PASS: 2, Status.SKIP: 1}
     assert [(r.attempt, r.status) for r in load_run(tmp_path).records] == [

@@ -4,7 +4,9 @@ import os
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
+import openpyxl
 import pytest
 from torch.distributed.run import parse_args
 
@@ -104,6 +106,27 @@ def test_the_rerun_command_repeats_a_failure(tmp_path):
     ]
     [again] = sweep(tmp_path, *shlex.split(failure.repro)[1:]).records.values()
     assert (again.status, again.message) == ("FAIL", failure.message)
+
+
+def test_a_run_that_cannot_start_leaves_no_green_junit_file(tmp_path):
+    (tmp_path / "junit.xml").write_text('<testsuites errors="0" />')
+    assert sweep(tmp_path, "--xlsx", "absent.xlsx", "--junit", "junit.xml").status == 2
+    assert 'errors="1"' in (tmp_path / "junit.xml").read_text()
+
+
+def test_a_sweep_warns_of_a_header_that_it_ignores(tmp_path):
+    workbook = openpyxl.load_workbook(book(tmp_path, plain_cases(2)))
+    next(cell for cell in workbook.active[1] if cell.value == "is_bias").value = "IsBias"
+    workbook.save(tmp_path / BOOK)
+    assert sweep(tmp_path, "--xlsx", BOOK, "--world_size", 1).stderr.count("meant to be is_bias?") == 1
+
+
+def test_a_full_log_costs_no_case(tmp_path):
+    book(tmp_path, plain_cases(2))
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, ROOT / "mc2_test.py", "--xlsx", BOOK, "--world_size", "1"]
+        done = subprocess.run(command, cwd=tmp_path, stdout=full, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr, len(records_in(tmp_path))) == (0, b"", 2)
 
 
 def test_skips_and_the_exit_status(tmp_path):

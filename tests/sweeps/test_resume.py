@@ -43,6 +43,7 @@ def test_a_signal_leaves_no_worker_and_loses_no_case(tmp_path, number):
     assert first.wait().status == (-number if number == signal.SIGKILL else 130)
     wait_for(lambda: all(map(is_gone, children)))
     assert list(first.records) == ["plain_1", "plain_2"]
+    assert first.run.info.exit_status == (None if number == signal.SIGKILL else 130)
     (tmp_path / "gate").touch()
     assert_each_ran_once(sweep(tmp_path, *FLAGS, "--resume"), rows)
 
@@ -76,6 +77,23 @@ def test_resuming_follows_the_workbook(tmp_path):
     book(tmp_path, [case("moved"), case("edited", m=16)])
     run = sweep(tmp_path, *FLAGS, "--resume")
     assert (statuses(run.records), run.status) == ({"moved": "PASS", "edited": "PASS"}, 0)
+
+
+def test_a_row_that_asks_for_more_ranks_does_not_repeat_the_others(tmp_path):
+    for ranks in (2, 3):
+        book(tmp_path, [case("fixed", world_size=2), case("edited", world_size=ranks), case("all_ranks")])
+        run = sweep(tmp_path, *FLAGS[:2], "--resume")
+    assert attempts(run) == {"fixed": 1, "edited": 2, "all_ranks": 2}
+
+
+def test_resuming_with_other_kernels_says_so(tmp_path):
+    book(tmp_path, [case("only")])
+    warned = []
+    for comment in ("", "", "# rebuilt", "# rebuilt"):
+        (tmp_path / "mine.py").write_text(KERNELS.read_text() + comment)
+        run = sweep(tmp_path, *FLAGS[:-1], "mine.py", "--resume")
+        warned.append("these results mix versions of kernels" in run.stderr)
+    assert warned == [False, False, True, True] and run.run.info.versions["kernels"].count("then") == 1
 
 
 def test_two_runs_in_one_folder_do_not_disturb_each_other(tmp_path):

@@ -48,6 +48,12 @@ def explain(text: str) -> list[Explanation]:
     return sorted(found, key=Explanation.order)
 
 
+def meaning(text: str) -> str:
+    """The most telling known error, as the end of a message; empty if there is none."""
+    known = (each for each in explain(text) if each.cause != "unknown")
+    return next((f" [{each.code}] {each.sentence}" for each in known), "")
+
+
 def is_refusal(text: str) -> bool:
     """Whether the arguments or the tiling were refused, with no sign that anything else went wrong."""
     telling = [e for e in explain(text) if not _is_neutral(e.code)]
