@@ -1,4 +1,4 @@
-"""Spares the commands that hold thousands of rows or records from Python's collector."""
+"""Spares the commands that load torch, or thousands of rows or records, from Python's collector."""
 
 import gc
 from collections.abc import Iterator
@@ -7,9 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_collector() -> Iterator[None]:
-    """Rows and records form no cycles, and searching them for some takes up to half the time."""
+    """What is made in here stays, and searching it for garbage takes up to half the time."""
     gc.disable()
     try:
         yield
     finally:
+        gc.freeze()
         gc.enable()

@@ -7,6 +7,7 @@ from typing import Any
 
 from mc2_harness.cases.errors import InputError
 from mc2_harness.cli import flags, performance
+from mc2_harness.cli.collector import without_collector
 from mc2_harness.scenes.settings import Settings
 from mc2_harness.scenes.table import SCENES, Scene, scene_called
 from mc2_harness.verdict.thresholds import STANDARDS
@@ -54,10 +55,10 @@ def run(args: argparse.Namespace) -> int:
     scene = scene_called(args.scene)
     performance.refuse_idle_flags(args, scene)
     _refuse_idle_checks(args, scene)
-    books = flags.books_of(args, topology)
-    settings = flags.choose_device(args, scene)
-    from mc2_harness.cli.sweep_run import sweep
-
+    with without_collector():
+        books = flags.books_of(args, topology)
+        settings = flags.choose_device(args, scene)
+        from mc2_harness.cli.sweep_run import sweep
     return sweep(args, topology, with_checks(settings, args), books)
 
 

@@ -77,8 +77,18 @@ class Group:
         texts = self._gather(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8))
         return [json.loads(row.numpy().tobytes()) for row in texts.view(self.size, longest)]
 
+    def to_first(self, own: torch.Tensor) -> torch.Tensor:
+        """Stacks the ranks' host tensors. Only the first rank's stack gets its values."""
+        stack = own.new_empty(self.size, *own.shape)
+        self.on_host.gather([] if self.rank else [list(stack)], [own.contiguous()]).wait()
+        return stack
+
+    def from_first(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The first rank's host tensor. The others' give the shape."""
+        copy = tensor.clone(memory_format=torch.contiguous_format)
+        self.on_host.broadcast([copy]).wait()
+        return copy
+
     def _gather(self, own: torch.Tensor) -> torch.Tensor:
-        # One step, where gloo's all-gather takes one for each rank.
-        gathered = own.new_empty(self.size * len(own))
-        dist.all_to_all_single(gathered, own.repeat(self.size), group=self.on_host)
-        return gathered
+        # gloo's cost is in its messages, and this way takes two a rank, not one for each pair.
+        return self.from_first(self.to_first(own)).flatten()

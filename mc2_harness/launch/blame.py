@@ -128,7 +128,10 @@ def _minority(groups: list[dict[int, int]]) -> list[int]:
         (usual, most), (_, next_most) = Counter(counts.values()).most_common(2)
         if most == next_most:
             return []  # either half may be holding up the other, and so look odd in every other group
-        odd.update(rank for rank in counts if counts[rank] != usual)
+        # A rank that is behind most, but ahead of the last, only waits for that one.
+        odd.update(
+            rank for rank, count in counts.items() if count > usual or usual > count == min(counts.values())
+        )
     return sorted(odd)
 
 

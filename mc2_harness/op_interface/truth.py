@@ -15,7 +15,7 @@ from mc2_harness.op_interface.dequantising import dequantised, dequantised_rows
 from mc2_harness.op_interface.noise import ACCUMULATOR_ROUNDOFF, Noise
 from mc2_harness.op_interface.small_ops import ACTIVATIONS, SmallOps, column_blocks
 from mc2_harness.op_interface.values import Index, Value
-from mc2_harness.op_interface.views import EVERYTHING, Selection, View
+from mc2_harness.op_interface.views import EVERYTHING, Selection, View, in_float64, thin_product
 from mc2_harness.tensors.formats import FP32, PACKED_SCALE, Format
 from mc2_harness.tensors.specs import row_pieces
 
@@ -23,6 +23,8 @@ from mc2_harness.tensors.specs import row_pieces
 _STEEPEST_SLOPE = 1.13
 # GELU's erf and tanh forms differ by up to 5e-4, and kernels use either.
 _APPROXIMATION_ERROR = 2e-4
+# Up to so many elements, sharing out a sum costs more in messages than it saves.
+_SUMMED_BY_ONE_RANK = 1 << 13
 
 # The variance that quantising some values adds to them.
 _Loss = Callable[[Tensor], Tensor]
@@ -136,6 +138,9 @@ class Truth(SmallOps):
 
     def all_reduce(self, x: Value) -> Value:
         shape, ranks = x.data.shape, self.group.size
+        if 0 < shape.numel() <= _SUMMED_BY_ONE_RANK:
+            terms = x.map(lambda tensor: tensor[None]).map_rows(lambda own: self.group.to_first(own[0]))
+            return (x if self.group.rank else noise.summed(terms)).map_rows(self.group.from_first)
         share = self._sum_own_share(
             x.map(lambda tensor: F.pad(tensor.flatten(), (0, -shape.numel() % ranks)))
         )
@@ -192,8 +197,8 @@ class Truth(SmallOps):
         depth = left.shape[-1]
         products, row_norms = [], []
         for piece in self._pieces(left, left_scale):
-            rows = piece.double()
-            products.append(rows @ weight)
+            rows = in_float64(piece)
+            products.append(rows @ weight if self._view is EVERYTHING else thin_product(rows, weight))
             if self._with_noise:
                 row_norms.append(torch.linalg.vector_norm(rows, dim=-1, keepdim=True))
         hidden_width = None if self._view is EVERYTHING else width

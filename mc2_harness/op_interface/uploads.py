@@ -13,6 +13,7 @@ from mc2_harness.tensors.specs import HostInputs, TensorSpec
 
 # Keeps the alignment that the NPU's allocator gives.
 _GUARD = torch.full((512,), 0x7A, dtype=torch.uint8)
+_COMPARED_AT_ONCE = 1 << 18
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -22,7 +23,9 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 def same_bytes(first: Tensor, second: Tensor) -> bool:
-    return np.array_equal(as_bytes(first).numpy(), as_bytes(second).numpy())
+    ours, theirs = (as_bytes(tensor).numpy() for tensor in (first, second))
+    pieces = (slice(start, start + _COMPARED_AT_ONCE) for start in range(0, len(ours), _COMPARED_AT_ONCE))
+    return len(ours) == len(theirs) and all(np.array_equal(ours[each], theirs[each]) for each in pieces)
 
 
 class Upload:
@@ -47,6 +50,10 @@ class Upload:
     def forget_host(self, draw_again: Callable[[], HostInputs]) -> None:
         """Frees the host's copy until it is asked for, by when the kernel's own memory is free again."""
         self._draw = draw_again
+
+    def release(self) -> None:
+        """Frees the device's copy."""
+        self.tensors, self._buffers = {}, {}
 
     def values(self) -> Inputs[Value]:
         return as_values(self._specs, self.tensors)

@@ -6,12 +6,23 @@ Where an operator is linear in the weight's columns, viewing the weight and the 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mc2_harness.tensors.specs import row_pieces
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    """torch widens fp16 three times quicker by way of fp32."""
+    return (tensor.float() if tensor.dtype == torch.float16 else tensor).double()
+
+
+def thin_product(left: Tensor, right: Tensor) -> Tensor:
+    """BLAS is up to four times quicker with the thin side first."""
+    return (right.mT.contiguous() @ left.mT).mT if right.shape[-1] < left.shape[-2] else left @ right
 
 
 class View(ABC):
@@ -34,7 +45,7 @@ class Everything(Selection):
         return torch.arange(width)
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        return tensor.double()
+        return in_float64(tensor)
 
 
 EVERYTHING = Everything()
@@ -55,10 +66,13 @@ class Sample(Selection):
     count: int
 
     def columns(self, width: int) -> Tensor:
-        if width <= self.count:
-            return torch.arange(width)
-        inner = np.random.default_rng(width).choice(width - 2, self.count - 2, replace=False) + 1
-        return torch.from_numpy(np.sort([0, *inner, width - 1]))
+        return torch.arange(width) if width <= self.count else _sampled_columns(width, self.count)
+
+
+@lru_cache(maxsize=4)
+def _sampled_columns(width: int, count: int) -> Tensor:
+    inner = np.random.default_rng(width).choice(width - 2, count - 2, replace=False) + 1
+    return torch.from_numpy(np.sort(np.concatenate([[0], inner, [width - 1]])))
 
 
 class Projection(View):
@@ -72,6 +86,6 @@ class Projection(View):
         if tensor.stride(-2) == 1 and width > 1:  # stored transposed: walk it in the order of memory
             pieces = list(row_pieces(tensor.mT))
             shares = weights.split([piece.shape[-2] for piece in pieces])
-            sums = [share.T @ piece.double() for piece, share in zip(pieces, shares, strict=True)]
+            sums = [share.T @ in_float64(piece) for piece, share in zip(pieces, shares, strict=True)]
             return torch.stack(sums).sum(0).mT
-        return torch.cat([piece.double() @ weights for piece in row_pieces(tensor)], dim=-2)
+        return torch.cat([thin_product(in_float64(piece), weights) for piece in row_pieces(tensor)], dim=-2)

@@ -64,13 +64,17 @@ def call_twice(case: Case, method: Method) -> list[Call]:
         if method is Method.SAMPLED:
             uploads[-1].forget_host(draw)
     cascade = run_cascade(case, uploads[0], with_magnitude=method is not Method.FULL)
-    random, probe = call_in_a_row(case, uploads, cascade)
+    random, probe = call_in_a_row(case, uploads, cascade, release=True)
     random.is_probe, random.cascade = False, cascade
     return [random, probe]
 
 
 def call_in_a_row(
-    case: Case, uploads: Sequence[Upload], like: Outputs, before_each: Callable[[], None] = lambda: None
+    case: Case,
+    uploads: Sequence[Upload],
+    like: Outputs,
+    before_each: Callable[[], None] = lambda: None,
+    release: bool = False,
 ) -> list[Call]:
     """Reads nothing until the last call has returned. `like` names the outputs, and gives their sizes."""
     sizes = [value.data.nbytes for value in like.values()] * len(uploads)
@@ -81,16 +85,14 @@ def call_in_a_row(
             before_each()
             outputs = case.fused(upload)
             returned.append({name: outputs[name] for name in like if isinstance(outputs.get(name), Tensor)})
-    return [
-        Call(
-            is_probe=True,
-            inputs=upload.host,
-            outputs={name: tensor.detach().cpu() for name, tensor in returned[index].items()},
-            damage=list(upload.damage()),
-            aliased=_overlapping(returned[index], returned[index + 1 :]),
-        )
-        for index, upload in enumerate(uploads)
-    ]
+    calls = []
+    for index, upload in enumerate(uploads):
+        on_host = {name: tensor.detach().cpu() for name, tensor in returned[index].items()}
+        aliased = _overlapping(returned[index], returned[index + 1 :])
+        calls.append(Call(True, upload.host, on_host, list(upload.damage()), aliased))
+        if release:  # before the next one's inputs are drawn again
+            upload.release()
+    return calls
 
 
 def _overlapping(outputs: Mapping[str, Tensor], later: Sequence[Mapping[str, Tensor]]) -> list[str]:

@@ -54,6 +54,11 @@ def test_a_rank_held_up_in_one_group_is_not_blamed_for_being_late_in_another():
     assert blame(reports(*ranks), "5 s").culprits == [3]
 
 
+def test_the_rank_that_gathers_is_not_blamed_for_waiting_one_step_behind():
+    ranks = at(device=1, host=1), at(device=2, host=0), *[at(device=1, host=2)] * 2
+    assert blame(reports(*ranks), "5 s").culprits == [1]
+
+
 def test_the_rank_in_an_extra_collective_is_blamed_while_the_others_wait_elsewhere():
     waiting = at(device=1, host=1)
     assert blame(reports(waiting, at(device=2, host=0), waiting), "5 s").culprits == [1]
