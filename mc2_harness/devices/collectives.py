@@ -10,6 +10,8 @@ from torch.distributed import ProcessGroup
 
 # In early releases gloo has no bf16, and neither gathers into one tensor nor scatters from one.
 _OLD_GLOO = torch.__version__ < "2.4"
+# Its fp16 sums can also lose a term: 1 + 15360 gives 1 on torch 2.1. Only 2.13 is known to be free of that.
+_LOSSY_GLOO = torch.__version__ < "2.13"
 
 # Newer releases rename these, and warn of the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -17,7 +19,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 def all_reduce(total: Tensor, group: ProcessGroup, async_op: bool = False) -> Any:
-    if not (_on_old_gloo(total) and total.dtype == torch.bfloat16):
+    if not _must_sum_in_fp32(total):
         return dist.all_reduce(total, group=group, async_op=async_op)
     wide = total.float()
     work: Any = dist.all_reduce(wide, group=group, async_op=True)
@@ -27,7 +29,7 @@ def all_reduce(total: Tensor, group: ProcessGroup, async_op: bool = False) -> An
 
 
 def reduce_scatter(received: Tensor, sent: Tensor, group: ProcessGroup) -> None:
-    if _on_old_gloo(sent):
+    if _on_old_gloo(sent) or _must_sum_in_fp32(sent):
         total = sent.clone()
         all_reduce(total, group)
         received.copy_(total.view(group.size(), *received.shape)[group.rank()])
@@ -58,3 +60,8 @@ def all_to_all(
 
 def _on_old_gloo(tensor: Tensor) -> bool:
     return _OLD_GLOO and tensor.is_cpu
+
+
+def _must_sum_in_fp32(tensor: Tensor) -> bool:
+    affected = {torch.bfloat16: _OLD_GLOO, torch.float16: _LOSSY_GLOO}
+    return tensor.is_cpu and affected.get(tensor.dtype, False)

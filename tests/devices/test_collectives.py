@@ -28,3 +28,17 @@ def test_the_ways_around_an_old_gloo_give_each_collectives_result(monkeypatch, s
         assert torch.equal(total, given.sum(0))
 
     on_groups(Layout(size), check)
+
+
+@pytest.mark.parametrize("assume_lossy", [collectives._LOSSY_GLOO, True], ids=["as_found", "lossy"])
+def test_an_fp16_sum_keeps_a_term_that_equals_the_bits_of_the_other(monkeypatch, assume_lossy):
+    monkeypatch.setattr(collectives, "_LOSSY_GLOO", assume_lossy)
+
+    def check(group):
+        terms = torch.tensor([1, 0x3C00] * 4, dtype=torch.float16).roll(group.rank)
+        share = torch.zeros(4, dtype=torch.float16)
+        collectives.reduce_scatter(share, terms, group.on_host)
+        collectives.all_reduce(terms, group.on_host)
+        assert (share.tolist(), terms.tolist()) == ([15360] * 4, [15360] * 8)
+
+    on_groups(Layout(2), check)
