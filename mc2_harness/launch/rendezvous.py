@@ -138,10 +138,10 @@ class Rendezvous:
     def _published_port(self, deadline: float) -> int:
         store = self._agent_store()
         try:
-            # A blocking wait would be deaf to Ctrl-C.
-            while not store.check([self._port_key]):
+            # A blocking wait would be deaf to Ctrl-C, and torch 2.1 has no `check`. An unset key counts as 0.
+            while not (port := store.add(self._port_key, 0)):
                 self._wait_to_retry(deadline, "rank 0 has not started")
-            return int(store.get(self._port_key))
+            return port
         except RuntimeError as error:
             raise LaunchError(f"lost the connection to torchrun on server 0 at {self._master}") from error
 
