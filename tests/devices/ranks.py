@@ -24,7 +24,8 @@ COMPILED = [
     *("quant_gather-fp4_e2m1-mx", "quant_scatter-fp8_e4m3fn-block", "weight_quant_all_reduce-int4-32-True"),
     *("gather_quant_bmm-1-bf16", "quant_sum-quant_reduce_scatter-fp8_e5m2-fp8_e8m0"),
     *("matmul_all_to_all", "all_to_all_matmul", "alltoall_allgather_bmm-0-GELU", "grouped_all_reduce-1"),
-    *("routed-npu_alltoallv_gmm-False", "routed-npu_gmm_alltoallv-True", "engram-True"),
+    *("routed-npu_alltoallv_gmm-False", "routed-npu_gmm_alltoallv-True"),
+    *(["engram-True"] if torch.__version__ >= "2.2" else []),  # 2.1 traces no size that depends on data
 ]
 RUNS = [(name, way) for name in EXAMPLES for way in ("eager", "tiled")]
 RUNS += [(name, way) for name in COMPILED for way in ("static", "dynamic")]

@@ -81,7 +81,7 @@ def writing_handler(folder, worker_name):
         seen = FOLDER / f"{PROFILE}-captured-{RANK}"
         tasks = list(tasks_of(calls, not seen.exists()))
         seen.touch()
-        capture = Path(profiler.prof_if.prof_path)
+        [capture] = Path(folder).glob("*_ascend_pt")
         write_tasks(capture / "PROF_1" / "mindstudio_profiler_output" / "op_summary_1.csv", tasks)
         output = capture / "ASCEND_PROFILER_OUTPUT"
         write_tasks(output / "kernel_details.csv", tasks, KERNEL_DETAILS, "\r\n")

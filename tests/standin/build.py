@@ -16,11 +16,15 @@ VERSION = os.environ.get("MC2_TEST_TORCH_NPU_VERSION", "2.13.0")
 TOOLS = ("cc", "nm")
 
 # libascendcl.so holds every function. These are empty, and find them through their link to it.
-ALIASES = """opapi nnopbase hccl acl_op_compiler acl_tdt_channel ge_runner graph fmk_parser ascend_protobuf"""
+ALIASES = """
+    opapi nnopbase hccl acl_op_compiler acl_tdt_channel ge_runner graph fmk_parser ascend_protobuf
+    msprofiler ascend_hal
+"""
 
 # Functions that have nothing to do on host memory. Any other without a body fails, and names itself.
 HARMLESS = """
-    aclInit aclFinalize aclAppLog aclSetCompileopt aclGetDeviceCapability aclprofInit aclprofFinalize
+    aclInit aclFinalize aclAppLog aclSetCompileopt aclGetDeviceCapability
+    aclprofInit aclprofFinalize aclprofSetConfig aclprofStart aclprofStop
     aclrtSetCurrentContext aclrtResetDevice aclrtSetDeviceSatMode aclrtSetOpExecuteTimeOut
     aclrtSetOpWaitTimeout aclrtSetStreamOverflowSwitch aclrtSetStreamFailureMode aclrtDestroyStreamForce
     aclrtSynchronizeDevice aclrtSynchronizeDeviceWithTimeout aclrtSynchronizeStream

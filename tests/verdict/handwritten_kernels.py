@@ -1,11 +1,11 @@
-"""Kernels written with no help from the harness. N picks one of them, so that one launch tries them all."""
+"""Kernels written apart from the selftest. N picks one of them, so that one launch tries them all."""
 
 import time
 
 import torch
-import torch.distributed as dist
 
 from mc2_harness import process_group
+from mc2_harness.devices.collectives import all_reduce
 
 FIRST_N = 64
 KERNELS = []
@@ -32,7 +32,7 @@ def term(x1, x2, bias):
 
 
 def summed(y, group):
-    dist.all_reduce(y, group=group)
+    all_reduce(y, group)
     return y
 
 

@@ -72,5 +72,8 @@ int aclrtRecordEvent(double *event) {
     return 0;
 }
 
+void *aclprofCreateConfig(void) { return malloc(1); }
+int aclprofDestroyConfig(void *config) { free(config); return 0; }
+
 uint32_t HcclGetCommConfigCapability(void) { return 12; }
 int HcclGetCommAsyncError(void *comm, int *error) { *error = 0; return 0; }
