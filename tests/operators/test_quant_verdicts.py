@@ -9,7 +9,7 @@ from op_class.modes import Mode
 from op_class.registry import operators
 from op_class.two_scale_op import MX, PER_BLOCK, PER_TENSOR
 from tests.commands import mc2_test, records_in
-from tests.operators.quant_rows import BATCH, E4M3, GATHER, SCATTER, V3, V4, WEIGHT
+from tests.operators.quant_rows import BATCH, E4M3, GATHER, SCATTER, V1, V3, V4, WEIGHT
 
 # M picks the fault. The scatter follows the documents that the goldens do not.
 KERNELS = """
@@ -31,12 +31,23 @@ def npu_mm_all_reduce_base(x1, x2, hcom, **keywords):
         keywords["pertoken_scale"] = keywords["pertoken_scale"].flip(-1)
     if len(x1) == 44:
         keywords["antiquant_offset"] = -keywords["antiquant_offset"]
+    if len(x1) == 45:
+        keywords["dequant_scale"] = keywords["dequant_scale"].clone()
+        dist.broadcast(keywords["dequant_scale"], 0, process_group(hcom))
+    if len(x1) == 46 and dist.get_rank():
+        keywords["dequant_scale"] = keywords["dequant_scale"] * 2
     return kernels()["npu_mm_all_reduce_base"](x1, x2, hcom, **keywords)
+
+def npu_all_gather_quant_mm(x1, *others, **keywords):
+    output, *rest = kernels()["npu_all_gather_quant_mm"](x1, *others, **keywords)
+    return output.to(torch.float8_e5m2).to(output.dtype) if len(x1) == 24 else output, *rest
 """
 SMALL, LARGE = {"k": 320, "n": 130}, {"m": 256, "k": 320, "n": 1030}
 PER_TILE = Mode.of(dtype=E4M3, out="bf16", per_tile=True, scale="fp32", form="channel", pertoken=True)
 GROUPED = Mode.of(dtype2="int4", group=32, offset=True, transposed=True)
 UNBIASED = Mode.of(dtype=E4M3, out="fp32", per_tensor=True)
+ONE_SCALE = {"form": "tensor", "mode": Mode.of(dtype="int8", scale="bf16")}
+TOKEN_SCALES = Mode.of(dtype="int8", out="fp16", scale="fp32", pertoken=True)
 WRONG = {
     "whole_scale_product": (SCATTER, SMALL | {"m": 40, "mode": UNBIASED}),
     "bias_after_scales": (SCATTER, SMALL | {"m": 40, "mode": PER_TENSOR}),
@@ -44,6 +55,9 @@ WRONG = {
     "neighbours_comm_scale": (V3, SMALL | {"m": 42}),
     "mx_pairs_swapped": (V4, SMALL | {"m": 43, "mode": MX}),
     "offset_subtracted": (WEIGHT, SMALL | {"m": 44, "mode": GROUPED}),
+    "rank_0s_scale": (V1, SMALL | {"m": 45} | ONE_SCALE),
+    "one_term_doubled": (V1, SMALL | {"m": 46} | ONE_SCALE),
+    "two_mantissa_bits": (GATHER, {"m": 24, "k": 300, "n": 72, "mode": TOKEN_SCALES}),
 }
 RIGHT = {
     "int8_wire": (V3, LARGE | {"bias": True, "x3": True}),
@@ -78,6 +92,11 @@ def test_a_wrong_kernel_fails(records, name):
 def test_the_other_readings_are_named(records):
     scale, bias = records["whole_scale_product"], records["bias_after_scales"]
     assert (scale.fault, bias.fault) == ("scale", "bias") and "other reading" in scale.message
+
+
+def test_faults_that_look_like_others_on_the_probe_are_told_apart(records):
+    faults = [records[name].fault for name in ("rank_0s_scale", "one_term_doubled", "two_mantissa_bits")]
+    assert faults == ["scale", "duplicated-rank", "low-precision"]
 
 
 @pytest.mark.parametrize("name", RIGHT)

@@ -11,9 +11,9 @@ from mc2_harness.verdict.looks import Look
 
 _TINY = Recipe(deviation=1, demands_precision=False, neutral=(Role.SCALE, Role.OFFSET, Role.ADDEND))
 _CAUSES: Sequence[Callable[[Inquiry], Finding | None]] = (
+    precision.rounded_output,
     patterns.isolated,
     operands.other_reading,
-    precision.rounded_output,
     terms.one_factor,
     terms.rank_factors,
     patterns.left_at_zero,
@@ -67,9 +67,13 @@ def _on_the_plainest_data(first: Inquiry, looks: Sequence[Look], exact: bool) ->
             if first.look.call.is_probe
             else _on_data_only(first, looks, exact)
         )
+    finding = next(filter(None, (cause(inquiry) for cause in _CAUSES)), None)
+    # The probe's scales are powers of two, so a rank with the wrong one also looks like copies of its term.
+    if finding and finding[0] != "duplicated-rank":
+        return finding
     return (
-        next(filter(None, (cause(inquiry) for cause in _CAUSES)), None)
-        or operands.needs_bias_or_scales(inquiry, easy, exact)
+        operands.needs_bias_or_scales(inquiry, easy, exact)
+        or finding
         or patterns.region(inquiry)
         or precision.if_right_on_small_numbers(inquiry, looks, _TINY, exact)
         or operands.lost_in_the_middle(inquiry)
