@@ -3,10 +3,15 @@ import subprocess
 import sys
 from typing import get_args
 
+import pytest
+
 from mc2_harness.results.record import Fault
 from mc2_harness.tools.selftest.faults import FAULTS
+from mc2_harness.tools.selftest.rig import Rig
 from op_class.registry import operators
 from tests.commands import ROOT, mc2_test
+from tests.operators.quant_rows import operator_at
+from tests.operators.thread_ranks import on_ranks
 
 
 def figures(process):
@@ -31,6 +36,13 @@ def assert_flawless(process):
 
 def test_every_word_of_the_vocabulary_has_a_seeded_fault():
     assert {wrapper.fault for wrapper in FAULTS} == set(get_args(Fault)) - {"unknown"}
+
+
+@pytest.mark.parametrize("owner", [0, 1])
+def test_a_fault_is_seeded_in_the_rank_whose_rows_are_asked_for(owner):
+    operator = operator_at("EngramFetch", {"entries": 8, "tokens": 1}, indices=[[8 * owner]] * 2)
+    senders = on_ranks(operator, lambda case: Rig(operator, case.rank, FAULTS[0]).is_sender)
+    assert senders == [owner == 0, owner == 1]
 
 
 def test_every_fault_is_caught_in_every_operator(tmp_path):

@@ -10,7 +10,7 @@ from mc2_harness.op_interface.case import Case, Rank
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.uploads import Upload
 from mc2_harness.results.record import Fault
-from mc2_harness.tensors.alterations import ROWS
+from mc2_harness.tensors.alterations import ROWS, zeroed
 from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec
 
 Returned = dict[str, Tensor]
@@ -45,9 +45,17 @@ class Rig(Case):
         # Where one rank is at fault, it is the last of those with the most at stake.
         ranks = range(self.group.size)[::-1]
         self.is_sender = self.group.rank == max(
-            ranks, key=lambda rank: sizes[rank] * (prod(self.shapes[rank]) > 0)
+            ranks, key=lambda rank: (self._is_asked(rank), sizes[rank] * (prod(self.shapes[rank]) > 0))
         )
         self.is_receiver = self.group.rank == max(ranks, key=lambda rank: prod(self.shapes[rank]))
+
+    def _is_asked(self, rank: int) -> bool:
+        """Indices may pass a rank's rows by, and then nothing that is done to them is a fault."""
+        if not self.with_role(Role.INDEX):
+            return True
+        its_rows_alone = zeroed(self.specs, self.probe_inputs(), () if rank == self.group.rank else ROWS)
+        output = self.truth(its_rows_alone, with_noise=False)[self.main]
+        return self.group.anyone(bool(output.data.double().any()))
 
     def fused(self, upload: Upload) -> Returned:
         self.calls += 1
