@@ -58,6 +58,10 @@ def test_the_large_case_path_is_no_weaker(tmp_path):
     )
 
 
+def test_no_fault_is_seeded_where_no_rank_has_an_output(tmp_path):
+    assert_flawless(mc2_test("selftest", "EngramFetch", "--world_size", 1, cwd=tmp_path))
+
+
 def test_a_broken_kernel_fails_the_selftest(tmp_path):
     (tmp_path / "broken.py").write_text(
         "def npu_mm_all_reduce_base(x1, x2, hcom, **_):\n    return x1 @ x2\n"

@@ -102,14 +102,14 @@ def _last_column_cut(rig: Rig, upload: Upload) -> Returned:
     return outputs | {rig.main: outputs[rig.main][..., :-1]}
 
 
-kernel("shape-or-dtype", "another dtype", _retyped)
-kernel("shape-or-dtype", "a column short", _last_column_cut)
+kernel("shape-or-dtype", "returns another dtype", _retyped)
+kernel("shape-or-dtype", "is a column short", _last_column_cut)
 output(
     "non-finite",
-    "one NaN",
+    "writes one NaN",
     lambda rig, y: y.put(torch.tensor(3), y.new_tensor(torch.nan)) if rig.is_receiver else y,
 )
-output("non-finite", "a row of infinities", lambda _, y: y.index_fill(0, torch.tensor(0), torch.inf))
+output("non-finite", "writes a row of infinities", lambda _, y: y.index_fill(0, torch.tensor(0), torch.inf))
 
 
 def _overwrite(rig: Rig, upload: Upload, past_the_end: bool) -> Returned:

@@ -75,7 +75,7 @@ def run_trial(worker: Worker, task: Json) -> Json:
     except MissingEntry as missing:
         return Result(status=Status.SKIP, message=str(missing)).model_dump()
     rig = Rig(operator, worker.rank, wrapper)
-    if not wrapper.applies(rig):
+    if not wrapper.applies(rig) or (wrapper.fault and not rig.rows):
         return None
     method = Method.SAMPLED if task["sampled"] and operator.linear_in_columns else Method.FULL
     calls = call_twice(rig, method)
