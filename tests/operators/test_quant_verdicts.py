@@ -33,7 +33,7 @@ def npu_mm_all_reduce_base(x1, x2, hcom, **keywords):
         keywords["antiquant_offset"] = -keywords["antiquant_offset"]
     if len(x1) == 45:
         keywords["dequant_scale"] = keywords["dequant_scale"].clone()
-        dist.broadcast(keywords["dequant_scale"], 0, process_group(hcom))
+        dist.broadcast(keywords["dequant_scale"].view(torch.half), 0, process_group(hcom))
     if len(x1) == 46 and dist.get_rank():
         keywords["dequant_scale"] = keywords["dequant_scale"] * 2
     return kernels()["npu_mm_all_reduce_base"](x1, x2, hcom, **keywords)
