@@ -8,12 +8,12 @@ import sys
 from collections import Counter
 
 from mc2_harness.cases.workbook import Row
+from mc2_harness.engine.workers import open_ranks
 from mc2_harness.launch.topology import Topology
 from mc2_harness.op_interface.operator import load_operators
+from mc2_harness.op_interface.points import cells_of, legal
 from mc2_harness.results.record import Status
 from mc2_harness.scenes.settings import Settings
-from mc2_harness.tools.points import cells_of, legal
-from mc2_harness.tools.ranks import open_ranks
 from mc2_harness.tools.selftest.trials import run_trial, trials
 from mc2_harness.tools.selftest.variants import VARIANTS
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from mc2_harness.cases.columns import Switch
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
-from mc2_harness.op_interface.small_ops import SmallOps
+from mc2_harness.golden.small_ops import SmallOps
+from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.space import Example, Point, Size
-from mc2_harness.op_interface.values import Inputs, Outputs, Value
 from op_class.common import HALF, MatmulOp, world_sizes
 from op_class.model_layers import column_parallel
 from op_class.registry import register

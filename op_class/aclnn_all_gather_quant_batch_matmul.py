@@ -10,9 +10,9 @@ from torch import Tensor
 from mc2_harness.cases.columns import Dtype, Integer, OneOf, Switch
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
-from mc2_harness.op_interface.small_ops import SmallOps
+from mc2_harness.golden.small_ops import SmallOps
+from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.space import Example, Point, Size
-from mc2_harness.op_interface.values import Inputs, Outputs, Value
 from mc2_harness.tensors.formats import BF16, FORMATS
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.all_reduce import NzColumn

@@ -11,10 +11,10 @@ from torch import Tensor
 from mc2_harness.cases.columns import Integer, OneOf, Switch, Word
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
-from mc2_harness.op_interface.operator import Self
-from mc2_harness.op_interface.small_ops import ACTIVATIONS, SmallOps
+from mc2_harness.golden.small_ops import ACTIVATIONS, SmallOps
+from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.space import Example, Point, Size
-from mc2_harness.op_interface.values import Inputs, Outputs, Value
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.common import HALF, MC2_OP, require, world_sizes
 from op_class.expert_checks import (
@@ -51,6 +51,7 @@ class AlltoAllAllGatherBatchMatMul(MC2_OP):
     established_rule = "A'"
     result_stem = "alltoall_allgather_bmm"
     uses_groups = True
+    keeps_own_groups = True
     # Local experts, the last two axes of x1, and M/tp.
     sizes: ClassVar = {"e": Size(high=32), "m": Size(), "k": Size(high=MAX_AXIS), "n": Size(high=MAX_AXIS)}
     options: ClassVar = {
@@ -115,10 +116,6 @@ class AlltoAllAllGatherBatchMatMul(MC2_OP):
             require(getattr(self, column), column, "give ep_size and tp_size, or --ep and --tp")
         return self.ep_size or 0, self.tp_size or 0
 
-    def placed(self: Self, world_size: int, ep: int = 0, tp: int = 0) -> Self:
-        """The shapes fix the groups' sizes, so --ep and --tp only fill empty cells."""
-        return super().placed(world_size, *(() if self.ep_size and self.tp_size else (ep, tp)))
-
     def inputs(self, rank: int) -> Iterator[TensorSpec]:
         yield from filter(None, (self.x1, self.x2, self.bias))
 
@@ -150,7 +147,7 @@ class AlltoAllAllGatherBatchMatMul(MC2_OP):
             yield f"E may be {_MOST_EXPERTS} at most, and H {MAX_AXIS}"
         if self.need_activation_feature and self.act_type == "none":
             yield "need_activation_feature needs an act_type"
-        if not self.layout.is_grid:
+        if not layout_of(self).is_grid:
             yield "the ranks of a TP group have different places in their EP groups, and so different experts"
 
     def workload(self) -> tuple[int, int, int]:

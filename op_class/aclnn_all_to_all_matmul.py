@@ -8,9 +8,9 @@ from torch import Tensor
 from mc2_harness.cases.columns import Switch
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
-from mc2_harness.op_interface.small_ops import SmallOps, column_blocks
+from mc2_harness.golden.small_ops import SmallOps, column_blocks
+from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.space import Example, Point, Size
-from mc2_harness.op_interface.values import Inputs, Outputs, Value
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.common import HALF, MatmulOp, require, world_sizes
 from op_class.expert_checks import bias_dtype, require_bias_dtype, require_one_dtype

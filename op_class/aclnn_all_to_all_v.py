@@ -11,9 +11,10 @@ from torch import Tensor
 from mc2_harness.cases.columns import Integer, Switch
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
-from mc2_harness.op_interface.small_ops import SmallOps
+from mc2_harness.golden.small_ops import SmallOps
+from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.space import Example, Point, Size
-from mc2_harness.op_interface.values import Inputs, Outputs, Value
 from mc2_harness.tensors.specs import TensorSpec
 from op_class.common import require, world_sizes
 from op_class.expert_layers import expert_layers
@@ -118,7 +119,7 @@ class GroupedMatMulAlltoAllv(RoutedMatmul):
 
     def check(self) -> None:
         super().check()
-        rows, ranks, column = self.rows, len(self.layout.ep_group(0)), "input_tensor_shape"
+        rows, ranks, column = self.rows, len(layout_of(self).ep_group(0)), "input_tensor_shape"
         whole = f"A={rows} counts the rows of all {ranks} ranks of an EP group"
         require(rows % ranks == 0, column, f"{whole}, so it must be a multiple of {ranks}")
         require(rows >= ranks**2, column, f"{whole}, and must be at least {ranks**2}")

@@ -14,9 +14,9 @@ from torch import Tensor
 from mc2_harness.cases.columns import Integer, Integers, OneOf, RankLists, Shapes, Switch, Word
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
-from mc2_harness.op_interface.small_ops import SmallOps
+from mc2_harness.golden.small_ops import SmallOps
+from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.space import Example, Point, Size
-from mc2_harness.op_interface.values import Inputs, Outputs, Value
 from mc2_harness.tensors.formats import INT32
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.common import MC2_OP, require, world_sizes
@@ -231,7 +231,7 @@ class EngramFetchGrad(_Engram):
         return {
             "fetched": self.fetched(x, ops),
             "grad_unique": ops.segment_sum(rows, lookup.segments, len(lookup.distinct_rows.host)),
-            "unique_local_entry": x.indices.map(lambda ids: lookup.distinct_rows.beside(ids).int()),
+            "unique_local_entry": x.indices.map(lambda ids: lookup.distinct_rows.to_device_of(ids).int()),
         }
 
     def fused(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> dict[str, Tensor]:

@@ -11,10 +11,11 @@ from torch import Tensor
 from mc2_harness.cases.columns import Dtypes, Integer, Integers, OneOf, Ranges, Shapes, Switch
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
+from mc2_harness.golden.small_ops import SmallOps
+from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.extras import Extras
 from mc2_harness.op_interface.operator import Operator
-from mc2_harness.op_interface.small_ops import SmallOps
 from mc2_harness.op_interface.space import Example, Point, Size
-from mc2_harness.op_interface.values import Inputs, Outputs, Value
 from mc2_harness.tensors.formats import FORMATS
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.common import HALF, require, world_sizes
@@ -45,7 +46,7 @@ def _models() -> Iterator[Example]:
 
 
 @register("aclnnGroupedMatMulAllReduce")
-class GroupedMatMulAllReduce(Operator):
+class GroupedMatMulAllReduce(Operator, Extras):
     """Sums x1[i] @ x2[i] + bias[i] over the ranks. Each has one W-th of the cells' K, and of the bias."""
 
     entry = "npu_grouped_mat_mul_all_reduce"

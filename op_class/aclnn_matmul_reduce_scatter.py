@@ -6,9 +6,9 @@ from torch import Tensor
 
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
-from mc2_harness.op_interface.small_ops import SmallOps
+from mc2_harness.golden.small_ops import SmallOps
+from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.space import Example, Size
-from mc2_harness.op_interface.values import Inputs, Outputs, Value
 from op_class.common import HALF, MatmulOp, require_even_shares, world_sizes
 from op_class.model_layers import row_parallel
 from op_class.registry import register

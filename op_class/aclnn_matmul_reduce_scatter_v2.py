@@ -8,9 +8,9 @@ from torch import Tensor
 from mc2_harness.cases.columns import Integer
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
-from mc2_harness.op_interface.small_ops import SmallOps
+from mc2_harness.golden.small_ops import SmallOps
+from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.space import Example, Size
-from mc2_harness.op_interface.values import Inputs, Outputs, Value
 from op_class.common import require_even_shares
 from op_class.model_layers import decoding, row_parallel
 from op_class.modes import OFF_ON, Mode

@@ -12,10 +12,11 @@ from torch import Tensor
 from mc2_harness.cases.columns import Dtype, OneOf, Range, Shape, Word
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
+from mc2_harness.golden.small_ops import SmallOps
+from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.extras import Extras
 from mc2_harness.op_interface.operator import Operator
-from mc2_harness.op_interface.small_ops import SmallOps
 from mc2_harness.op_interface.space import Example, Point, Size
-from mc2_harness.op_interface.values import Inputs, Outputs, Value
 from mc2_harness.tensors.formats import E8M0, FORMATS, FP32, MX_BLOCK
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.all_reduce import BATCHES
@@ -69,7 +70,7 @@ def _scales_shape(shape: tuple[int, ...], is_mx: bool) -> tuple[int, ...]:
     return (*leading, ceil(hidden / (2 * MX_BLOCK)), 2) if is_mx else (*leading, ceil(hidden / _GROUP))
 
 
-class QuantReduceOp(Operator):
+class QuantReduceOp(Operator, Extras):
     chips: ClassVar = {"910D": world_sizes(2, 8)}
     established_rule = "B-reference"
     options: ClassVar = {"mode": _MODES, "out": PLAIN, "batch": BATCHES}

@@ -9,9 +9,9 @@ from pydantic import Field
 from torch import Tensor
 
 from mc2_harness.cases.columns import OneOf, Switch, Word
-from mc2_harness.op_interface.small_ops import SmallOps
+from mc2_harness.golden.small_ops import SmallOps
+from mc2_harness.golden.values import Inputs, Value
 from mc2_harness.op_interface.space import Example, Size
-from mc2_harness.op_interface.values import Inputs, Value
 from mc2_harness.tensors.formats import INT4, INT8
 from mc2_harness.tensors.specs import Role, TensorSpec, swapped
 from op_class.all_reduce import BATCHES, AllReduceOp, NzColumn, X3Columns

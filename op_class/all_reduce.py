@@ -10,9 +10,9 @@ from torch import Tensor
 from mc2_harness.cases.columns import Columns, Switch
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
-from mc2_harness.op_interface.small_ops import SmallOps
+from mc2_harness.golden.small_ops import SmallOps
+from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.space import Point
-from mc2_harness.op_interface.values import Inputs, Outputs, Value
 from mc2_harness.tensors.formats import Format
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.common import MatmulOp, world_sizes

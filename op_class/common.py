@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from mc2_harness.cases.columns import ColumnError, Dtypes, Ranges, Shapes, Switch
+from mc2_harness.op_interface.extras import Extras
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.space import Point
 from mc2_harness.tensors.formats import FORMATS
@@ -31,7 +32,7 @@ def require_even_shares(rows: int, ranks: int) -> None:
     require(rows % ranks == 0, "input_tensor_shape", f"M={rows} does not divide by {ranks} ranks")
 
 
-class MC2_OP(Operator):
+class MC2_OP(Operator, Extras):
     """An operator whose main tensors are listed side by side in three cells."""
 
     input_tensor_shape: Shapes = Field(

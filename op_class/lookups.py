@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from mc2_harness.op_interface.values import Index
+from mc2_harness.golden.values import Index
 
 Ids = NDArray[np.int64]
 

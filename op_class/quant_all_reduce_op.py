@@ -8,10 +8,10 @@ from pydantic import Field
 from torch import Tensor
 
 from mc2_harness.cases.columns import Columns, Switch, Word
-from mc2_harness.op_interface.lossy import int8_scale
-from mc2_harness.op_interface.small_ops import SmallOps
+from mc2_harness.golden.lossy import int8_scale
+from mc2_harness.golden.small_ops import SmallOps
+from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.space import Size
-from mc2_harness.op_interface.values import Inputs, Outputs, Value
 from mc2_harness.tensors.formats import BF16, FORMATS, FP16, FP32, MX_BLOCK, PACKED_SCALE, Format
 from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec
 from op_class.all_reduce import AllReduceOp, NzColumn, X3Columns

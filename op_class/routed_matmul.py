@@ -14,9 +14,10 @@ from torch import Tensor
 from mc2_harness.cases.columns import ColumnError, Dtypes, Integers, OneOf, Shapes, Switch, Word
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
-from mc2_harness.op_interface.small_ops import SmallOps
+from mc2_harness.golden.small_ops import SmallOps
+from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.space import Example, Point, Size
-from mc2_harness.op_interface.values import Inputs, Outputs, Value
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.common import HALF, MC2_OP, require
 from op_class.expert_checks import MAX_AXIS, dtype_warnings, require_axes, require_one_dtype
@@ -216,7 +217,7 @@ class RoutedMatmul(MC2_OP):
 
 @lru_cache(maxsize=64)
 def _route(row: RoutedMatmul, rank: int) -> Route:
-    members = row.layout.ep_group(rank)
+    members = layout_of(row).ep_group(rank)
     return Route(_counts(row, members), members.index(rank))
 
 
@@ -230,7 +231,7 @@ def _counts(row: RoutedMatmul, members: tuple[int, ...]) -> Counts:
     column, excluded = "recv_count_zero_rank_list", row.recv_count_zero_rank_list
     for rank in excluded:
         require(0 <= rank < row.ranks, column, f"there is no rank {rank} among {row.ranks}")
-    for group in row.layout.ep or [members]:
+    for group in layout_of(row).ep or [members]:
         require(not set(group) <= set(excluded), column, f"one of the ranks {list(group)} must receive rows")
     receivers = [place for place, rank in enumerate(members) if rank not in excluded]
     return row.draw_counts(len(members), receivers, np.random.default_rng([row.seed or 0, members[0]]))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.saved_form import Argument, OutputFiles, SavedForm, describes
 from op_class.scaled import pack_sizes
 
@@ -134,8 +135,8 @@ def _routed(op: Any, rank: int, chip: str | None) -> SavedForm:
         *(Argument("stored", name) for name in ("gmm_x", "gmm_weight")),
         *(_NULL, _NULL),
         *(Argument("stored", name) for name in ("mm_x", "mm_weight")),
-        Argument("group", "ep" if op.layout.ep else "world"),
-        *_integers(len(op.layout.ep_group(rank))),
+        Argument("group", "ep" if layout_of(op).ep else "world"),
+        *_integers(len(layout_of(op).ep_group(rank))),
         *(Argument("integers", counts) for counts in (send, receive)),
         *_integers(op.trans_gmm_weight_flag, op.mm_out_flag and op.trans_mm_weight_flag),
     ]

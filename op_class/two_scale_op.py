@@ -7,10 +7,10 @@ from pydantic import Field, PrivateAttr
 from torch import Tensor
 
 from mc2_harness.cases.columns import Dtype, Integer, OneOf, Switch
+from mc2_harness.golden.small_ops import SmallOps
+from mc2_harness.golden.values import Inputs, Value
 from mc2_harness.op_interface.operator import Operator
-from mc2_harness.op_interface.small_ops import SmallOps
 from mc2_harness.op_interface.space import Example, Point
-from mc2_harness.op_interface.values import Inputs, Value
 from mc2_harness.tensors.formats import FORMATS, FP16, FP32, INT32, PACKED_SCALE, Format
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.common import HALF, PLAIN, require, world_sizes

@@ -9,8 +9,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from mc2_harness.cases.columns import ColumnError, RowError
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cases.workbook import read_rows
+from mc2_harness.errors import InputError
 
 
 def case_name(workbook: Path, sheet: str, number: int) -> str:

@@ -11,10 +11,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 # The report needs no device, so a broken torch_npu must not stop it.
 os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
 
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cases.names import folder_name
+from mc2_harness.errors import InputError
 from mc2_harness.results.files import printable
-from mc2_harness.tools.precision_report import examine, write_report
+from mc2_harness.tools.precision_report.report import examine, write_report
 
 
 def main() -> int:

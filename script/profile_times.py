@@ -6,9 +6,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from mc2_harness.cases.errors import InputError
-from mc2_harness.devices.profiler_calls import find_calls
-from mc2_harness.devices.profiler_csv import read_profile
+from mc2_harness.errors import InputError
+from mc2_harness.scenes.performance.profiler_calls import find_calls
+from mc2_harness.scenes.performance.profiler_csv import read_profile
 
 
 def main() -> int:

@@ -8,8 +8,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from mc2_harness.op_interface.operator import load_operators, operator_called
-from mc2_harness.tools.catalogue import manual_page
-from mc2_harness.tools.shipped import shipped_workbooks
+from mc2_harness.tools.catalogue.facts import manual_page
+from mc2_harness.tools.generate.shipped import shipped_workbooks
 
 ROOT = Path(__file__).resolve().parents[1]
 

@@ -11,8 +11,8 @@ from pydantic_core import CoreSchema, core_schema
 
 from mc2_harness.cases import values
 from mc2_harness.cases.cells import MAX_LENGTH, Cell, CellError, excerpt, format_cell, parse_cell
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cases.workbook import Row
+from mc2_harness.errors import InputError
 
 DTYPES = tuple(values.DTYPE_ALIASES)
 

@@ -9,9 +9,9 @@ from openpyxl.utils import get_column_letter
 from pydantic import BaseModel, ConfigDict
 
 from mc2_harness.cases.cells import Raw, excerpt, raw_cell
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cases.names import column_name, operator_name
 from mc2_harness.cases.xlsx import Grid, Stored, Unreadable, read_grid, read_grids, sheet_names
+from mc2_harness.errors import InputError
 
 __all__ = [
     "NoHeaderError",

@@ -15,9 +15,9 @@ from openpyxl.worksheet.worksheet import Worksheet
 
 from mc2_harness.cases.cells import MAX_LENGTH, Raw, excerpt
 from mc2_harness.cases.columns import ColumnInfo, Columns, list_columns
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cases.workbook import Row
 from mc2_harness.cases.xlsx import MAX_ROWS
+from mc2_harness.errors import InputError
 
 _WIDEST = 70
 # Excel would show the _x1024_ of a name as the character U+1024.

@@ -17,7 +17,7 @@ from openpyxl.worksheet.cell_range import CellRange
 from openpyxl.xml.constants import SHEET_MAIN_NS
 
 from mc2_harness.cases.cells import plain_text
-from mc2_harness.cases.errors import InputError, did_you_mean
+from mc2_harness.errors import InputError, did_you_mean
 
 MAX_FILE_MB = 50
 MAX_UNPACKED_MB = 250

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 
 
 def add_database_flags(parser: argparse.ArgumentParser) -> None:

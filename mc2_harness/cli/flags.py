@@ -6,14 +6,14 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mc2_harness.cases.errors import InputError
 from mc2_harness.devices.choice import CHIPS, configure_dfx, configure_hccl, import_torch, sign_of_ascend
+from mc2_harness.errors import InputError
 from mc2_harness.launch.topology import MOST_RANKS, Topology
 from mc2_harness.scenes.settings import Settings
 from mc2_harness.scenes.table import SCENES, Scene
 
 if TYPE_CHECKING:
-    from mc2_harness.tools.books import Books
+    from mc2_harness.engine.books import Books
 
 
 def count(text: str) -> int:
@@ -91,7 +91,7 @@ def case_numbers(args: argparse.Namespace) -> list[int]:
 
 def books_of(args: argparse.Namespace, topology: Topology) -> "Books":
     """One process of each server reads the workbooks, so that the servers can compare them."""
-    from mc2_harness.tools.books import read_books
+    from mc2_harness.engine.books import read_books
 
     numbers = case_numbers(args)
     return read_books(args.xlsx, args.sheet, numbers) if topology.is_server_head else {}

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from mc2_harness.cases.errors import InputError, did_you_mean
 from mc2_harness.cli import commands, terminal
+from mc2_harness.errors import InputError, did_you_mean
 
 NOTHING_RAN = 2
 INTERRUPTED = 130

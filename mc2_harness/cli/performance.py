@@ -4,11 +4,11 @@ import argparse
 import math
 from typing import TYPE_CHECKING
 
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cli import flags
 from mc2_harness.cli.main import NOTHING_RAN
 from mc2_harness.cli.terminal import fail
 from mc2_harness.cli.timing_text import count_changes, describe_case_change
+from mc2_harness.errors import InputError
 from mc2_harness.results.timing import SMALLEST_EFFECT, TIME_BUDGET_SECONDS, Change
 from mc2_harness.scenes.table import Scene
 

@@ -3,22 +3,22 @@
 import argparse
 from pathlib import Path
 
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cases.workbook import Row
 from mc2_harness.cli import flags
 from mc2_harness.cli.sweep_run import plan_cases
 from mc2_harness.cli.terminal import warn
+from mc2_harness.engine.memory import available_bytes, memory_objection
+from mc2_harness.engine.workers import open_ranks
+from mc2_harness.errors import InputError
 from mc2_harness.launch.topology import Topology
 from mc2_harness.op_interface.operator import Operator, Operators, load_operators
+from mc2_harness.op_interface.points import label_of
 from mc2_harness.results.files import printable
 from mc2_harness.results.record import Result, Status
 from mc2_harness.scenes.settings import Settings
-from mc2_harness.tools.memory import available_bytes, memory_objection
-from mc2_harness.tools.points import label_of
-from mc2_harness.tools.ranks import open_ranks
 from mc2_harness.tools.shrink import bug_report
+from mc2_harness.tools.shrink.candidates import Candidates, OutOfTime, handle_task
 from mc2_harness.tools.shrink.search import Search
-from mc2_harness.tools.shrink.trials import OutOfTime, Trials, handle_task
 
 
 def shrink(args: argparse.Namespace, topology: Topology, settings: Settings) -> int:
@@ -27,22 +27,22 @@ def shrink(args: argparse.Namespace, topology: Topology, settings: Settings) -> 
     with open_ranks(topology, settings, operators, handle_task) as cluster:
         if not topology.is_leader:
             return cluster.follow()
-        trials = Trials(cluster, settings.timeout)
-        result = trials.start(operator, row, args.time_budget)
+        candidates = Candidates(cluster, settings.timeout)
+        result = candidates.start(operator, row, args.time_budget)
         print(f"given:    {_describe(operator, result)}", flush=True)
         if result.status in (Status.PASS, Status.SKIP):
             raise InputError(
                 f"case {row.number} does not fail on the {settings.device} device: nothing to shrink"
             )
-        search = Search(row, operator, trials.fails_alike)
+        search = Search(row, operator, candidates.fails_alike)
         try:
             search.run()
         except OutOfTime:
             warn("the time budget ran out; shrink the new workbook to go on")
-        print(f"smallest: {_describe(search.operator, trials.failure)}\nafter {trials.count} trials")
+        print(f"smallest: {_describe(search.operator, candidates.failure)}\nafter {candidates.count} trials")
         folder = bug_report.new_folder(settings.out, row.name)
         print(f"wrote {bug_report.write_row(folder, search.operator, search.row)}", flush=True)
-        _write_script(folder, search, trials, topology, settings)
+        _write_script(folder, search, candidates, topology, settings)
         return 0
 
 
@@ -53,27 +53,27 @@ def _the_case(
     if len(cases) > 1:
         raise InputError(f"shrink takes one case, not {len(cases)}: choose it with --cases N")
     [case] = cases
-    if case.settled or case.operator is None:
-        raise InputError(f"this case cannot run: {case.settled and case.settled.message}")
+    if case.early_result or case.operator is None:
+        raise InputError(f"this case cannot run: {case.early_result and case.early_result.message}")
     return case.operator, case.row
 
 
 def _write_script(
-    folder: Path, search: Search, trials: Trials, topology: Topology, settings: Settings
+    folder: Path, search: Search, candidates: Candidates, topology: Topology, settings: Settings
 ) -> None:
-    operator, cluster = search.operator, trials.cluster
+    operator, cluster = search.operator, candidates.cluster
     local_ranks = topology.local_size(operator.ranks)
-    if settings.device == "cpu" and operator.entry not in cluster.greetings[0]["replaced"]:
+    if settings.device == "cpu" and operator.entry not in cluster.worker_infos[0]["replaced"]:
         return warn("no script is written: the kernel is the cpu device's own, which needs this tool")
     if local_ranks < operator.ranks:
         return warn("no script is written: the smallest case needs several servers")
     if objection := memory_objection(operator, local_ranks, True, available_bytes()):
         return warn(f"no script is written: {objection}")
-    outcome = trials.run(operator, search.row, settings.timeout, tape=str(folder))
+    outcome = candidates.run(operator, search.row, settings.timeout, recording=str(folder))
     cluster.stop_workers()
     if len(list(folder.glob("rank*.pt"))) < operator.ranks:
         return warn(f"no script is written, since the kernel was not reached: {outcome.message}")
-    script = bug_report.write_script(folder, operator, trials.failure, settings)
+    script = bug_report.write_script(folder, operator, candidates.failure, settings)
     if lost := sorted({name for names in outcome.results for name in names or ()}):
         warn(f"the script does not check {', '.join(lost)}, which the kernel did not return as such")
     if bug_report.reproduces(script):

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cli import flags, performance
 from mc2_harness.cli.collector import without_collector
+from mc2_harness.errors import InputError
 from mc2_harness.scenes.settings import Settings
 from mc2_harness.scenes.table import SCENES, Scene, scene_called
 from mc2_harness.verdict.thresholds import STANDARDS

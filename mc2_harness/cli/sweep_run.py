@@ -11,31 +11,32 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from mc2_harness import __version__
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cli import performance
 from mc2_harness.cli.console import Report
 from mc2_harness.cli.main import INTERRUPTED, NOTHING_RAN
 from mc2_harness.cli.terminal import warn
 from mc2_harness.devices.choice import sign_of_ascend
+from mc2_harness.engine import plan
+from mc2_harness.engine.books import Books
+from mc2_harness.engine.memory import available_bytes, memory_objection
+from mc2_harness.engine.plan import Planned
+from mc2_harness.engine.run_case import run_case
+from mc2_harness.engine.shards import shard_of
+from mc2_harness.engine.sweep import Sweep
+from mc2_harness.engine.workers import Worker, open_ranks
+from mc2_harness.errors import InputError
 from mc2_harness.launch.channel import Json
 from mc2_harness.launch.topology import MOST_RANKS, Topology
+from mc2_harness.op_interface.extras import class_extras_of
 from mc2_harness.op_interface.operator import Operators, load_operators
 from mc2_harness.results.csv_files import CsvFiles
 from mc2_harness.results.junit import junit_of_run
 from mc2_harness.results.record import Purpose, Result, RunInfo, Status
 from mc2_harness.results.store import RowKey, RunWriter, exit_status, load_run
+from mc2_harness.scenes.dfx.leader import DfxSweep, handle_dfx_task
+from mc2_harness.scenes.performance.leader import PerformanceSweep
+from mc2_harness.scenes.performance.ranks import PerformanceTasks
 from mc2_harness.scenes.settings import Settings
-from mc2_harness.tools import plan
-from mc2_harness.tools.books import Books
-from mc2_harness.tools.dfx import DfxSweep, handle_dfx_task
-from mc2_harness.tools.memory import available_bytes, memory_objection
-from mc2_harness.tools.performance import PerformanceSweep
-from mc2_harness.tools.performance_tasks import PerformanceTasks
-from mc2_harness.tools.plan import Planned
-from mc2_harness.tools.ranks import Worker, open_ranks
-from mc2_harness.tools.run_case import run_case
-from mc2_harness.tools.shards import shard_of
-from mc2_harness.tools.sweep import Sweep
 
 # These change what a case means, so servers must agree on them, a rerun repeats them, and so must --resume.
 _CASE_FLAGS = ("scene", "standard", "stress", "weight_same", "ep", "tp")
@@ -125,11 +126,11 @@ def plan_cases(
             warn(f"this shard is empty: {whole} case(s) cannot fill {args.shard[1]} shards. Use fewer shards")
     available, full_truth = available_bytes(), bool(args.standard) or settings.scene.reads_files
     for case in cases:
-        plan.place(case, world_size, args.ep, args.tp, validate=settings.scene.purpose != "dfx")
-        if case.operator and not case.settled:
+        plan.place(case, world_size, args.ep, args.tp, checks_cells=settings.scene.purpose != "dfx")
+        if case.operator and not case.early_result:
             local_ranks = topology.local_size(case.world_size)
             if objection := memory_objection(case.operator, local_ranks, full_truth, available):
-                case.settled = Result(status=Status.ERROR, message=f"{case.row.locate()}: {objection}")
+                case.early_result = Result(status=Status.ERROR, message=f"{case.row.locate()}: {objection}")
     return cases, world_size
 
 
@@ -154,7 +155,7 @@ def _open_run(
         shard=args.shard,
         environment={name: value for name, value in os.environ.items() if name.startswith("HCCL_")},
     )
-    stems = {name: op.result_stem for name, op in operators.items() if op.result_stem}
+    stems = {name: stem for name, op in operators.items() if (stem := class_extras_of(op).result_stem)}
     csv_files = CsvFiles(args.out, cpu_apart=sign_of_ascend(args.soc) is not None, legacy_stems=stems)
     run = (RunWriter.resume if args.resume else RunWriter.create)(args.out, info, csv_files)
     if args.resume and not run.resumed:

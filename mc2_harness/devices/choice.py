@@ -5,7 +5,7 @@ import importlib.util
 import os
 from pathlib import Path
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 
 CHIPS = ("910B", "910C", "910D", "310P")
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from mc2_harness.cases.errors import InputError
 from mc2_harness.devices.device import Device, Kernel
+from mc2_harness.errors import InputError
 
 FRACTAL_NZ = 29
 

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from mc2_harness.cases.errors import InputError, did_you_mean
 from mc2_harness.devices.device import Device, Kernel, MissingEntry
+from mc2_harness.errors import InputError, did_you_mean
 
 
 class Kernels:

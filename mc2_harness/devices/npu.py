@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mc2_harness.cases.errors import InputError
 from mc2_harness.devices.ascend_versions import ascend_versions
 from mc2_harness.devices.choice import chip_called
 from mc2_harness.devices.device import Device, Kernel, MissingEntry
+from mc2_harness.errors import InputError
 
 # Where the entries that torch_npu lacks are found.
 OTHER_MODULES = {

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 
 
 class LaunchError(InputError):

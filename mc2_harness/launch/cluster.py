@@ -8,18 +8,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import TracebackType
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 from mc2_harness.launch.blame import blame
 from mc2_harness.launch.bounds import Bounds, LaunchError
 from mc2_harness.launch.channel import Channel, Json, Message, readable
-from mc2_harness.launch.crew import Crew, Link
 from mc2_harness.launch.outcome import Outcome
 from mc2_harness.launch.processes import Child, die_with, handling, interrupt, socket_pair
+from mc2_harness.launch.rank_context import RankContext
 from mc2_harness.launch.rendezvous import Rendezvous, follower_network
-from mc2_harness.launch.seat import Seat
 from mc2_harness.launch.supervisor import Supervisor
 from mc2_harness.launch.topology import Topology
 from mc2_harness.launch.worker import Handler, Job, Network
+from mc2_harness.launch.worker_pool import Link, WorkerPool
 from mc2_harness.results.ascend_logs.codes import meaning
 
 _FAILED = 2
@@ -36,17 +36,17 @@ class Cluster:
     def __init__(
         self,
         topology: Topology,
-        start: Callable[[Seat, Json], Handler],
+        start: Callable[[RankContext, Json], Handler],
         identity: Mapping[str, Json] | None = None,
         keeps_workers: Callable[[BaseException], bool] = lambda _: False,
         bounds: Bounds | None = None,
     ) -> None:
-        self.greetings: list[Json] = []
+        self.worker_infos: list[Json] = []
         self._topology = topology
         self._job = Job(topology, bounds or Bounds.from_environment(), start, keeps_workers)
         self._rendezvous = Rendezvous(topology, identity or {}, self._job.bounds)
         self._links: list[Link] = []
-        self._crew: Crew
+        self._pool: WorkerPool
         self._setup = ""
         # What ranks wrote outside any task. It travels with their next one.
         self._unclaimed_output: dict[int, str] = defaultdict(str)
@@ -85,36 +85,36 @@ class Cluster:
                 f"cannot run {size} ranks{f': this launch has {available}' if available else ''}"
             )
         wanted = json.dumps(setup, sort_keys=True)
-        if (self._crew.size, self._setup) == (size, wanted):
+        if (self._pool.size, self._setup) == (size, wanted):
             return
         self.stop_workers()
-        outcome = self._crew.start(size, setup)
+        outcome = self._pool.start(size, setup)
         if outcome.kind != "done":
-            self._crew.halt()
+            self._pool.halt()
             refusals = [report.exception_text for report in outcome.reports if report.is_input_error]
-            again = " again" if self.greetings else ""
+            again = " again" if self.worker_infos else ""
             raise LaunchError(refusals[0] if refusals else f"workers cannot start{again}: {_cause(outcome)}")
-        self._setup, self.greetings = wanted, outcome.results
+        self._setup, self.worker_infos = wanted, outcome.results
         for report in outcome.reports:
             self._unclaimed_output[report.rank] += report.output
 
     def run(self, size: int, setup: Json, tasks: Sequence[Json], timeout: float) -> Iterator[Outcome]:
         """Runs each task on the first `size` ranks, when its outcome is asked for."""
         for index, task in enumerate(tasks):
-            if dead := self._crew.idle_deaths():
+            if dead := self._pool.idle_deaths():
                 for report in dead:
                     note = f"[between tasks, {blame([report], None).message}]"
                     self._unclaimed_output[report.rank] += f"{report.output}{report.stack}{note}\n"
-                self._crew.halt()
+                self._pool.halt()
             self.start_workers(size, setup)
-            outcome = self._crew.run(task, tasks[index + 1] if index + 1 < len(tasks) else None, timeout)
+            outcome = self._pool.run(task, tasks[index + 1] if index + 1 < len(tasks) else None, timeout)
             for report in outcome.reports:
                 report.output = self._unclaimed_output.pop(report.rank, "") + report.output
             yield outcome
 
     def stop_workers(self) -> None:
         """Ends the workers after their exit callbacks have run."""
-        self._crew.halt(gracefully=True)
+        self._pool.halt(gracefully=True)
 
     def finish(self, exit_status: int) -> None:
         """Lets the followers go. Under torchrun a follower's failure kills the leader, so call this last."""
@@ -157,7 +157,7 @@ class Cluster:
         self._cleanup.callback(store.kill_and_wait)
         network = self._rendezvous.gather(self._links, store_port)
         self._fork_supervisor(network)
-        self._crew = Crew(self._links, self._job.bounds)
+        self._pool = WorkerPool(self._links, self._job.bounds)
 
     def _fork_supervisor(self, network: Network) -> None:
         ours, theirs = socket_pair()

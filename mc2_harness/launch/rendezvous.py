@@ -13,11 +13,11 @@ from torch._C._distributed_c10d import TCPStore
 
 from mc2_harness.launch.bounds import Bounds, LaunchError
 from mc2_harness.launch.channel import Channel, Json, Message, readable
-from mc2_harness.launch.crew import Link
 from mc2_harness.launch.processes import Child, private
-from mc2_harness.launch.store import connect_store, fork_store
+from mc2_harness.launch.tcp_store import connect_store, fork_store
 from mc2_harness.launch.topology import LOOPBACK, Topology
 from mc2_harness.launch.worker import Network
+from mc2_harness.launch.worker_pool import Link
 from mc2_harness.results.wording import name_ranks
 
 _RETRY_SECONDS = 0.05

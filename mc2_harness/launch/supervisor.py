@@ -11,8 +11,8 @@ from collections.abc import Collection
 
 from mc2_harness.launch.channel import Channel, Message, encode, readable
 from mc2_harness.launch.processes import Child, handling, socket_pair
-from mc2_harness.launch.seat import PhaseSlot
-from mc2_harness.launch.worker import DUMP_AND_DIE, TAIL_BYTES, Job, Network, Worker, capture_output
+from mc2_harness.launch.rank_context import PhaseSlot
+from mc2_harness.launch.worker import DUMP_AND_DIE, TAIL_BYTES, Job, Network, WorkerProcess, capture_output
 
 _DUMP_SECONDS = 0.5
 
@@ -45,7 +45,9 @@ class _WorkerProcess:
 
         def work() -> None:
             capture_output(self._output.file.fileno(), self._stacks.file.fileno())
-            Worker(job, rank, Channel(their_orders), Channel(their_probes), self._phase).serve(network, start)
+            WorkerProcess(job, rank, Channel(their_orders), Channel(their_probes), self._phase).serve(
+                network, start
+            )
 
         self.child = Child(work, keep=[their_orders, their_probes])
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 50001

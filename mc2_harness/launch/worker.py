@@ -13,12 +13,12 @@ from dataclasses import dataclass
 import torch
 from torch._C._distributed_c10d import PrefixStore
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 from mc2_harness.launch.bounds import Bounds
 from mc2_harness.launch.channel import Channel, Json, Message, encode
 from mc2_harness.launch.processes import flush_output
-from mc2_harness.launch.seat import PhaseSlot, Seat
-from mc2_harness.launch.store import connect_store
+from mc2_harness.launch.rank_context import PhaseSlot, RankContext
+from mc2_harness.launch.tcp_store import connect_store
 from mc2_harness.launch.topology import Topology
 
 TAIL_BYTES = 1 << 16
@@ -32,7 +32,7 @@ class Job:
 
     topology: Topology
     bounds: Bounds
-    start: Callable[[Seat, Json], Handler]
+    start: Callable[[RankContext, Json], Handler]
     keeps_workers: Callable[[BaseException], bool]
 
 
@@ -54,14 +54,14 @@ def capture_output(output: int, stacks: int) -> None:
     faulthandler.register(DUMP_AND_DIE, stacks, chain=True)
 
 
-class Worker:
+class WorkerProcess:
     def __init__(self, job: Job, rank: int, orders: Channel, probes: Channel, phase: PhaseSlot) -> None:
         self._job = job
         self._rank = rank
         self._orders = orders
         self._probes = probes
         self._phase = phase
-        self._seat: Seat | None = None
+        self._context: RankContext | None = None
         self._handler: Handler
         self._sending = threading.Lock()
 
@@ -69,14 +69,14 @@ class Worker:
         threading.Thread(target=self._answer_probes, daemon=True).start()
         self._attempt(self._start, network, start)
         for order in self._orders:
-            if order["kind"] == "stop" or not self._seat:
+            if order["kind"] == "stop" or not self._context:
                 break
             if order["kind"] == "meet":
-                self._attempt(self._seat.meet_in, order["groups"])
+                self._attempt(self._context.meet_in, order["groups"])
             else:
-                self._attempt(self._run, self._seat, order)
-        if self._seat:
-            self._seat.exit_callbacks.close()
+                self._attempt(self._run, self._context, order)
+        if self._context:
+            self._context.exit_callbacks.close()
 
     def _start(self, network: Network, order: Message) -> Json:
         topology, size = self._job.topology, order["size"]
@@ -87,12 +87,12 @@ class Worker:
         _share_cores(topology, size)
         client = connect_store(network.store_host, network.store_port, self._job.bounds.start)
         store = PrefixStore(str(order["generation"]), client)
-        self._seat = Seat(self._rank, size, local_rank, store, self._phase, self._notify)
-        self._handler = self._job.start(self._seat, order["setup"])
-        return self._seat.greeting
+        self._context = RankContext(self._rank, size, local_rank, store, self._phase, self._notify)
+        self._handler = self._job.start(self._context, order["setup"])
+        return self._context.worker_info
 
-    def _run(self, seat: Seat, order: Message) -> Json:
-        seat.begin_task(order["upcoming"])
+    def _run(self, context: RankContext, order: Message) -> Json:
+        context.begin_task(order["upcoming"])
         return self._handler(order["task"])
 
     def _attempt(self, action: Callable[..., Json], *arguments: object) -> None:
@@ -121,7 +121,7 @@ class Worker:
             self._orders.send_encoded(line)
 
     def _collectives(self) -> dict[str, int]:
-        return self._seat.collectives() if self._seat else {}
+        return self._context.collectives() if self._context else {}
 
     def _answer_probes(self) -> None:
         for probe in self._probes:

@@ -3,23 +3,19 @@
 import importlib
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from math import isfinite, prod
-from typing import Any, ClassVar, TypeVar
+from math import prod
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from mc2_harness.cases.columns import ColumnError, Columns
-from mc2_harness.cases.errors import InputError, did_you_mean
+from mc2_harness.cases.columns import Columns
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
-from mc2_harness.op_interface.layout import Layout
-from mc2_harness.op_interface.small_ops import SmallOps
+from mc2_harness.errors import InputError, did_you_mean
+from mc2_harness.golden.small_ops import SmallOps
+from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.space import Example, Point, Size
-from mc2_harness.op_interface.values import Inputs, Outputs, Value
-from mc2_harness.tensors.probe import DEVIATION
-from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec
-
-Self = TypeVar("Self", bound="Operator")
+from mc2_harness.tensors.specs import Role, TensorSpec
 
 
 class Operator(Columns):
@@ -28,17 +24,12 @@ class Operator(Columns):
     """The name of the kernel that `fused` calls."""
     chips: ClassVar[Mapping[str, Sequence[int]]]
     """The world sizes that each chip is documented to take."""
-    established_rule: ClassVar[str] = "A"
-    result_stem: ClassVar[str | None] = None
-    """The irregular name under which the established tool writes `..._result.csv`."""
     uses_groups: ClassVar[bool] = False
     """Whether EP and TP sizes mean anything to it."""
     gathers_rows: ClassVar[bool] = False
     """Whether it multiplies every rank's rows, and not only as many as it holds."""
     linear_in_columns: ClassVar[bool] = False
     """Whether each output column depends linearly on that column of the weight and addends, and no other."""
-    same_weights_same_output: ClassVar[bool] = False
-    """Whether --weight_same must make all ranks' outputs equal."""
 
     sizes: ClassVar[Mapping[str, Size]] = {}
     options: ClassVar[Mapping[str, Sequence[object]]] = {}
@@ -77,21 +68,9 @@ class Operator(Columns):
         """
         return None
 
-    def symbol(self, chip: str | None) -> str:
-        """The aclnn symbol that this row's arguments reach. The cpu device has no chip."""
-        return self.name
-
     def runs_on(self, chip: str) -> bool:
         """Whether this row's mode is documented for a chip of `chips`."""
         return True
-
-    def calibrate(self, x: Inputs[Value], ops: SmallOps) -> HostInputs:
-        """The values of the CALIBRATED inputs. `ops` is the truth, so a Value's data is in float64."""
-        return {}
-
-    def other_readings(self) -> Iterable[tuple[str, "Operator"]]:
-        """Where the documents disagree: "bias" or "scale", and this row read the other way."""
-        return ()
 
     def warnings(self) -> Iterator[str]:
         """What lies outside CANN's documented limits."""
@@ -99,40 +78,9 @@ class Operator(Columns):
         yield from filter(None, (size.objection(name, point[name]) for name, size in self.sizes.items()))
 
     @property
-    def probe_deviation(self) -> float:
-        """How large the probe's sums are. Under coarse noise, small sums keep a lost unit visible."""
-        return DEVIATION
-
-    @property
     def ranks(self) -> int:
         assert self.world_size is not None, "place the row first"
         return self.world_size
-
-    @property
-    def ranks_wanted(self) -> int | None:
-        """None when any number will do."""
-        if self.uses_groups and self.ep_size and self.tp_size:
-            return self.world_size or self.ep_size * self.tp_size
-        return self.world_size
-
-    def placed(self: Self, world_size: int, ep: int = 0, tp: int = 0) -> Self:
-        """This row in a run of so many ranks. --ep and --tp replace the cells of a row that they fit."""
-        follows_flags = self.uses_groups and ep * tp == (self.world_size or world_size)
-        if not follows_flags or (ep, tp) == (self.ep_size, self.tp_size):
-            return self.model_copy(update={"world_size": self.ranks_wanted or world_size})
-        groups = {"ep_size": ep, "tp_size": tp, "ep_ranks_list": None, "tp_ranks_list": None}
-        return self.model_copy(update={"world_size": ep * tp, **groups})
-
-    @property
-    def layout(self) -> Layout:
-        return Layout.of(self) if self.uses_groups else Layout(self.ranks)
-
-    def validate_row(self) -> None:
-        """`check`, and what holds for every operator."""
-        self.check()
-        for spec in self.inputs(0):
-            if not spec.format.is_float and not all(map(isfinite, spec.range)):
-                raise ColumnError(None, f"{spec.name} is {spec.format.name}, which has no nan or inf")
 
     def workload(self) -> tuple[int, int, int]:
         """Roughly, per rank: input bytes on the host, output elements, and multiplications."""

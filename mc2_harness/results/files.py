@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 
 
 @contextmanager

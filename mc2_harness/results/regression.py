@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 from mc2_harness.results.record import CaseRecord, RunInfo
 from mc2_harness.results.store import RowKey, row_key
 from mc2_harness.results.timing import SMALLEST_EFFECT, Change, Timing

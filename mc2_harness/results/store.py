@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from pydantic import ValidationError
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 from mc2_harness.results.csv_files import CsvFiles
 from mc2_harness.results.files import replace_file, writing
 from mc2_harness.results.journal import ADVICE, Append, Journal

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from mc2_harness.cases.errors import InputError, did_you_mean
+from mc2_harness.errors import InputError, did_you_mean
 from mc2_harness.results.record import Purpose
 
 
 @dataclass(frozen=True)
 class Scene:
     name: str
-    action: str = "precision"
+    action: str = "precision.ranks"
     """The module of this package whose `run(case, settings)` gives the Result."""
     purpose: Purpose = "precision"
     graph: bool = False
@@ -24,10 +24,10 @@ _SINGLE = [
     Scene("npu"),
     Scene("cpu", "saved.reference", on_cpu=True),
     Scene("graph", graph=True),
-    Scene("determin", "determinism", "determinism"),
-    Scene("determin_graph", "determinism", "determinism", graph=True),
-    Scene("dfx", "dfx", "dfx"),
-    Scene("dfx_graph", "dfx", "dfx", graph=True),
+    Scene("determin", "determinism.ranks", "determinism"),
+    Scene("determin_graph", "determinism.ranks", "determinism", graph=True),
+    Scene("dfx", "dfx.ranks", "dfx"),
+    Scene("dfx_graph", "dfx.ranks", "dfx", graph=True),
     Scene("aclnn_golden", "saved.save", "inputs", calls_kernel=False),
     Scene("aclnn", "saved.aclnn", calls_kernel=False, reads_files=True),
     Scene("compare", "saved.compare", calls_kernel=False, reads_files=True),

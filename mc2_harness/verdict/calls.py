@@ -6,10 +6,10 @@ from enum import Enum, auto
 
 from torch import Tensor
 
-from mc2_harness.op_interface.case import Case
-from mc2_harness.op_interface.uploads import Upload
-from mc2_harness.op_interface.values import Outputs
+from mc2_harness.golden.values import Outputs
 from mc2_harness.tensors.specs import HostInputs
+from mc2_harness.verdict.rank_case import RankCase
+from mc2_harness.verdict.uploads import Upload
 
 # Past this many output elements, a sample of the truth and a screen cost less than the whole.
 SCREENED_OUTPUT = 1 << 13
@@ -38,25 +38,25 @@ class Call:
     cascade: Outputs | None = None
 
 
-def is_large(case: Case) -> bool:
+def is_large(case: RankCase) -> bool:
     _, outputs, multiplications = case.operator.workload()
     return case.operator.linear_in_columns and (outputs > LARGE_OUTPUT or multiplications > LARGE_PRODUCT)
 
 
-def method_for(case: Case) -> Method:
+def method_for(case: RankCase) -> Method:
     if is_large(case):
         return Method.SAMPLED
     screens = case.operator.linear_in_columns and case.operator.workload()[1] > SCREENED_OUTPUT
     return Method.SAMPLED_FIRST if screens else Method.FULL
 
 
-def run_cascade(case: Case, upload: Upload, with_magnitude: bool = False) -> Outputs:
+def run_cascade(case: RankCase, upload: Upload, with_magnitude: bool = False) -> Outputs:
     with case.on_device("cascade"):
         outputs = case.cascade(upload, with_magnitude)
     return {name: value.map(Tensor.cpu) for name, value in outputs.items()}
 
 
-def call_twice(case: Case, method: Method) -> list[Call]:
+def call_twice(case: RankCase, method: Method) -> list[Call]:
     """The workbook's data and then the exact probe, back to back."""
     uploads = []
     for draw in (case.random_inputs, case.probe_inputs):
@@ -70,7 +70,7 @@ def call_twice(case: Case, method: Method) -> list[Call]:
 
 
 def call_in_a_row(
-    case: Case,
+    case: RankCase,
     uploads: Sequence[Upload],
     like: Outputs,
     before_each: Callable[[], None] = lambda: None,

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mc2_harness.op_interface.noise import Noise
-from mc2_harness.op_interface.uploads import as_bytes, same_bytes
-from mc2_harness.op_interface.values import Value
+from mc2_harness.golden.noise import Noise
+from mc2_harness.golden.values import Value
 from mc2_harness.tensors.formats import FP32
 from mc2_harness.verdict import thresholds
+from mc2_harness.verdict.uploads import as_bytes, same_bytes
 
 
 @dataclass(frozen=True)

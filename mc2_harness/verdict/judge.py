@@ -2,52 +2,53 @@
 
 from collections.abc import Sequence
 
-from mc2_harness.op_interface.case import Case
+from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.results.record import Result, Status, WrongOutput
 from mc2_harness.results.wording import name_ranks
 from mc2_harness.verdict import standards
+from mc2_harness.verdict.call_checks import CallCheck, closer_check, first_check
 from mc2_harness.verdict.calls import Call, Method
 from mc2_harness.verdict.diagnosis.diagnose import diagnose
-from mc2_harness.verdict.looks import Look, closer_look, first_look
+from mc2_harness.verdict.rank_case import RankCase
 from mc2_harness.verdict.wrong_outputs import wrong_outputs
 
 
 def judge(
-    case: Case, calls: Sequence[Call], method: Method = Method.FULL, standard: str | None = None
+    case: RankCase, calls: Sequence[Call], method: Method = Method.FULL, standard: str | None = None
 ) -> Result:
     """A named standard needs the whole truth, and judges the first call."""
     sampled = method is not Method.FULL
-    looks = [first_look(case, call, sampled) for call in calls]
+    call_checks = [first_check(case, call, sampled) for call in calls]
     result = Result(status=Status.PASS)
-    if case.group.anyone(any(look.in_doubt for look in looks)):
+    if case.group.anyone(any(checked.in_doubt for checked in call_checks)):
         if method is Method.SAMPLED_FIRST:
             return judge(case, calls)
-        looks = [closer_look(case, look, sampled) for look in looks]
-        result = _findings(case, looks)
+        call_checks = [closer_check(case, checked, sampled) for checked in call_checks]
+        result = _findings(case, call_checks)
     if standard and result.status is not Status.ERROR:
-        result = _by_standard(case, looks[0], standard, result)
+        result = _by_standard(case, call_checks[0], standard, result)
 
     result.method = "sampled" if sampled else "full"
-    comparisons = looks[0].comparisons.values()
+    comparisons = call_checks[0].comparisons.values()
     elements = sum(comparison.expected.numel() for comparison in comparisons)
     result.unchecked_share = sum(comparison.unchecked for comparison in comparisons) / max(elements, 1)
-    if any(look.call.is_probe and not look.exact for look in looks):
+    if any(checked.call.is_probe and not checked.exact for checked in call_checks):
         result.notes.append("the cascade is not exact on the probe either, so noise units judged it")
     return result
 
 
-def objection_of(case: Case, look: Look, standard: str) -> str | None:
+def objection_of(case: RankCase, checked: CallCheck, standard: str) -> str | None:
     """This rank's objection under a named standard, from a look at the whole of a call with a cascade."""
-    assert look.call.cascade is not None
-    found = list(look.malformations)
-    for name, comparison in look.comparisons.items():
-        truth, cascade = look.truth[name], look.call.cascade[name].data
+    assert checked.call.cascade is not None
+    found = list(checked.malformations)
+    for name, comparison in checked.comparisons.items():
+        truth, cascade = checked.truth[name], checked.call.cascade[name].data
         objection = standards.objection(
             standard,
-            actual=comparison.actual if truth.is_copy else look.call.outputs[name],
+            actual=comparison.actual if truth.is_copy else checked.call.outputs[name],
             cascade=comparison.expected if truth.is_copy else cascade,
             truth=comparison.expected,
-            established_rule=case.operator.established_rule,
+            established_rule=extras_of(case.operator).established_rule,
             copied=truth.is_copy,
         )
         if objection:
@@ -55,9 +56,9 @@ def objection_of(case: Case, look: Look, standard: str) -> str | None:
     return found[0] if found else None
 
 
-def _findings(case: Case, looks: Sequence[Look]) -> Result:
-    unusable = next(filter(None, (look.cascade_objection for look in looks)), None)
-    by_rank = case.group.share([unusable, any(look.failed for look in looks)])
+def _findings(case: RankCase, call_checks: Sequence[CallCheck]) -> Result:
+    unusable = next(filter(None, (checked.cascade_objection for checked in call_checks)), None)
+    by_rank = case.group.share([unusable, any(checked.failed for checked in call_checks)])
     if culprits := [rank for rank, (objection, _) in enumerate(by_rank) if objection]:
         message = (
             f"the cascade cannot serve as a benchmark: {by_rank[culprits[0]][0]} ({name_ranks(culprits)})"
@@ -66,8 +67,8 @@ def _findings(case: Case, looks: Sequence[Look]) -> Result:
     wrong = [rank for rank, (_, failed) in enumerate(by_rank) if failed]
     if not wrong:
         return Result(status=Status.PASS)
-    shared = case.group.share([output.model_dump() for output in wrong_outputs(looks, case.group.rank)])
-    fault, sentence = diagnose(case, looks)
+    shared = case.group.share([output.model_dump() for output in wrong_outputs(call_checks, case.group.rank)])
+    fault, sentence = diagnose(case, call_checks)
     return Result(
         status=Status.FAIL,
         fault=fault,
@@ -77,8 +78,8 @@ def _findings(case: Case, looks: Sequence[Look]) -> Result:
     )
 
 
-def _by_standard(case: Case, look: Look, standard: str, default: Result) -> Result:
-    objections = case.group.share(objection_of(case, look, standard))
+def _by_standard(case: RankCase, checked: CallCheck, standard: str, default: Result) -> Result:
+    objections = case.group.share(objection_of(case, checked, standard))
     wrong = [rank for rank, objection in enumerate(objections) if objection]
     if not wrong:
         disagreement = (

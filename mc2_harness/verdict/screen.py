@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from mc2_harness.op_interface.noise import Noise
-from mc2_harness.op_interface.values import Value
-from mc2_harness.op_interface.views import Selection
+from mc2_harness.golden.noise import Noise
+from mc2_harness.golden.values import Value
+from mc2_harness.golden.views import Selection
 from mc2_harness.tensors.specs import row_pieces
 from mc2_harness.verdict.thresholds import SCREEN_UNITS
 

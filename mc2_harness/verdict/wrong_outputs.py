@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mc2_harness.op_interface.views import Selection
+from mc2_harness.golden.views import Selection
 from mc2_harness.results.record import Element, WrongOutput
-from mc2_harness.verdict.looks import Look
+from mc2_harness.verdict.call_checks import CallCheck
 
 _WORST_ELEMENTS = 5
 _MAP_ROWS, _MAP_COLUMNS = 16, 32
@@ -19,24 +19,32 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def columns_in_view(look: Look, name: str) -> Tensor:
+def columns_in_view(checked: CallCheck, name: str) -> Tensor:
     """The place in the whole output of each column that a comparison holds."""
-    truth = look.truth[name]
-    if truth.is_copy or not isinstance(look.view, Selection):
-        return torch.arange(look.comparisons[name].expected.shape[-1])
-    return look.view.columns(truth.shape[-1])
+    truth = checked.truth[name]
+    if truth.is_copy or not isinstance(checked.view, Selection):
+        return torch.arange(checked.comparisons[name].expected.shape[-1])
+    return checked.view.columns(truth.shape[-1])
 
 
-def wrong_outputs(looks: Sequence[Look], rank: int) -> Iterator[WrongOutput]:
+def wrong_outputs(call_checks: Sequence[CallCheck], rank: int) -> Iterator[WrongOutput]:
     """Each wrong output once, from the first call that shows it."""
-    for name in looks[0].truth:
-        failed = (look for look in looks if name in look.comparisons and look.comparisons[name].failed)
-        if look := next(failed, None):
-            yield _describe(look, name, rank)
+    for name in call_checks[0].truth:
+        failed = (
+            checked
+            for checked in call_checks
+            if name in checked.comparisons and checked.comparisons[name].failed
+        )
+        if checked := next(failed, None):
+            yield _describe(checked, name, rank)
 
 
-def _describe(look: Look, name: str, rank: int) -> WrongOutput:
-    comparison, shape, columns = look.comparisons[name], look.truth[name].shape, columns_in_view(look, name)
+def _describe(checked: CallCheck, name: str, rank: int) -> WrongOutput:
+    comparison, shape, columns = (
+        checked.comparisons[name],
+        checked.truth[name].shape,
+        columns_in_view(checked, name),
+    )
     actual, expected = comparison.actual.double(), comparison.expected.double()
     wrong = actual.isfinite() & (actual != expected) if comparison.wrong is None else comparison.wrong
     errors = (actual - expected).abs() / (1 if comparison.unit is None else comparison.unit)

@@ -8,8 +8,8 @@ import pytest
 
 from mc2_harness.cases import xlsx
 from mc2_harness.cases.columns import RowError
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cases.workbook import NoHeaderError, Row, find_workbooks, read_rows, sheet_names
+from mc2_harness.errors import InputError
 from tests.cases.books import FIRST, HEADER, SECOND, Matmul, cases, changed, edit_xml, save
 
 SCRIPT = Path(__file__).parents[2] / "script" / "get_case_name.py"

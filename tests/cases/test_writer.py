@@ -3,9 +3,9 @@ import math
 import openpyxl
 import pytest
 
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cases.workbook import Row, read_rows
 from mc2_harness.cases.writer import write_workbook
+from mc2_harness.errors import InputError
 from tests.cases.books import Matmul
 
 CASE = {

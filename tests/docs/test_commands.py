@@ -11,9 +11,9 @@ from unittest import mock
 
 import pytest
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.engine.books import read_books
+from mc2_harness.errors import InputError
 from mc2_harness.scenes.table import scene_called
-from mc2_harness.tools.books import read_books
 from tests.commands import ROOT
 from tests.docs.pages import PAGES, commands
 

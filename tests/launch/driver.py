@@ -14,7 +14,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 from mc2_harness.launch.cluster import Cluster
 from mc2_harness.launch.topology import Topology
 
@@ -33,63 +33,63 @@ def throw(error):
     raise error
 
 
-def compute_then_refuse(seat):
+def compute_then_refuse(context):
     deadline = time.monotonic() + 0.8
     while time.monotonic() < deadline:
         pass
     raise Refusal("no")
 
 
-def compile_slowly(seat):
-    with seat.pause_clock():
+def compile_slowly(context):
+    with context.pause_clock():
         time.sleep(1.5)
 
 
-def exchange(seat):
-    (dist.recv if seat.rank else dist.send)(torch.ones(1), 1 - seat.rank)
+def exchange(context):
+    (dist.recv if context.rank else dist.send)(torch.ones(1), 1 - context.rank)
 
 
-def hang_with_child(seat):
+def hang_with_child(context):
     subprocess.Popen(["sleep", "60"])
-    Path(f"hanging-{seat.rank}").touch()
+    Path(f"hanging-{context.rank}").touch()
     time.sleep(60)
 
 
-def exit_leaving_child(seat):
+def exit_leaving_child(context):
     if not os.fork():
         time.sleep(60)
     os._exit(7)
 
 
-def print_everywhere(seat):
+def print_everywhere(context):
     print("from python 你好")
     ctypes.CDLL(None).printf(b"from C\n")
 
 
 DEEDS = {
-    "hang": lambda seat: time.sleep(60),
-    "hang holding the interpreter": lambda seat: ctypes.PyDLL(None).sleep(60),
+    "hang": lambda context: time.sleep(60),
+    "hang holding the interpreter": lambda context: ctypes.PyDLL(None).sleep(60),
     "hang with a child": hang_with_child,
-    "segfault": lambda seat: ctypes.string_at(0),
-    "kill": lambda seat: os.kill(os.getpid(), signal.SIGKILL),
+    "segfault": lambda context: ctypes.string_at(0),
+    "kill": lambda context: os.kill(os.getpid(), signal.SIGKILL),
     "exit": exit_leaving_child,
-    "die after the task": lambda seat: signal.setitimer(signal.ITIMER_REAL, 0.5),
-    "raise": lambda seat: throw(ValueError("bad\nvalue")),
-    "refuse": lambda seat: compute_then_refuse(seat) if seat.rank == 1 else throw(Refusal("no")),
-    "reject": lambda seat: throw(InputError("card 1 is busy")),
-    "port clash": lambda seat: throw(RuntimeError("HCCL failed to start\nEI0019: cannot bind")),
-    "extra collective": lambda seat: dist.all_reduce(torch.ones(1), async_op=True),
+    "die after the task": lambda context: signal.setitimer(signal.ITIMER_REAL, 0.5),
+    "raise": lambda context: throw(ValueError("bad\nvalue")),
+    "refuse": lambda context: compute_then_refuse(context) if context.rank == 1 else throw(Refusal("no")),
+    "reject": lambda context: throw(InputError("card 1 is busy")),
+    "port clash": lambda context: throw(RuntimeError("HCCL failed to start\nEI0019: cannot bind")),
+    "extra collective": lambda context: dist.all_reduce(torch.ones(1), async_op=True),
     "exchange": exchange,
     "compile": compile_slowly,
     "print": print_everywhere,
-    "flood": lambda seat: print("x" * 500_000, "the end"),
+    "flood": lambda context: print("x" * 500_000, "the end"),
 }
 
 
-def misbehave(seat, task, moment):
-    if moment in task and seat.rank in task["ranks"]:
-        seat.phase(moment)
-        DEEDS[task[moment]](seat)
+def misbehave(context, task, moment):
+    if moment in task and context.rank in task["ranks"]:
+        context.phase(moment)
+        DEEDS[task[moment]](context)
 
 
 def listening_addresses():
@@ -101,20 +101,22 @@ def _family():
     return [psutil.Process(), *psutil.Process().children(recursive=True)]
 
 
-def start(seat, setup):
-    misbehave(seat, setup, "start")
-    dist.init_process_group("gloo", store=seat.store, rank=seat.rank, world_size=seat.world_size)
-    seat.watch(dist.group.WORLD)
-    seat.announce([seat.rank, seat.local_rank, os.environ["GLOO_SOCKET_IFNAME"], torch.get_num_threads()])
-    seat.on_exit(Path(f"exited-{os.getpid()}").touch)
+def start(context, setup):
+    misbehave(context, setup, "start")
+    dist.init_process_group("gloo", store=context.store, rank=context.rank, world_size=context.world_size)
+    context.watch(dist.group.WORLD)
+    context.announce(
+        [context.rank, context.local_rank, os.environ["GLOO_SOCKET_IFNAME"], torch.get_num_threads()]
+    )
+    context.on_exit(Path(f"exited-{os.getpid()}").touch)
 
     def handle(task):
-        misbehave(seat, task, "before")
-        seat.phase("sum")
-        if seat.rank in task.get("absent", ()):
+        misbehave(context, task, "before")
+        context.phase("sum")
+        if context.rank in task.get("absent", ()):
             return None
-        result = {"total": total(seat.rank + 1), "upcoming": seat.upcoming, "echo": task.get("echo")}
-        misbehave(seat, task, "after")
+        result = {"total": total(context.rank + 1), "upcoming": context.upcoming, "echo": task.get("echo")}
+        misbehave(context, task, "after")
         return result
 
     return handle
@@ -129,7 +131,7 @@ def take_step(cluster, step):
     tasks = [{**task, "echo": "x" * task["bytes"]} if "bytes" in task else task for task in step["tasks"]]
     try:
         for outcome in cluster.run(step["size"], step.get("setup", {}), tasks, step.get("timeout", 30)):
-            say(name=step["name"], greetings=cluster.greetings, **dataclasses.asdict(outcome))
+            say(name=step["name"], worker_infos=cluster.worker_infos, **dataclasses.asdict(outcome))
     except InputError as error:
         if not step.get("survive"):
             raise

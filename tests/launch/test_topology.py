@@ -1,6 +1,6 @@
 import pytest
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 from mc2_harness.launch.bounds import Bounds
 from mc2_harness.launch.topology import Topology
 

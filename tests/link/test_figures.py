@@ -90,6 +90,6 @@ def test_a_sum_over_the_most_ranks_is_what_each_rank_expects():
 )
 def test_bad_flags_are_refused_before_any_rank_starts(flags, message, capsys, monkeypatch):
     monkeypatch.setattr("os.environ", dict(os.environ))
-    monkeypatch.setattr("mc2_harness.tools.memory.available_bytes", lambda: 16 << 30)
+    monkeypatch.setattr("mc2_harness.engine.memory.available_bytes", lambda: 16 << 30)
     assert main(["link", *flags.split()]) == 2
     assert message in capsys.readouterr().err

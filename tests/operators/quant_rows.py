@@ -1,7 +1,8 @@
 """Rows of the quantised operators, for the tests."""
 
+from mc2_harness.op_interface.placement import placed
+from mc2_harness.op_interface.points import row_of
 from mc2_harness.op_interface.space import Example
-from mc2_harness.tools.points import row_of
 from op_class.registry import operators
 
 PLAIN_V2, WEIGHT = "aclnnMatmulAllReduceV2", "aclnnWeightQuantMatmulAllReduce"
@@ -15,4 +16,4 @@ E4M3, E5M2 = "fp8_e4m3fn", "fp8_e5m2"
 def operator_at(name, point, **cells):
     """On two ranks, and not yet checked. `cells` are written over the point's."""
     op = operators()[name]
-    return op.from_row(row_of(op, Example("case", point), **cells)).placed(2)
+    return placed(op.from_row(row_of(op, Example("case", point), **cells)), 2)

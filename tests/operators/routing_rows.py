@@ -1,7 +1,8 @@
 """Rows of the routing, grouped, all-to-all and Engram operators, for the tests."""
 
+from mc2_harness.op_interface.placement import placed, validate
+from mc2_harness.op_interface.points import row_of
 from mc2_harness.op_interface.space import Example
-from mc2_harness.tools.points import row_of
 from op_class.registry import operators
 
 DISPATCH, COMBINE = "aclnnAlltoAllvGroupedMatMul", "aclnnGroupedMatMulAlltoAllv"
@@ -14,6 +15,6 @@ NAMES = (DISPATCH, COMBINE, GROUPED, BATCHED, MATMUL_FIRST, EXCHANGE_FIRST, FETC
 def checked(name, point, **cells):
     """On the point's ranks, or on two. `cells` are written over the point's."""
     op, point = operators()[name], {"ranks": 2} | point
-    operator = op.from_row(row_of(op, Example("case", point), **cells)).placed(point["ranks"])
-    operator.validate_row()
+    operator = placed(op.from_row(row_of(op, Example("case", point), **cells)), point["ranks"])
+    validate(operator)
     return operator

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 
-from mc2_harness.op_interface.views import Chosen, Projection, Sample
+from mc2_harness.golden.views import Chosen, Projection, Sample
+from mc2_harness.op_interface.placement import validate
 from op_class.modes import Mode
 from op_class.scaled import pack_sizes
 from tests.operators.quant_rows import (
@@ -175,7 +176,7 @@ def inputs_of(worked, case):
 def test_the_numbers_worked_out_on_paper(name, way):
     worked = WORKED[name]
     operator = operator_at(worked.op, worked.point, **worked.cells)
-    operator.validate_row()
+    validate(operator)
 
     def output(case):
         inputs = inputs_of(worked, case)

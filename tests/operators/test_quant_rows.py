@@ -3,8 +3,9 @@
 import pytest
 
 from mc2_harness.cases.columns import ColumnError
+from mc2_harness.op_interface.placement import validate
+from mc2_harness.op_interface.points import filled
 from mc2_harness.tensors.formats import PACKED_SCALE
-from mc2_harness.tools.points import filled
 from op_class.modes import Mode
 from op_class.registry import operators
 from op_class.two_scale_op import MX, PER_BLOCK, PER_TENSOR, W8A8
@@ -33,7 +34,7 @@ PER_TILE = Mode.of(dtype=E4M3, out="fp16", per_tile=True, scale="fp32", form="ch
 
 def checked(name, point, **cells):
     operator = operator_at(name, SIZES | point, **cells)
-    operator.validate_row()
+    validate(operator)
     return operator
 
 

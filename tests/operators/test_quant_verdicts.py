@@ -3,8 +3,8 @@
 import pytest
 
 from mc2_harness.cases.writer import write_workbook
+from mc2_harness.op_interface.points import example_cells
 from mc2_harness.op_interface.space import Example
-from mc2_harness.tools.points import example_cells
 from op_class.modes import Mode
 from op_class.registry import operators
 from op_class.two_scale_op import MX, PER_BLOCK, PER_TENSOR

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from mc2_harness.tools.points import cells_of
+from mc2_harness.op_interface.points import cells_of
 from op_class.registry import operators
 from tests.operators.routing_rows import COMBINE, DISPATCH, FETCH, GRADIENT
 from tests.sweeps.books import book

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from mc2_harness.op_interface.small_ops import ACTIVATIONS
-from mc2_harness.op_interface.views import Chosen, Projection, Sample
+from mc2_harness.golden.small_ops import ACTIVATIONS
+from mc2_harness.golden.views import Chosen, Projection, Sample
 from tests.operators.routing_rows import (
     BATCHED,
     COMBINE,

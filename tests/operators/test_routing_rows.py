@@ -6,7 +6,8 @@ import pytest
 from mc2_harness.cases.columns import ColumnError
 from mc2_harness.cases.workbook import Row
 from mc2_harness.op_interface.layout import Layout
-from mc2_harness.tools.points import row_of
+from mc2_harness.op_interface.placement import layout_of, placed, validate
+from mc2_harness.op_interface.points import row_of
 from op_class.registry import operators
 from op_class.routing import ROUTINGS
 from tests.operators.routing_rows import (
@@ -80,16 +81,16 @@ def test_groups_that_do_not_fit_are_refused(cells, message):
 
 def test_flags_regroup_a_routed_row_but_only_fill_in_a_batched_one():
     routed, batched = checked(DISPATCH, {"ranks": 8}, **GRID), checked(BATCHED, {"ranks": 8})
-    assert len(routed.placed(8, 2, 4).counts(0)[0]) == 2
-    assert batched.placed(8, 2, 4).group_sizes == (4, 2)
-    assert batched.model_copy(update=dict.fromkeys(GRID)).placed(8, 2, 4).group_sizes == (2, 4)
+    assert len(placed(routed, 8, 2, 4).counts(0)[0]) == 2
+    assert placed(batched, 8, 2, 4).group_sizes == (4, 2)
+    assert placed(batched.model_copy(update=dict.fromkeys(GRID)), 8, 2, 4).group_sizes == (2, 4)
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
 @pytest.mark.parametrize("op", [DISPATCH, COMBINE])
 def test_each_ep_group_receives_what_it_sends(op, routing):
     operator = checked(op, SIZES | {"ranks": 8, "routing": routing}, **GRID, recv_count_zero_rank_list=[5])
-    for group in operator.layout.ep:
+    for group in layout_of(operator).ep:
         sent, received = counts(operator, group)
         assert (sent == received.swapaxes(0, 1)).all()
         assert sent.sum() == (4 * 64 if op == DISPATCH else 64)
@@ -132,8 +133,8 @@ def test_an_established_row_gives_stored_weights_and_empty_entries():
         "trans_gmm_weight_flag": "true",
         "recv_count_zero_rank_list": "[]",
     }
-    operator = operators()[DISPATCH].from_row(Row.of(row)).placed(4)
-    operator.validate_row()
+    operator = placed(operators()[DISPATCH].from_row(Row.of(row)), 4)
+    validate(operator)
     assert shapes(operator) == {"gmm_x": (256, 64), "gmm_weight": (2, 64, 32)}
 
 
@@ -257,4 +258,4 @@ def test_an_unchecked_row_can_be_planned_whatever_its_shapes(name):
         row_of(op, op.examples[0], **{column: [shape] * 6}) for column in columns for shape in odd_shapes
     ]
     for row in rows:
-        assert min(op.from_row(row).placed(4).workload()) >= 0
+        assert min(placed(op.from_row(row), 4).workload()) >= 0

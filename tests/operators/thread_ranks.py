@@ -10,7 +10,8 @@ from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.cpu import Cpu
 from mc2_harness.devices.cpu_kernels.library import kernels
 from mc2_harness.devices.kernels import Kernels
-from mc2_harness.op_interface.case import Case, Rank
+from mc2_harness.op_interface.placement import layout_of
+from mc2_harness.verdict.rank_case import Rank, RankCase
 
 # Old releases of torch demand them, and new ones take none.
 _OPTIONS = [dist.ProcessGroup.Options("gloo")] if hasattr(dist.ProcessGroup, "Options") else []
@@ -23,7 +24,7 @@ class _Threads(Cpu):
 
 def on_ranks(operator, work):
     """What `work(case)` gives on each of the operator's ranks."""
-    return _side_by_side(lambda rank: work(Case(operator, rank)), _ranks(operator.layout))
+    return _side_by_side(lambda rank: work(RankCase(operator, rank)), _ranks(layout_of(operator)))
 
 
 def on_groups(layout, work):

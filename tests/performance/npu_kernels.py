@@ -16,7 +16,7 @@ from standin_cann.aclnn import define
 from standin_cann.process import FOLDER
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
-from mc2_harness.devices import npu_timer
+from mc2_harness.scenes.performance import npu_timer
 from tests.performance.profiles import KERNEL_DETAILS, write_tasks
 
 STEADY, NOISY, SLOW_RANK, CRASHES_LATER, UNSEEN, HUNGRY = 8, 16, 24, 32, 48, 56

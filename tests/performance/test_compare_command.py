@@ -4,13 +4,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cli.main import main
 from mc2_harness.cli.performance import read_baseline, report_regressions
+from mc2_harness.errors import InputError
 from mc2_harness.results.record import Status
 from mc2_harness.results.store import load_run
 from mc2_harness.results.timing import Change
-from mc2_harness.tools.performance import PerformanceSweep
+from mc2_harness.scenes.performance.leader import PerformanceSweep
 from tests.performance.samples import record, timing
 from tests.results.samples import stored_run, writer
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from mc2_harness.cases.errors import InputError
-from mc2_harness.devices.profiler_calls import find_calls
-from mc2_harness.devices.profiler_csv import call_time, read_profile
+from mc2_harness.errors import InputError
+from mc2_harness.scenes.performance.profiler_calls import find_calls
+from mc2_harness.scenes.performance.profiler_csv import call_time, read_profile
 from tests.performance.profiles import KERNEL_DETAILS, OP_SUMMARY, write_tasks
 
 SCRIPT = Path(__file__).parents[2] / "script" / "profile_times.py"

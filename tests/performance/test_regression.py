@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 from mc2_harness.results.record import Status
 from mc2_harness.results.regression import compare_runs
 from tests.performance.samples import record, timing

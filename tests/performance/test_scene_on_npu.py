@@ -2,10 +2,10 @@
 
 import pytest
 
-from mc2_harness.devices.profiler_calls import find_calls
-from mc2_harness.devices.profiler_csv import read_profile, read_rows
 from mc2_harness.results.record import Status
 from mc2_harness.results.store import load_run
+from mc2_harness.scenes.performance.profiler_calls import find_calls
+from mc2_harness.scenes.performance.profiler_csv import read_profile, read_rows
 from tests.performance.launches import HERE, launch, row
 from tests.standin.machine import StandIn
 

@@ -1,9 +1,9 @@
 import pytest
 from openpyxl import Workbook, load_workbook
 
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cases.workbook import read_rows
 from mc2_harness.cli.main import main
+from mc2_harness.errors import InputError
 from mc2_harness.results.record import Status
 from mc2_harness.results.report.merge import merge
 from mc2_harness.results.report.workbook import write_annotated_workbook

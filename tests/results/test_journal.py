@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 from mc2_harness.results import files, journal
 from mc2_harness.results.store import load_run
 from tests.results.processes import child, holding

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 from mc2_harness.results.record import Element, Status, WrongOutput
 from mc2_harness.results.store import exit_status, load_run
 from tests.results.processes import child, holding

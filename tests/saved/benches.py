@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from mc2_harness.cases.writer import write_workbook
+from mc2_harness.op_interface.points import example_cells
 from mc2_harness.op_interface.space import Example
 from mc2_harness.results.store import load_run
-from mc2_harness.tools.points import example_cells
 from op_class.registry import operators
 from tests.sweeps.runs import sweep
 

@@ -5,7 +5,7 @@ from itertools import islice
 
 import pytest
 
-from mc2_harness.tools.generate import Draws, Scope, named_apart
+from mc2_harness.tools.generate.draws import Draws, Scope, named_apart
 from op_class.registry import operators
 from tests.saved.benches import ALL_REDUCE, Bench, case, not_passed
 from tests.standin.machine import Fault, StandIn

@@ -1,7 +1,7 @@
 import pytest
 
+from mc2_harness.op_interface.points import example_cells
 from mc2_harness.op_interface.space import Example
-from mc2_harness.tools.points import example_cells
 from op_class.registry import operators
 from tests.sweeps.books import ALL_REDUCE, GATHER, KERNELS, book, case, deed
 from tests.sweeps.runs import statuses, sweep

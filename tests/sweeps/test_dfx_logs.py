@@ -3,11 +3,11 @@
 import pytest
 
 from mc2_harness.cases.workbook import Row
+from mc2_harness.engine import plan
+from mc2_harness.engine.run_case import result_of
 from mc2_harness.launch.outcome import Outcome, RankReport
 from mc2_harness.results.ascend_logs.lines import CaseErrors
-from mc2_harness.tools import plan
-from mc2_harness.tools.dfx_verdict import judge_dfx
-from mc2_harness.tools.run_case import result_of
+from mc2_harness.scenes.dfx.refusals import judge_dfx
 from op_class.registry import operators
 from tests.sweeps.books import ALL_REDUCE, case
 

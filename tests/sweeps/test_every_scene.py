@@ -7,7 +7,7 @@ import pytest
 
 from mc2_harness.cases.writer import write_workbook
 from mc2_harness.scenes.table import SCENES
-from mc2_harness.tools.shipped import sheets_of
+from mc2_harness.tools.generate.shipped import sheets_of
 from op_class.registry import operators
 from tests.sweeps.runs import sweep
 

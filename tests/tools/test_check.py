@@ -2,8 +2,8 @@ import openpyxl
 import pytest
 
 from mc2_harness.cases.writer import write_workbook
+from mc2_harness.op_interface.points import example_cells
 from mc2_harness.op_interface.space import Example
-from mc2_harness.tools.points import example_cells
 from tests.tools.commands import OPERATORS, call
 
 OP = OPERATORS["aclnnMatmulReduceScatter"]

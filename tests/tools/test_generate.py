@@ -6,17 +6,18 @@ import pytest
 
 from mc2_harness.cases.workbook import Row, read_rows
 from mc2_harness.cases.writer import write_workbook
+from mc2_harness.op_interface.placement import placed, ranks_wanted, validate
+from mc2_harness.op_interface.points import WORLD_SIZES, row_of
 from mc2_harness.op_interface.space import Example, Size
 from mc2_harness.results.store import load_run
-from mc2_harness.tools.generate import Draws, Scope, generate, landmarks
-from mc2_harness.tools.points import WORLD_SIZES, row_of
+from mc2_harness.tools.generate.draws import Draws, Scope, generate, landmarks
 from tests.tools.commands import ALL_REDUCE, OPERATORS, call, launch
 
 REDUCE_SCATTER = OPERATORS["aclnnMatmulReduceScatter"]
 
 
 def points(op, cases):
-    return [op.from_row(Row.of(case)).placed(8).point() for case in cases]
+    return [placed(op.from_row(Row.of(case)), 8).point() for case in cases]
 
 
 def test_a_row_fills_in_what_its_point_leaves_out():
@@ -61,9 +62,9 @@ def test_generated_rows_are_legal_and_lead_back_to_their_points(op):
     assert len({case["case_name"] for case in cases}) == 20
     for case in cases:
         row = op.from_row(Row.of(case))
-        for ranks in [row.ranks_wanted] if row.ranks_wanted else WORLD_SIZES:
-            operator = row.placed(ranks)
-            operator.validate_row()
+        for ranks in [ranks_wanted(row)] if ranks_wanted(row) else WORLD_SIZES:
+            operator = placed(row, ranks)
+            validate(operator)
             assert not list(operator.warnings()) and operator.workload()[0] <= 2 << 20
         again = op.cells({**operator.point(), "ranks": ranks})
         assert {name: case.get(name) for name in again if "range" not in name} == {

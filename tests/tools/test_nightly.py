@@ -7,12 +7,12 @@ import shutil
 import pytest
 
 from mc2_harness.cases.writer import write_workbook
+from mc2_harness.engine.plan import read_cases
+from mc2_harness.engine.shards import estimated_cost, shard_of
+from mc2_harness.op_interface.points import example_cells
 from mc2_harness.op_interface.space import Example
 from mc2_harness.results.report.merge import merge
 from mc2_harness.results.store import load_run
-from mc2_harness.tools.plan import read_cases
-from mc2_harness.tools.points import example_cells
-from mc2_harness.tools.shards import estimated_cost, shard_of
 from tests.tools.commands import ALL_REDUCE, OPERATORS, ROOT, call, launch
 
 SUITE = """

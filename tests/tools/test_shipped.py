@@ -5,9 +5,10 @@ import pytest
 
 from mc2_harness.cases.workbook import Row, read_rows
 from mc2_harness.cases.writer import write_workbook
+from mc2_harness.op_interface.placement import placed
 from mc2_harness.results.store import load_run
-from mc2_harness.tools.catalogue import manual_page
-from mc2_harness.tools.shipped import FOLDERS, shipped_workbooks
+from mc2_harness.tools.catalogue.facts import manual_page
+from mc2_harness.tools.generate.shipped import FOLDERS, shipped_workbooks
 from tests.tools.commands import ALL_REDUCE, OPERATORS, ROOT, call, launch
 
 REWRITE = "run script/write_workbooks.py"
@@ -41,7 +42,7 @@ def test_every_operator_has_enough_cases_on_each_sheet(shipped):
 def test_every_value_of_every_option_is_on_some_first_sheet(shipped):
     for op in OPERATORS.values():
         cases = [case for book in shipped if book.op is op for case in book.sheets["Sheet1"]]
-        seen = {item for case in cases for item in op.from_row(Row.of(case)).placed(8).point().items()}
+        seen = {item for case in cases for item in placed(op.from_row(Row.of(case)), 8).point().items()}
         assert {(name, value) for name, values in op.options.items() for value in values} <= seen, op.name
 
 
@@ -55,7 +56,7 @@ def test_names_are_unique_in_a_folder(shipped, folder):
 def test_each_folder_has_only_its_chips_modes(shipped):
     for book in shipped:
         for case in book.sheets["Sheet1"]:
-            operator = book.op.from_row(Row.of(case)).placed(8)
+            operator = placed(book.op.from_row(Row.of(case)), 8)
             chips = book.op.chips.keys() & FOLDERS[book.path.parent.name]
             assert any(map(operator.runs_on, chips)), case["case_name"]
 
@@ -71,7 +72,7 @@ def test_every_first_sheet_passes(shipped, tmp_path):
     for name, op in OPERATORS.items():
         rows = [row for book in shipped if book.op is op for row in read_rows(book.path, "Sheet1")]
         cases = [
-            row.cells | {"case_name": f"{index}_{row.name}", "world_size": op.from_row(row).placed(2).ranks}
+            row.cells | {"case_name": f"{index}_{row.name}", "world_size": placed(op.from_row(row), 2).ranks}
             for index, row in enumerate({row.fingerprint: row for row in rows}.values())
         ]
         write_workbook(tmp_path / f"{name}.xlsx", {"Sheet1": cases}, op)

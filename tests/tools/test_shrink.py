@@ -5,9 +5,10 @@ import pytest
 
 from mc2_harness.cases.workbook import Row, read_rows
 from mc2_harness.cases.writer import write_workbook
+from mc2_harness.op_interface.placement import placed
+from mc2_harness.op_interface.points import example_cells, row_of
 from mc2_harness.op_interface.space import Example
-from mc2_harness.tools.points import example_cells, row_of
-from mc2_harness.tools.shipped import sheets_of
+from mc2_harness.tools.generate.shipped import sheets_of
 from mc2_harness.tools.shrink.search import Search
 from tests.standin.machine import Fault, StandIn
 from tests.tools.commands import ALL_REDUCE, OPERATORS, ROOT, call, launch
@@ -18,7 +19,7 @@ OWN_DATA = {"seed": 77, "input_tensor_range": [(0, 1), (-2, 2), (1, 3)]}
 
 
 def smallest(op, row, ranks, fails):
-    search = Search(row, op.from_row(row).placed(ranks), lambda operator, _: fails(operator))
+    search = Search(row, placed(op.from_row(row), ranks), lambda operator, _: fails(operator))
     search.run()
     return search.operator
 
@@ -50,7 +51,7 @@ def test_a_row_that_no_smaller_one_fails_like_is_kept():
 @pytest.mark.parametrize("op", OPERATORS.values(), ids=OPERATORS)
 def test_every_operator_shrinks(op):
     row = Row.of(sheets_of(op)["Sheet1"][-1])
-    given = op.from_row(row).placed(8)
+    given = placed(op.from_row(row), 8)
     found = smallest(op, row, 8, lambda _: True)
     assert found.ranks <= min(4, given.ranks)
     assert found.workload()[0] < given.workload()[0]

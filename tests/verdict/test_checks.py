@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 
-from mc2_harness.op_interface import noise
-from mc2_harness.op_interface.noise import Noise
-from mc2_harness.op_interface.values import Value
-from mc2_harness.op_interface.views import Projection, Sample
+from mc2_harness.golden import noise
+from mc2_harness.golden.noise import Noise
+from mc2_harness.golden.values import Value
+from mc2_harness.golden.views import Projection, Sample
 from mc2_harness.results.wording import name_numbers
 from mc2_harness.tensors.formats import BF16, FP16, INT4
 from mc2_harness.verdict import checks

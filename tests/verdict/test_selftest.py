@@ -7,7 +7,7 @@ import pytest
 
 from mc2_harness.results.record import Fault
 from mc2_harness.tools.selftest.faults import FAULTS
-from mc2_harness.tools.selftest.rig import Rig
+from mc2_harness.tools.selftest.injector import FaultInjector
 from op_class.registry import operators
 from tests.commands import ROOT, mc2_test
 from tests.operators.quant_rows import operator_at
@@ -41,7 +41,7 @@ def test_every_word_of_the_vocabulary_has_a_seeded_fault():
 @pytest.mark.parametrize("owner", [0, 1])
 def test_a_fault_is_seeded_in_the_rank_whose_rows_are_asked_for(owner):
     operator = operator_at("EngramFetch", {"entries": 8, "tokens": 1}, indices=[[8 * owner]] * 2)
-    senders = on_ranks(operator, lambda case: Rig(operator, case.rank, FAULTS[0]).is_sender)
+    senders = on_ranks(operator, lambda case: FaultInjector(operator, case.rank, FAULTS[0]).is_sender)
     assert senders == [owner == 0, owner == 1]
 
 

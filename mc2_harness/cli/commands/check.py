@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     operators = declared_operators(args)
     from mc2_harness.cases.workbook import find_workbooks
-    from mc2_harness.tools.check import check_workbook
-    from mc2_harness.tools.generate import Scope
+    from mc2_harness.tools.check.workbooks import check_workbook
+    from mc2_harness.tools.generate.draws import Scope
 
     scope = Scope(world_size=args.world_size, chips=args.soc)
     cases = errors = warnings = 0

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cli.performance import NOTHING_TO_COMPARE, add_smallest_effect, smallest_effect
 from mc2_harness.cli.timing_text import count_changes, describe_case_change
+from mc2_harness.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

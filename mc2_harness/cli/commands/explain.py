@@ -4,7 +4,7 @@ import argparse
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 from mc2_harness.results.ascend_logs import engram
 from mc2_harness.results.ascend_logs.codes import Explanation, explain, summarize
 from mc2_harness.results.ascend_logs.lines import numbered_lines, parse

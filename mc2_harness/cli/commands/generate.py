@@ -4,9 +4,9 @@ import argparse
 import math
 from pathlib import Path
 
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cli import flags
 from mc2_harness.cli.declarations import add_scope_flags, declared_operators
+from mc2_harness.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--budget {args.budget:g}: expected a positive number of megabytes")
     operators = declared_operators(args)
     from mc2_harness.op_interface.operator import operator_called
-    from mc2_harness.tools.generate import Scope, generate
+    from mc2_harness.tools.generate.draws import Scope, generate
 
     op = operator_called(args.op, operators)
     documented = [sizes for chip, sizes in op.chips.items() if chip in (args.soc or op.chips)]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cli.database_flags import add_database_flags, not_a_url
+from mc2_harness.errors import InputError
 from mc2_harness.results.files import printable
 
 if TYPE_CHECKING:

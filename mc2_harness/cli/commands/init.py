@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     operators = declared_operators(args)
-    from mc2_harness.tools.shipped import shipped_workbooks
+    from mc2_harness.tools.generate.shipped import shipped_workbooks
 
     counts: Counter[str] = Counter()
     for workbook in shipped_workbooks(operators, args.folder):

@@ -4,9 +4,9 @@ import argparse
 import os
 import re
 
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cli import flags
 from mc2_harness.cli.terminal import warn
+from mc2_harness.errors import InputError
 from mc2_harness.launch.topology import Topology
 from mc2_harness.results.link import KIB, MIB, PARTS, Route, size_text
 from mc2_harness.tools.link.plan import BUDGETS, DATA_OP_TYPES, MOST_PAIRED_RANKS, Plan
@@ -112,7 +112,7 @@ def _sizes(first: int, last: int) -> tuple[int, ...]:
 
 
 def _require_memory(plan: Plan, topology: Topology, ranks: int) -> None:
-    from mc2_harness.tools.memory import available_bytes
+    from mc2_harness.engine.memory import available_bytes
 
     needed, available = plan.host_bytes(topology.local_size(ranks)), available_bytes()
     if needed > available:

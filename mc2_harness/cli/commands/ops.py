@@ -14,7 +14,7 @@ def run(args: argparse.Namespace) -> int:
     operators = declared_operators(args)
     from mc2_harness.cases.columns import list_columns
     from mc2_harness.op_interface.operator import operator_called
-    from mc2_harness.tools.catalogue import facts, meaning, summary, when_empty
+    from mc2_harness.tools.catalogue.facts import facts, meaning, summary, when_empty
 
     if args.op is None:
         _print_aligned([(name, " ".join(op.chips), summary(op)) for name, op in operators.items()])

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cli import flags
 from mc2_harness.cli.declarations import declared_operators
 from mc2_harness.cli.main import NOTHING_RAN
+from mc2_harness.errors import InputError
 
 MOST_GROUPS = 1000
 
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _plans(args: argparse.Namespace) -> dict[str, list[dict[str, Any]]]:
     operators = declared_operators(args)
-    from mc2_harness.tools.suite import commands_of, dealt, read_suite, tasks_of
+    from mc2_harness.tools.suites.suite import commands_of, dealt, read_suite, tasks_of
 
     suite = read_suite(args.suite)
     if args.soc and args.soc not in suite:

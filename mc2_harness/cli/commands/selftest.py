@@ -27,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     topology, settings = flags.topology_of(args), flags.choose_device(args)
+    from mc2_harness.engine.workers import open_ranks
     from mc2_harness.op_interface.operator import load_operators, operator_called
-    from mc2_harness.tools.ranks import open_ranks
     from mc2_harness.tools.selftest.subjects import subjects
     from mc2_harness.tools.selftest.trials import Tally, run_trial, trials
 

@@ -3,9 +3,9 @@
 import argparse
 from dataclasses import replace
 
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cli import flags
 from mc2_harness.cli.sweep import add_check_flags, with_checks
+from mc2_harness.errors import InputError
 from mc2_harness.scenes.table import scene_called
 
 
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
             f"shrink needs a scene that judges the kernel's result, such as npu, not {scene.name}"
         )
     # The cpu scenes would also save every candidate's files.
-    settings = with_checks(flags.choose_device(args, replace(scene, action="precision")), args)
+    settings = with_checks(flags.choose_device(args, replace(scene, action="precision.ranks")), args)
     from mc2_harness.cli.shrink_run import shrink
 
     return shrink(args, topology, settings)

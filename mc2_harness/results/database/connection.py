@@ -7,7 +7,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 
 URL_VARIABLE = "MC2_DB_URL"
 DEFAULT_FILE = "mc2_results.db"

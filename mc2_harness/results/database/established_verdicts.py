@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 from mc2_harness.results.csv_rows import FORMULA_STARTS
 from mc2_harness.results.record import CaseRecord, Status
 from mc2_harness.results.store import INFO, RUNS, load_run

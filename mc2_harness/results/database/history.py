@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 from mc2_harness.results.database.connection import Database
 from mc2_harness.results.database.schema import is_set_up, results, runs
 from mc2_harness.results.record import Status

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 
 SCHEMA_VERSION = 1
 

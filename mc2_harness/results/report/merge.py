@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import TypeVar
 
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 from mc2_harness.results.record import CaseRecord, RunInfo, Status
 from mc2_harness.results.run_flags import checks_of, flags_given
 from mc2_harness.results.store import CaseKey, Run, case_key, row_key

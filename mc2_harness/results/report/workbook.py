@@ -10,9 +10,9 @@ from openpyxl.cell import Cell
 from openpyxl.styles import Font, PatternFill
 from openpyxl.worksheet.worksheet import Worksheet
 
-from mc2_harness.cases.errors import InputError
 from mc2_harness.cases.workbook import Row, read_rows
 from mc2_harness.cases.xlsx import read_grid
+from mc2_harness.errors import InputError
 from mc2_harness.results.files import printable, replace_file
 from mc2_harness.results.record import Status
 from mc2_harness.results.report.merge import Entry, grouped

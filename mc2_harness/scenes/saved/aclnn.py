@@ -8,7 +8,6 @@ import signal
 import subprocess
 from pathlib import Path
 
-from mc2_harness.op_interface.case import Case
 from mc2_harness.results.files import replace_file
 from mc2_harness.results.record import Result, Status
 from mc2_harness.scenes.saved.agreement import together
@@ -16,6 +15,7 @@ from mc2_harness.scenes.saved.compare import NOT_RUN, judge_folder
 from mc2_harness.scenes.saved.folder import CaseFolder
 from mc2_harness.scenes.saved.saved_case import SavedCase
 from mc2_harness.scenes.settings import Settings
+from mc2_harness.verdict.rank_case import RankCase
 
 _SOURCES = Path(__file__).parents[3] / "cpp"
 _PROGRAMS = {"cpu": "mc2_golden", "npu": "mc2_aclnn_runner"}
@@ -24,7 +24,7 @@ _KILLED_BY_SIGNAL = 128
 _LAST_CHARACTERS = 4000
 
 
-def run(case: Case, settings: Settings) -> Result:
+def run(case: RankCase, settings: Settings) -> Result:
     return judge_folder(CaseFolder(case, settings), settings, ["program"], _run_and_judge)
 
 

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Sequence
 
-from mc2_harness.op_interface.case import Case
 from mc2_harness.results.record import Result, Status
 from mc2_harness.scenes.saved.agreement import BadFiles
 from mc2_harness.scenes.saved.established import judge_without_manifest
 from mc2_harness.scenes.saved.folder import RESULTS, CaseFolder
 from mc2_harness.scenes.saved.saved_case import SavedCase
 from mc2_harness.scenes.settings import Settings
+from mc2_harness.verdict.rank_case import RankCase
 
 NOT_RUN = "not run here: the saved outputs were judged as they are"
 
 
-def run(case: Case, settings: Settings) -> Result:
+def run(case: RankCase, settings: Settings) -> Result:
     return judge_folder(CaseFolder(case, settings), settings, RESULTS, _compare)
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mc2_harness.op_interface.case import Case
-from mc2_harness.op_interface.values import Outputs, Value
-from mc2_harness.op_interface.views import EVERYTHING, Chosen
+from mc2_harness.golden.values import Outputs, Value
+from mc2_harness.golden.views import EVERYTHING, Chosen
+from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.results.record import Result, Status
 from mc2_harness.results.wording import name_ranks
 from mc2_harness.scenes.saved import manifest
@@ -16,6 +16,7 @@ from mc2_harness.scenes.saved.folder import CaseFolder
 from mc2_harness.scenes.saved.manifest import BadFile, read_tensor
 from mc2_harness.scenes.saved.reference import reference_format
 from mc2_harness.verdict import standards
+from mc2_harness.verdict.rank_case import RankCase
 
 # The files whose presence shows that it meant to save a lesser output.
 _WITNESSES = {"program": ("program", "cascade"), "fused": ("fused",)}
@@ -51,14 +52,14 @@ def judge_without_manifest(folder: CaseFolder, versions: Sequence[str], standard
     return Result(status=Status.PASS, notes=notes)
 
 
-def _expected_forms(case: Case) -> Outputs:
+def _expected_forms(case: RankCase) -> Outputs:
     """The outputs' names, formats and shapes. Their values are of no use: that tool draws other inputs."""
     view = Chosen([0]) if case.operator.linear_in_columns else EVERYTHING
     return case.truth(case.random_inputs(calibrated=False), view, with_noise=False)
 
 
 def _objection(folder: CaseFolder, version: str, name: str, like: Value, standard: str) -> str | None:
-    rule, path = folder.case.operator.established_rule, folder.file_of(version, name)
+    rule, path = extras_of(folder.case.operator).established_rule, folder.file_of(version, name)
     cascade_path, reference_path = (folder.file_of(each, name) for each in ("cascade", "reference"))
     # That tool routes tokens in its own way, so only its files know how many a rank got.
     size = None if folder.form.counts else [torch.Size(like.shape).numel() * min(like.format.bits, 8) // 8]

@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from mc2_harness.cases.names import folder_name
-from mc2_harness.op_interface.case import Case
+from mc2_harness.golden.values import Outputs, Value
+from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.saved_form import saved_form
-from mc2_harness.op_interface.values import Outputs, Value
 from mc2_harness.results.files import writing
 from mc2_harness.scenes.saved import manifest
 from mc2_harness.scenes.saved.manifest import BadFile, Line, Manifest, checksum, element_shape, write_tensor
 from mc2_harness.scenes.settings import Settings
 from mc2_harness.tensors.formats import E8M0, FORMATS, INT4
 from mc2_harness.tensors.specs import HostInputs, TensorSpec
+from mc2_harness.verdict.rank_case import RankCase
 
 BIN_PATH = "bin_path"
 # The versions of an output that a kernel gave: through a C++ program, and through Python.
@@ -27,7 +28,7 @@ RESULTS = ("program", "fused")
 
 
 class CaseFolder:
-    def __init__(self, case: Case, settings: Settings) -> None:
+    def __init__(self, case: RankCase, settings: Settings) -> None:
         self.case = case
         operator, self.rank = case.operator, case.group.rank
         self._chip = case.device.chip or settings.soc
@@ -165,7 +166,7 @@ class CaseFolder:
         )
 
     def _for_the_programs(self, tensors: set[str]) -> Iterator[Line]:
-        layout = self.case.operator.layout
+        layout = layout_of(self.case.operator)
         for name, groups in (
             (("ep", layout.ep), ("tp", layout.tp)) if layout.ep else [("world", [range(layout.size)])]
         ):

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mc2_harness.op_interface.uploads import as_bytes
 from mc2_harness.results.files import replace_file, writing
 from mc2_harness.tensors.formats import FORMATS, Format
+from mc2_harness.verdict.uploads import as_bytes
 
 NAME = "manifest.txt"
 _FIRST_LINE = "mc2-manifest version=1"

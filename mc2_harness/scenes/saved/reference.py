@@ -1,19 +1,19 @@
 """The cpu scenes: the precision scene, which also saves the float32 reference."""
 
-from mc2_harness.op_interface.cascade import Cascade
-from mc2_harness.op_interface.case import Case
-from mc2_harness.op_interface.values import Inputs, Outputs, Value
-from mc2_harness.op_interface.views import EVERYTHING, Chosen
+from mc2_harness.golden.cascade import Cascade
+from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.golden.views import EVERYTHING, Chosen
 from mc2_harness.results.record import Result
-from mc2_harness.scenes.precision import check_precision
+from mc2_harness.scenes.precision.ranks import check_precision
 from mc2_harness.scenes.saved.folder import CaseFolder
 from mc2_harness.scenes.settings import Settings
 from mc2_harness.tensors.formats import BF16, FP16, FP32, Format
 from mc2_harness.tensors.specs import HostInputs
 from mc2_harness.verdict.calls import is_large
+from mc2_harness.verdict.rank_case import RankCase
 
 
-def run(case: Case, settings: Settings) -> Result:
+def run(case: RankCase, settings: Settings) -> Result:
     result, call = check_precision(case, settings)
     assert call.cascade is not None
     save_reference(CaseFolder(case, settings), call.inputs, call.cascade)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from mc2_harness.op_interface.case import Case
 from mc2_harness.results.record import Result, Status
 from mc2_harness.results.wording import name_ranks
 from mc2_harness.scenes.saved.case_list import list_case
@@ -10,9 +9,10 @@ from mc2_harness.scenes.saved.folder import RESULTS, CaseFolder
 from mc2_harness.scenes.saved.reference import save_reference
 from mc2_harness.scenes.settings import Settings
 from mc2_harness.verdict.calls import call_in_a_row, is_large, run_cascade
+from mc2_harness.verdict.rank_case import RankCase
 
 
-def run(case: Case, settings: Settings) -> Result:
+def run(case: RankCase, settings: Settings) -> Result:
     folder = CaseFolder(case, settings)
     # However this case ends, the offline report must neither miss it nor judge an earlier run's results.
     folder.record(RESULTS, [])

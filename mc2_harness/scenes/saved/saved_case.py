@@ -4,7 +4,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from mc2_harness.op_interface.values import Value
+from mc2_harness.golden.values import Value
 from mc2_harness.results.record import Result, Status
 from mc2_harness.scenes.saved import manifest
 from mc2_harness.scenes.saved.agreement import together

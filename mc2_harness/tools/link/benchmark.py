@@ -7,7 +7,7 @@ from itertools import permutations
 import numpy as np
 
 from mc2_harness import __version__
-from mc2_harness.cases.errors import InputError
+from mc2_harness.errors import InputError
 from mc2_harness.launch.channel import Json
 from mc2_harness.launch.cluster import Cluster
 from mc2_harness.launch.outcome import Outcome
@@ -92,8 +92,8 @@ class Benchmark:
 
     def _perform(self, what: str, task: Json, setup: Json = None) -> list[Json]:
         [outcome] = self._cluster.run(self._run.world_size, setup, [task], self._timeout)
-        self._run.chip = self._cluster.greetings[0]["chip"]
-        self._run.servers = [greeting["server"] for greeting in self._cluster.greetings]
+        self._run.chip = self._cluster.worker_infos[0]["chip"]
+        self._run.servers = [worker_info["server"] for worker_info in self._cluster.worker_infos]
         if outcome.kind != "done":
             raise _failure(what, outcome)
         return outcome.results

@@ -10,9 +10,9 @@ from functools import partial
 import psutil
 from torch import Tensor
 
-from mc2_harness.cases.errors import InputError
 from mc2_harness.devices.communicators import Group
-from mc2_harness.launch.seat import Seat
+from mc2_harness.errors import InputError
+from mc2_harness.launch.rank_context import RankContext
 from mc2_harness.launch.topology import LOOPBACK, Topology
 from mc2_harness.results.link import KIB, Route
 from mc2_harness.tools.link.plan import DATA_OP_TYPES
@@ -26,11 +26,17 @@ class MemFabricTransport:
     """An engine keeps the role that it starts with, so one of these serves one route."""
 
     def __init__(
-        self, seat: Seat, topology: Topology, world: Group, memory: Tensor, data_op_type: str, route: Route
+        self,
+        context: RankContext,
+        topology: Topology,
+        world: Group,
+        memory: Tensor,
+        data_op_type: str,
+        route: Route,
     ) -> None:
-        self._seat = seat
+        self._context = context
         self._memory = memory
-        self._is_sender = seat.rank == route.sender
+        self._is_sender = context.rank == route.sender
         self._data_op_type = DATA_OP_TYPES[data_op_type]
         self._is_connected = False
         self._session, store = _free_addresses(_own_address(topology), 2)
@@ -54,10 +60,10 @@ class MemFabricTransport:
         self._engine = engine = library.TransferEngine()
         role = "Prefill" if self._is_sender else "Decode"
         way = getattr(library.TransDataOpType, self._data_op_type)
-        status = engine.initialize(self._store_url, self._session, role, self._seat.local_rank, way)
+        status = engine.initialize(self._store_url, self._session, role, self._context.local_rank, way)
         _require_started("initialize", status, " It needs an NPU and a driver that it supports.")
-        self._seat.on_exit(engine.unInitialize)
-        self._seat.on_exit(engine.destroy)
+        self._context.on_exit(engine.unInitialize)
+        self._context.on_exit(engine.destroy)
         _require_started(
             "register_memory", engine.register_memory(self._memory.data_ptr(), len(self._memory))
         )
@@ -89,8 +95,8 @@ class MemFabricTransport:
         return write
 
     def _meet(self, step: str) -> None:
-        self._seat.store.set(f"memfabric/{step}/{self._is_sender}", "ready")
-        self._seat.store.wait([f"memfabric/{step}/{not self._is_sender}"])
+        self._context.store.set(f"memfabric/{step}/{self._is_sender}", "ready")
+        self._context.store.wait([f"memfabric/{step}/{not self._is_sender}"])
 
     @staticmethod
     def _await_registration(write: Write) -> None:

@@ -7,7 +7,7 @@ from mc2_harness.devices.cpu import Cpu
 from mc2_harness.devices.device import Device
 from mc2_harness.devices.npu import Npu
 from mc2_harness.launch.channel import Json
-from mc2_harness.launch.seat import Seat
+from mc2_harness.launch.rank_context import RankContext
 from mc2_harness.launch.topology import Topology
 from mc2_harness.results.link import Route
 from mc2_harness.tools.link.arena import Arena
@@ -21,22 +21,22 @@ from mc2_harness.tools.link.transport import TorchTransport, Transport
 class LinkWorker:
     """Its setup is the route that MemFabric is to serve, or None for torch.distributed."""
 
-    def __init__(self, plan: Plan, topology: Topology, seat: Seat, setup: Json) -> None:
+    def __init__(self, plan: Plan, topology: Topology, context: RankContext, setup: Json) -> None:
         self._plan = plan
-        seat.phase("opening the device")
-        self._device: Device = Npu(seat.local_rank) if plan.device == "npu" else Cpu()
+        context.phase("opening the device")
+        self._device: Device = Npu(context.local_rank) if plan.device == "npu" else Cpu()
         self._arena = Arena(self._device, plan.arena_bytes)
-        seat.phase("connecting")
+        context.phase("connecting")
         carrier = Cpu() if setup else self._device
-        self._world = world = Group.connect(carrier, seat.store, seat.rank, seat.world_size, (), ())
-        seat.watch(world.on_device)
+        self._world = world = Group.connect(carrier, context.store, context.rank, context.world_size, (), ())
+        context.watch(world.on_device)
         self._transport: Transport = (
-            MemFabricTransport(seat, topology, world, self._arena.memory, plan.data_op_type, Route(*setup))
+            MemFabricTransport(context, topology, world, self._arena.memory, plan.data_op_type, Route(*setup))
             if setup
             else TorchTransport(self._device, self._arena.memory, plan.threads)
         )
         self._pool = ThreadPoolExecutor(plan.threads)
-        seat.announce({"chip": self._device.chip, "server": topology.server_index})
+        context.announce({"chip": self._device.chip, "server": topology.server_index})
 
     def __call__(self, task: Json) -> Json:
         if "collective" in task:

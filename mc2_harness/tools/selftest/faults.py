@@ -5,72 +5,88 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mc2_harness.op_interface.truth import Truth
-from mc2_harness.op_interface.uploads import Upload
-from mc2_harness.op_interface.values import Value
+from mc2_harness.golden.truth import Truth
+from mc2_harness.golden.values import Value
 from mc2_harness.results.record import Fault
 from mc2_harness.tensors import alterations
 from mc2_harness.tensors.alterations import ROWS, TERMS, altered, narrowed, taken_from, without_inner, zeroed
 from mc2_harness.tensors.formats import FP32
 from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec
-from mc2_harness.tools.selftest.rig import Returned, Rig, Wrapper
+from mc2_harness.tools.selftest.injector import FaultInjector, Returned, Wrapper
+from mc2_harness.verdict.uploads import Upload
 
-Applies = Callable[[Rig], object]
+Applies = Callable[[FaultInjector], object]
 FAULTS: list[Wrapper] = []
 
 _OPERANDS = (Role.LEFT, Role.RIGHT)
 _TILE = 16
 
 
-def _always(_: Rig) -> bool:
+def _always(_: FaultInjector) -> bool:
     return True
 
 
 def _has(role: Role) -> Applies:
-    return lambda rig: rig.with_role(role)
+    return lambda injector: injector.with_role(role)
 
 
-def _several_ranks(rig: Rig) -> bool:
-    return rig.group.size > 1
+def _several_ranks(injector: FaultInjector) -> bool:
+    return injector.group.size > 1
 
 
-def _several_rows(rig: Rig) -> bool:
+def _several_rows(injector: FaultInjector) -> bool:
     """More than one from each rank: otherwise a row is a rank's whole block."""
-    return rig.rows >= 2 * rig.group.size
+    return injector.rows >= 2 * injector.group.size
 
 
-def _gathers_plain_rows(rig: Rig) -> bool:
-    return _several_ranks(rig) and rig.operator.gathers_rows and not rig.with_role(Role.SCALE)
+def _gathers_plain_rows(injector: FaultInjector) -> bool:
+    return _several_ranks(injector) and injector.operator.gathers_rows and not injector.with_role(Role.SCALE)
 
 
-def _interleaves_ranks(rig: Rig) -> bool:
+def _interleaves_ranks(injector: FaultInjector) -> bool:
     """Whether its output's rows are ordered by batch, expert or index first, and by rank only then."""
-    batched = (Role.LEFT, Role.RIGHT) if rig.operator.gathers_rows else (Role.RIGHT,)
-    return bool(rig.with_role(Role.INDEX)) or any(len(spec.shape) > 2 for spec in rig.with_role(*batched))
+    batched = (Role.LEFT, Role.RIGHT) if injector.operator.gathers_rows else (Role.RIGHT,)
+    return bool(injector.with_role(Role.INDEX)) or any(
+        len(spec.shape) > 2 for spec in injector.with_role(*batched)
+    )
 
 
-def _wide_operands(rig: Rig) -> bool:
-    return any(spec.format.bits >= 16 for spec in rig.with_role(Role.LEFT))
+def _wide_operands(injector: FaultInjector) -> bool:
+    return any(spec.format.bits >= 16 for spec in injector.with_role(Role.LEFT))
 
 
 def kernel(
-    fault: Fault, description: str, wrap: Callable[[Rig, Upload], Returned], applies: Applies = _always
+    fault: Fault,
+    description: str,
+    wrap: Callable[[FaultInjector, Upload], Returned],
+    applies: Applies = _always,
 ) -> None:
     FAULTS.append(Wrapper(description, fault, wrap, applies))
 
 
 def output(
-    fault: Fault, description: str, edit: Callable[[Rig, Tensor], Tensor | None], applies: Applies = _always
+    fault: Fault,
+    description: str,
+    edit: Callable[[FaultInjector, Tensor], Tensor | None],
+    applies: Applies = _always,
 ) -> None:
     kernel(
-        fault, description, lambda rig, upload: rig.edited(upload, lambda matrix: edit(rig, matrix)), applies
+        fault,
+        description,
+        lambda injector, upload: injector.edited(upload, lambda matrix: edit(injector, matrix)),
+        applies,
     )
 
 
 def inputs(
-    fault: Fault, description: str, alter: Callable[[Rig, HostInputs], HostInputs], applies: Applies = _always
+    fault: Fault,
+    description: str,
+    alter: Callable[[FaultInjector, HostInputs], HostInputs],
+    applies: Applies = _always,
 ) -> None:
-    kernel(fault, description, lambda rig, upload: rig.real_on(alter(rig, upload.host)), applies)
+    kernel(
+        fault, description, lambda injector, upload: injector.real_on(alter(injector, upload.host)), applies
+    )
 
 
 def by_role(
@@ -80,7 +96,7 @@ def by_role(
     alter: Callable[[Tensor, TensorSpec], Tensor],
     applies: Applies,
 ) -> None:
-    inputs(fault, description, lambda rig, x: altered(rig.specs, x, roles, alter), applies)
+    inputs(fault, description, lambda injector, x: altered(injector.specs, x, roles, alter), applies)
 
 
 def _nudge(matrix: Tensor, rows: slice | int, columns: slice | int) -> None:
@@ -88,18 +104,20 @@ def _nudge(matrix: Tensor, rows: slice | int, columns: slice | int) -> None:
     matrix[rows, columns] += matrix.float().nan_to_num(0, 0, 0).square().mean().sqrt() / 2
 
 
-def _of_rank(rig: Rig, values: Tensor, rank: int) -> Tensor:
-    return Truth(rig.group).all_gather(Value(values[None], FP32)).data[rank % rig.group.size]
+def _of_rank(injector: FaultInjector, values: Tensor, rank: int) -> Tensor:
+    return Truth(injector.group).all_gather(Value(values[None], FP32)).data[rank % injector.group.size]
 
 
-def _retyped(rig: Rig, upload: Upload) -> Returned:
-    outputs = rig.real(upload)
-    return outputs | {rig.main: outputs[rig.main].to(torch.half if rig.format is FP32 else torch.float)}
+def _retyped(injector: FaultInjector, upload: Upload) -> Returned:
+    outputs = injector.real(upload)
+    return outputs | {
+        injector.main: outputs[injector.main].to(torch.half if injector.format is FP32 else torch.float)
+    }
 
 
-def _last_column_cut(rig: Rig, upload: Upload) -> Returned:
-    outputs = rig.real(upload)
-    return outputs | {rig.main: outputs[rig.main][..., :-1]}
+def _last_column_cut(injector: FaultInjector, upload: Upload) -> Returned:
+    outputs = injector.real(upload)
+    return outputs | {injector.main: outputs[injector.main][..., :-1]}
 
 
 kernel("shape-or-dtype", "returns another dtype", _retyped)
@@ -107,34 +125,44 @@ kernel("shape-or-dtype", "is a column short", _last_column_cut)
 output(
     "non-finite",
     "writes one NaN",
-    lambda rig, y: y.put(torch.tensor(3), y.new_tensor(torch.nan)) if rig.is_receiver else y,
+    lambda injector, y: y.put(torch.tensor(3), y.new_tensor(torch.nan)) if injector.is_receiver else y,
 )
 output("non-finite", "writes a row of infinities", lambda _, y: y.index_fill(0, torch.tensor(0), torch.inf))
 
 
-def _overwrite(rig: Rig, upload: Upload, past_the_end: bool) -> Returned:
-    outputs = rig.real(upload)
-    target = upload.tensors[rig.with_role(*ROWS)[0].name]
-    if rig.is_sender:
+def _overwrite(injector: FaultInjector, upload: Upload, past_the_end: bool) -> Returned:
+    outputs = injector.real(upload)
+    target = upload.tensors[injector.with_role(*ROWS)[0].name]
+    if injector.is_sender:
         end = target.storage_offset() + target.numel()
         target.as_strided((1,), (1,), end if past_the_end else end - 1).view(torch.uint8).fill_(0x55)
     return outputs
 
 
-kernel("input-modified", "writes into its input", lambda rig, upload: _overwrite(rig, upload, False))
-kernel("input-modified", "writes past its input", lambda rig, upload: _overwrite(rig, upload, True))
+kernel(
+    "input-modified", "writes into its input", lambda injector, upload: _overwrite(injector, upload, False)
+)
+kernel("input-modified", "writes past its input", lambda injector, upload: _overwrite(injector, upload, True))
 
 
-def _in_workspace(rig: Rig, upload: Upload) -> Returned:
-    outputs = rig.real(upload)
-    return outputs | {rig.main: rig.kept.setdefault("workspace", outputs[rig.main]).copy_(outputs[rig.main])}
+def _in_workspace(injector: FaultInjector, upload: Upload) -> Returned:
+    outputs = injector.real(upload)
+    return outputs | {
+        injector.main: injector.kept.setdefault("workspace", outputs[injector.main]).copy_(
+            outputs[injector.main]
+        )
+    }
 
 
-def _last_tile_unwritten(rig: Rig, upload: Upload) -> Returned:
-    blank = torch.empty(rig.shapes[rig.group.rank], dtype=rig.format.stored, device=rig.device.torch_device)
-    outputs = rig.real(upload)
-    blank[..., :-_TILE] = outputs[rig.main][..., :-_TILE]
-    return outputs | {rig.main: blank}
+def _last_tile_unwritten(injector: FaultInjector, upload: Upload) -> Returned:
+    blank = torch.empty(
+        injector.shapes[injector.group.rank],
+        dtype=injector.format.stored,
+        device=injector.device.torch_device,
+    )
+    outputs = injector.real(upload)
+    blank[..., :-_TILE] = outputs[injector.main][..., :-_TILE]
+    return outputs | {injector.main: blank}
 
 
 kernel("aliased", "returns its workspace", _in_workspace)
@@ -146,95 +174,111 @@ output(
 )
 
 
-def _previous_rows(rig: Rig, x: HostInputs) -> HostInputs:
-    previous, rig.kept = rig.kept or x, x
-    return taken_from(rig.specs, x, previous, ROWS) if rig.is_sender else x
+def _previous_rows(injector: FaultInjector, x: HostInputs) -> HostInputs:
+    previous, injector.kept = injector.kept or x, x
+    return taken_from(injector.specs, x, previous, ROWS) if injector.is_sender else x
 
 
-output("stale", "repeats its first result", lambda rig, y: rig.kept.setdefault("first", y).clone())
+output("stale", "repeats its first result", lambda injector, y: injector.kept.setdefault("first", y).clone())
 inputs("stale", "reads one rank's rows of the call before", _previous_rows)
 inputs(
     "missing-rank",
     "drops one rank",
-    lambda rig, x: zeroed(rig.specs, x, TERMS if rig.is_sender else ()),
+    lambda injector, x: zeroed(injector.specs, x, TERMS if injector.is_sender else ()),
     _several_ranks,
 )
 inputs(
     "duplicated-rank",
     "counts one rank twice",
-    lambda rig, x: altered(
-        rig.specs, x, TERMS if rig.is_sender else (), lambda t, spec: spec.format.round(2 * t.float())
+    lambda injector, x: altered(
+        injector.specs,
+        x,
+        TERMS if injector.is_sender else (),
+        lambda t, spec: spec.format.round(2 * t.float()),
     ),
-    lambda rig: _several_ranks(rig) and rig.is_computed and not rig.operator.gathers_rows,
+    lambda injector: _several_ranks(injector) and injector.is_computed and not injector.operator.gathers_rows,
 )
 inputs(
     "duplicated-rank",
     "gathers rank 0's rows twice",
-    lambda rig, x: altered(
-        rig.specs,
+    lambda injector, x: altered(
+        injector.specs,
         x,
         (Role.LEFT,),
-        lambda t, _: _of_rank(rig, t, 0 if rig.group.rank == 1 else rig.group.rank),
+        lambda t, _: _of_rank(injector, t, 0 if injector.group.rank == 1 else injector.group.rank),
     ),
     _gathers_plain_rows,
 )
 output(
     "rank-order",
     "rotates the ranks' row blocks",
-    lambda rig, y: y.roll(len(y) // rig.group.size, 0),
-    lambda rig: _several_ranks(rig) and rig.rows % rig.group.size == 0 and not _interleaves_ranks(rig),
+    lambda injector, y: y.roll(len(y) // injector.group.size, 0),
+    lambda injector: (
+        _several_ranks(injector)
+        and injector.rows % injector.group.size == 0
+        and not _interleaves_ranks(injector)
+    ),
 )
 inputs(
     "rank-order",
     "gathers in rotated order",
-    lambda rig, x: altered(rig.specs, x, [Role.LEFT], lambda t, _: _of_rank(rig, t, rig.group.rank + 1)),
+    lambda injector, x: altered(
+        injector.specs, x, [Role.LEFT], lambda t, _: _of_rank(injector, t, injector.group.rank + 1)
+    ),
     _gathers_plain_rows,
 )
 output(
     "rank-order",
     "delivers to the neighbour",
-    lambda rig, y: _of_rank(rig, y, rig.group.rank + 1),
-    lambda rig: (
-        _several_ranks(rig) and not rig.is_replicated and len({tuple(shape) for shape in rig.shapes}) == 1
+    lambda injector, y: _of_rank(injector, y, injector.group.rank + 1),
+    lambda injector: (
+        _several_ranks(injector)
+        and not injector.is_replicated
+        and len({tuple(shape) for shape in injector.shapes}) == 1
     ),
 )
 
-inputs("bias", "drops the addends", lambda rig, x: zeroed(rig.specs, x, [Role.ADDEND]), _has(Role.ADDEND))
+inputs(
+    "bias",
+    "drops the addends",
+    lambda injector, x: zeroed(injector.specs, x, [Role.ADDEND]),
+    _has(Role.ADDEND),
+)
 inputs(
     "bias",
     "adds them on rank 0 only",
-    lambda rig, x: zeroed(rig.specs, x, [Role.ADDEND] if rig.group.rank else []),
-    lambda rig: _several_ranks(rig) and rig.with_role(Role.ADDEND),
+    lambda injector, x: zeroed(injector.specs, x, [Role.ADDEND] if injector.group.rank else []),
+    lambda injector: _several_ranks(injector) and injector.with_role(Role.ADDEND),
 )
 by_role("bias", "shifts them by a column", (Role.ADDEND,), lambda t, _: t.roll(1, -1), _has(Role.ADDEND))
 
 output("scale", "is 5% too large", lambda _, y: y * 1.05)
-output("scale", "averages the ranks", lambda rig, y: y / rig.group.size, _several_ranks)
+output("scale", "averages the ranks", lambda injector, y: y / injector.group.size, _several_ranks)
 by_role("scale", "ignores the scales", (Role.SCALE,), lambda t, _: torch.ones_like(t), _has(Role.SCALE))
 by_role(
     "scale",
     "shifts the scales by one",
     (Role.SCALE,),
     lambda t, _: t.flatten().roll(1).view(t.shape),
-    lambda rig: any(max(spec.shape) > 3 for spec in rig.with_role(Role.SCALE)),
+    lambda injector: any(max(spec.shape) > 3 for spec in injector.with_role(Role.SCALE)),
 )
 inputs(
     "scale",
     "uses rank 0's scales everywhere",
-    lambda rig, x: altered(rig.specs, x, [Role.SCALE], lambda t, _: _of_rank(rig, t, 0)),
-    lambda rig: _several_ranks(rig) and rig.with_role(Role.SCALE),
+    lambda injector, x: altered(injector.specs, x, [Role.SCALE], lambda t, _: _of_rank(injector, t, 0)),
+    lambda injector: _several_ranks(injector) and injector.with_role(Role.SCALE),
 )
 
 inputs(
     "inner-tail",
     "loses the last k",
-    lambda rig, x: without_inner(rig.specs, x, slice(-1, None)),
+    lambda injector, x: without_inner(injector.specs, x, slice(-1, None)),
     _has(Role.RIGHT),
 )
 inputs(
     "inner-tail",
     "loses the last tile of K",
-    lambda rig, x: without_inner(rig.specs, x, slice(-_TILE, None)),
+    lambda injector, x: without_inner(injector.specs, x, slice(-_TILE, None)),
     _has(Role.RIGHT),
 )
 
@@ -244,24 +288,33 @@ by_role(
     "swaps packed nibbles",
     (Role.RIGHT,),
     alterations.nibbles_swapped,
-    lambda rig: any(spec.format.bits == 4 for spec in rig.with_role(Role.RIGHT)),
+    lambda injector: any(spec.format.bits == 4 for spec in injector.with_role(Role.RIGHT)),
 )
 by_role(
     "layout",
     "routes rows to the next expert",
     (Role.RIGHT,),
     alterations.next_expert,
-    lambda rig: any(len(spec.shape) == 3 and spec.shape[0] > 1 for spec in rig.with_role(Role.RIGHT)),
+    lambda injector: any(
+        len(spec.shape) == 3 and spec.shape[0] > 1 for spec in injector.with_role(Role.RIGHT)
+    ),
 )
-output("layout", "writes its output transposed", lambda _, y: y.T.contiguous(), lambda rig: rig.rows > 1)
+output(
+    "layout",
+    "writes its output transposed",
+    lambda _, y: y.T.contiguous(),
+    lambda injector: injector.rows > 1,
+)
 
 
-def _narrow_accumulator(rig: Rig, upload: Upload) -> Returned:
+def _narrow_accumulator(injector: FaultInjector, upload: Upload) -> Returned:
     """Rounds the sums over each half of K to the output's format before it adds them."""
-    half = rig.with_role(Role.LEFT)[0].shape[-1] // 2
-    first = rig.real_on(without_inner(rig.specs, upload.host, slice(half, None)))
-    second = rig.real_on(zeroed(rig.specs, without_inner(rig.specs, upload.host, slice(half)), [Role.ADDEND]))
-    return rig.real(upload) | {rig.main: first[rig.main] + second[rig.main]}
+    half = injector.with_role(Role.LEFT)[0].shape[-1] // 2
+    first = injector.real_on(without_inner(injector.specs, upload.host, slice(half, None)))
+    second = injector.real_on(
+        zeroed(injector.specs, without_inner(injector.specs, upload.host, slice(half)), [Role.ADDEND])
+    )
+    return injector.real(upload) | {injector.main: first[injector.main] + second[injector.main]}
 
 
 def _fewer_bits(values: Tensor, spec: TensorSpec) -> Tensor:
@@ -272,28 +325,38 @@ kernel(
     "low-precision",
     "accumulates in 16 bits",
     _narrow_accumulator,
-    lambda rig: _wide_operands(rig) and rig.format is not FP32 and rig.operator.linear_in_columns,
+    lambda injector: (
+        _wide_operands(injector) and injector.format is not FP32 and injector.operator.linear_in_columns
+    ),
 )
 by_role("low-precision", "narrows its operands", _OPERANDS, _fewer_bits, _wide_operands)
-output("low-precision", "keeps 2 mantissa bits", lambda _, y: narrowed(y, 2), lambda rig: rig.is_computed)
+output(
+    "low-precision",
+    "keeps 2 mantissa bits",
+    lambda _, y: narrowed(y, 2),
+    lambda injector: injector.is_computed,
+)
 
 output("region", "gets the last row wrong", lambda _, y: _nudge(y, -1, slice(None)), _several_rows)
 output(
-    "region", "gets the last column wrong", lambda _, y: _nudge(y, slice(None), -1), lambda rig: rig.rows >= 8
+    "region",
+    "gets the last column wrong",
+    lambda _, y: _nudge(y, slice(None), -1),
+    lambda injector: injector.rows >= 8,
 )
 output(
     "region",
     "gets a tile wrong on one rank",
-    lambda rig, y: _nudge(y, slice(8), slice(8, 24)) if rig.is_receiver else y,
+    lambda injector, y: _nudge(y, slice(8), slice(8, 24)) if injector.is_receiver else y,
 )
 output("region", "repeats a row", lambda _, y: torch.cat([y[:1], y[:1], y[2:]])[: len(y)], _several_rows)
 output(
     "isolated",
     "gets one element wrong on one rank",
-    lambda rig, y: _nudge(y, -1, 5) if rig.is_receiver else y,
+    lambda injector, y: _nudge(y, -1, 5) if injector.is_receiver else y,
 )
 output(
     "nondeterministic",
     "gets another element wrong each time",
-    lambda rig, y: _nudge(y, 0, rig.calls % rig.columns),
+    lambda injector, y: _nudge(y, 0, injector.calls % injector.columns),
 )

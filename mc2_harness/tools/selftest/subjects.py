@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from mc2_harness.cases.workbook import Row
 from mc2_harness.op_interface.operator import Operator
+from mc2_harness.op_interface.points import Cells, cells_of, filled, label_of, legal
 from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.specs import Role
-from mc2_harness.tools.points import Cells, cells_of, filled, label_of, legal
 
 # Positive data lets sums grow, and the last range is subnormal in fp16.
 RANGES = ((0, 1), (0, 10), (-0.001, 0.001))

@@ -6,19 +6,20 @@ from dataclasses import dataclass, field
 
 from mc2_harness.cases.workbook import Row
 from mc2_harness.devices.device import MissingEntry
+from mc2_harness.engine.run_case import result_of, undocumented
+from mc2_harness.engine.workers import Worker, task_of
+from mc2_harness.golden.views import EVERYTHING
 from mc2_harness.launch.channel import Json
 from mc2_harness.launch.cluster import Cluster
 from mc2_harness.op_interface.operator import Operator
-from mc2_harness.op_interface.views import EVERYTHING
+from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.results.record import Result, Status
-from mc2_harness.tools.ranks import Worker, task_of
-from mc2_harness.tools.run_case import result_of, undocumented
 from mc2_harness.tools.selftest.faults import FAULTS
-from mc2_harness.tools.selftest.rig import Rig, Wrapper
+from mc2_harness.tools.selftest.injector import FaultInjector, Wrapper
 from mc2_harness.tools.selftest.variants import VARIANTS
+from mc2_harness.verdict.call_checks import check_call
 from mc2_harness.verdict.calls import Method, call_twice
 from mc2_harness.verdict.judge import judge, objection_of
-from mc2_harness.verdict.looks import look_at
 from mc2_harness.verdict.thresholds import STANDARDS
 
 WRAPPERS = [*VARIANTS, *FAULTS]
@@ -74,14 +75,14 @@ def run_trial(worker: Worker, task: Json) -> Json:
         worker.rank.kernels.load(operator.entry)
     except MissingEntry as missing:
         return Result(status=Status.SKIP, message=str(missing)).model_dump()
-    rig = Rig(operator, worker.rank, wrapper)
-    if not wrapper.applies(rig) or (wrapper.fault and not rig.rows):
+    injector = FaultInjector(operator, worker.rank, wrapper)
+    if not wrapper.applies(injector) or (wrapper.fault and not injector.rows):
         return None
     method = Method.SAMPLED if task["sampled"] and operator.linear_in_columns else Method.FULL
-    calls = call_twice(rig, method)
-    result = judge(rig, calls, method)
-    whole = look_at(rig, calls[0], EVERYTHING, exact=True, with_noise=False)
-    objecting = [standard for standard in STANDARDS if objection_of(rig, whole, standard)]
+    calls = call_twice(injector, method)
+    result = judge(injector, calls, method)
+    whole = check_call(injector, calls[0], EVERYTHING, exact=True, with_noise=False)
+    objecting = [standard for standard in STANDARDS if objection_of(injector, whole, standard)]
     return result.model_dump() | {"objecting": objecting}
 
 
@@ -94,12 +95,12 @@ def trials(
     wrappers: Sequence[Wrapper] = WRAPPERS,
 ) -> Iterator[Trial]:
     """Ends early if the device's own kernel does not pass, since no fault can be seeded in it then."""
-    layout, task = operator.layout, task_of(operator, row) | {"sampled": sampled}
+    layout, task = layout_of(operator), task_of(operator, row) | {"sampled": sampled}
     tasks = [task | {"wrapper": WRAPPERS.index(wrapper)} for wrapper in wrappers]
     for wrapper, outcome in zip(wrappers, cluster.run(layout.size, layout, tasks, timeout), strict=True):
         if outcome.kind == "done" and outcome.results[0] is None:
             continue
-        result = result_of(outcome, undocumented(operator, cluster.greetings[0]["chip"]))
+        result = result_of(outcome, undocumented(operator, cluster.worker_infos[0]["chip"]))
         objecting = {name for each in outcome.results if each for name in each.get("objecting", ())}
         objecting |= {DEFAULT} if result.status is Status.FAIL else set()
         yield Trial(operator.name, row.name, wrapper, result, objecting)

@@ -6,12 +6,12 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from mc2_harness.op_interface.cascade import Cascade
-from mc2_harness.op_interface.uploads import Upload
-from mc2_harness.op_interface.values import Value
+from mc2_harness.golden.cascade import Cascade
+from mc2_harness.golden.values import Value
 from mc2_harness.tensors.alterations import altered
 from mc2_harness.tensors.specs import Role
-from mc2_harness.tools.selftest.rig import Returned, Rig, Wrapper
+from mc2_harness.tools.selftest.injector import FaultInjector, Returned, Wrapper
+from mc2_harness.verdict.uploads import Upload
 
 Summation = Callable[[Sequence[Tensor], int], Tensor]
 _K_TILE = 48
@@ -37,8 +37,8 @@ def _in_fp32(terms: Sequence[Tensor], _: int) -> Tensor:
 class _Reordered(Cascade):
     """Sums K in tiles from its end, and the ranks in the given way."""
 
-    def __init__(self, rig: Rig, summation: Summation) -> None:
-        super().__init__(rig.group, rig.device)
+    def __init__(self, injector: FaultInjector, summation: Summation) -> None:
+        super().__init__(injector.group, injector.device)
         self._summation = summation
 
     def matmul(self, left: Value, right: Value) -> Value:
@@ -55,36 +55,38 @@ class _Reordered(Cascade):
         return self.all_reduce(x).map(lambda tensor: tensor.narrow(0, self.group.rank * rows, rows))
 
 
-def _reordered(summation: Summation) -> Callable[[Rig, Upload], Returned]:
-    def kernel(rig: Rig, upload: Upload) -> Returned:
-        outputs = rig.operator.golden(upload.values(), _Reordered(rig, summation))
+def _reordered(summation: Summation) -> Callable[[FaultInjector, Upload], Returned]:
+    def kernel(injector: FaultInjector, upload: Upload) -> Returned:
+        outputs = injector.operator.golden(upload.values(), _Reordered(injector, summation))
         return {name: value.data for name, value in outputs.items()}
 
     return kernel
 
 
-def _rounded_once(rig: Rig, upload: Upload) -> Returned:
+def _rounded_once(injector: FaultInjector, upload: Upload) -> Returned:
     return {
-        name: value.format.encode(value.data.to(value.format.host).contiguous()).to(rig.device.torch_device)
-        for name, value in rig.truth(upload.host, with_noise=False).items()
+        name: value.format.encode(value.data.to(value.format.host).contiguous()).to(
+            injector.device.torch_device
+        )
+        for name, value in injector.truth(upload.host, with_noise=False).items()
     }
 
 
-def _k_reversed(rig: Rig, upload: Upload) -> Returned:
-    flipped = altered(rig.specs, upload.host, [Role.LEFT], lambda values, _: values.flip(-1))
-    flipped = altered(rig.specs, flipped, [Role.RIGHT], lambda values, _: values.flip(-2))
-    return rig.real(upload) | {rig.main: rig.real_on(flipped)[rig.main]}
+def _k_reversed(injector: FaultInjector, upload: Upload) -> Returned:
+    flipped = altered(injector.specs, upload.host, [Role.LEFT], lambda values, _: values.flip(-1))
+    flipped = altered(injector.specs, flipped, [Role.RIGHT], lambda values, _: values.flip(-2))
+    return injector.real(upload) | {injector.main: injector.real_on(flipped)[injector.main]}
 
 
-def _k_is_local_and_unblocked(rig: Rig) -> bool:
+def _k_is_local_and_unblocked(injector: FaultInjector) -> bool:
     inner = {
-        spec.shape[-1 if spec.role is Role.LEFT else -2] for spec in rig.with_role(Role.LEFT, Role.RIGHT)
+        spec.shape[-1 if spec.role is Role.LEFT else -2] for spec in injector.with_role(Role.LEFT, Role.RIGHT)
     }
-    return len(inner) == 1 and not any(spec.block for spec in rig.specs.values())
+    return len(inner) == 1 and not any(spec.block for spec in injector.specs.values())
 
 
 VARIANTS = [
-    Wrapper("is the device's own", None, Rig.real, lambda _: True),
+    Wrapper("is the device's own", None, FaultInjector.real, lambda _: True),
     Wrapper("rounds the exact result once", None, _rounded_once, lambda _: True),
     Wrapper("walks K backwards", None, _k_reversed, _k_is_local_and_unblocked),
     Wrapper("sums the ranks backwards", None, _reordered(_backwards), lambda _: True),

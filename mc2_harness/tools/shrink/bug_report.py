@@ -14,6 +14,7 @@ from mc2_harness.cases.workbook import Row
 from mc2_harness.cases.writer import write_workbook
 from mc2_harness.devices.npu import OTHER_MODULES
 from mc2_harness.op_interface.operator import Operator
+from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.results.files import printable, replace_file, writing
 from mc2_harness.results.record import Result
 from mc2_harness.scenes.settings import Settings
@@ -42,9 +43,9 @@ def write_row(folder: Path, operator: Operator, row: Row) -> Path:
 
 
 def write_script(folder: Path, operator: Operator, failure: Result, settings: Settings) -> Path:
-    """The ranks' tapes are in the folder already."""
+    """The ranks' recordings are in the folder already."""
     steps = torch.load(folder / "rank0.pt", weights_only=True)["steps"]
-    layout, entry = operator.layout, operator.entry
+    layout, entry = layout_of(operator), operator.entry
     case = {
         "ranks": layout.size,
         "ep": list(map(list, layout.ep)),

@@ -30,7 +30,7 @@ CASE: dict[str, Any] = {}
 START_SECONDS = 120
 
 
-class Rank:
+class ReplayRank:
     def __init__(self, rank: int, store: str, kernels_file: str | None) -> None:
         self.rank, self.device = rank, torch.device("cpu")
         self.groups: dict[str, Any] = {}
@@ -143,13 +143,13 @@ def wrong(actual: torch.Tensor, check: dict[str, Any]) -> str | None:
 
 
 def run_rank(number: int, store: str, kernels_file: str | None, started: Callable[[], None]) -> None:
-    tape = torch.load(Path(__file__).with_name(f"rank{number}.pt"), weights_only=True)
-    rank = Rank(number, store, kernels_file)
+    recording = torch.load(Path(__file__).with_name(f"rank{number}.pt"), weights_only=True)
+    rank = ReplayRank(number, store, kernels_file)
     everyone = dist.new_group(backend="gloo")
     started()
-    for step in tape["steps"]:
+    for step in recording["steps"]:
         rank.play(step)
-    faults = list(rank.faults(tape["checks"]))
+    faults = list(rank.faults(recording["checks"]))
     print("".join(f"rank {number}: {fault}\n" for fault in faults), end="", flush=True)
     dist.barrier(everyone)
     dist.destroy_process_group()

@@ -5,9 +5,10 @@ from itertools import takewhile
 
 from mc2_harness.cases.workbook import Row
 from mc2_harness.op_interface.operator import Operator
+from mc2_harness.op_interface.placement import layout_of
+from mc2_harness.op_interface.points import Cells, cells_of, legal
 from mc2_harness.op_interface.space import Point
-from mc2_harness.tools.generate import landmarks
-from mc2_harness.tools.points import Cells, cells_of, legal
+from mc2_harness.tools.generate.draws import landmarks
 
 
 class Search:
@@ -20,7 +21,7 @@ class Search:
         self._fails_alike = fails_alike
         self._point: Point = {**operator.point(), "ranks": operator.ranks}
         self._groups: Cells = {}
-        if operator.layout.ep:
+        if layout_of(operator).ep:
             self._groups = {"ep_size": operator.ep_size, "tp_size": operator.tp_size}
         self._tried: set[str] = set()
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-from mc2_harness.op_interface.case import Case
+from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.tensors.probe import Recipe
 from mc2_harness.tensors.specs import Role
-from mc2_harness.verdict.diagnosis import history, operands, order, patterns, precision, terms
+from mc2_harness.verdict.call_checks import CallCheck
+from mc2_harness.verdict.diagnosis import operands, order, other_calls, patterns, precision, terms
 from mc2_harness.verdict.diagnosis.inquiry import Finding, Inquiry
-from mc2_harness.verdict.looks import Look
+from mc2_harness.verdict.rank_case import RankCase
 
 _TINY = Recipe(deviation=1, demands_precision=False, neutral=(Role.SCALE, Role.OFFSET, Role.ADDEND))
 _CAUSES: Sequence[Callable[[Inquiry], Finding | None]] = (
@@ -25,47 +26,53 @@ _CAUSES: Sequence[Callable[[Inquiry], Finding | None]] = (
 )
 
 
-def diagnose(case: Case, looks: Sequence[Look]) -> Finding:
+def diagnose(case: RankCase, call_checks: Sequence[CallCheck]) -> Finding:
     case.rank.phase("diagnosis")
-    if finding := _plain_to_see(case, looks):
+    if finding := _plain_to_see(case, call_checks):
         return finding
-    inquiries = (Inquiry.of_first_wrong_output(case, look) for look in _probes_first(looks))
+    inquiries = (Inquiry.of_first_wrong_output(case, checked) for checked in _probes_first(call_checks))
     first = next(filter(None, inquiries))
-    exact = all(look.exact for look in looks if look.call.is_probe)
+    exact = all(checked.exact for checked in call_checks if checked.call.is_probe)
     return (
         patterns.poison(first)
         or patterns.non_finite(first)
-        or history.depends_on_other_calls(first, looks)
-        or _on_the_plainest_data(first, looks, exact)
+        or other_calls.depends_on_other_calls(first, call_checks)
+        or _on_the_plainest_data(first, call_checks, exact)
     )
 
 
-def _probes_first(looks: Sequence[Look]) -> list[Look]:
+def _probes_first(call_checks: Sequence[CallCheck]) -> list[CallCheck]:
     """On a probe every wrong element shows, however slight."""
-    return sorted(looks, key=lambda look: not look.call.is_probe)
+    return sorted(call_checks, key=lambda checked: not checked.call.is_probe)
 
 
-def _plain_to_see(case: Case, looks: Sequence[Look]) -> Finding | None:
-    own: list[Finding] = [("shape-or-dtype", text) for look in looks for text in look.malformations]
-    own += [("input-modified", f"the kernel changed {what}") for look in looks for what in look.call.damage]
+def _plain_to_see(case: RankCase, call_checks: Sequence[CallCheck]) -> Finding | None:
+    own: list[Finding] = [
+        ("shape-or-dtype", text) for checked in call_checks for text in checked.malformations
+    ]
+    own += [
+        ("input-modified", f"the kernel changed {what}")
+        for checked in call_checks
+        for what in checked.call.damage
+    ]
     own += [
         ("aliased", f"{name} lies in memory that the next call wrote over")
-        for look in looks
-        for name in look.call.aliased
-        if name in look.comparisons and look.comparisons[name].failed
+        for checked in call_checks
+        for name in checked.call.aliased
+        if name in checked.comparisons and checked.comparisons[name].failed
     ]
     return next(((found[0][0], found[0][1]) for found in case.group.share(own[:1]) if found), None)
 
 
-def _on_the_plainest_data(first: Inquiry, looks: Sequence[Look], exact: bool) -> Finding:
+def _on_the_plainest_data(first: Inquiry, call_checks: Sequence[CallCheck], exact: bool) -> Finding:
     # This probe asks for no precision, so whatever is wrong on it is something else.
-    easy = Recipe(first.case.operator.probe_deviation, demands_precision=False)
+    easy = Recipe(extras_of(first.case.operator).probe_deviation, demands_precision=False)
     inquiry = first.probe_again(easy, exact)
     if inquiry is None:
         return (
-            precision.lost_bits(first, looks)
-            if first.look.call.is_probe
-            else _on_data_only(first, looks, exact)
+            precision.lost_bits(first, call_checks)
+            if first.checked.call.is_probe
+            else _on_data_only(first, call_checks, exact)
         )
     finding = next(filter(None, (cause(inquiry) for cause in _CAUSES)), None)
     # The probe's scales are powers of two, so a rank with the wrong one also looks like copies of its term.
@@ -75,18 +82,18 @@ def _on_the_plainest_data(first: Inquiry, looks: Sequence[Look], exact: bool) ->
         operands.needs_bias_or_scales(inquiry, easy, exact)
         or finding
         or patterns.region(inquiry)
-        or precision.if_right_on_small_numbers(inquiry, looks, _TINY, exact)
+        or precision.if_right_on_small_numbers(inquiry, call_checks, _TINY, exact)
         or operands.lost_in_the_middle(inquiry)
         or patterns.unknown(inquiry)
     )
 
 
-def _on_data_only(inquiry: Inquiry, looks: Sequence[Look], exact: bool) -> Finding:
+def _on_data_only(inquiry: Inquiry, call_checks: Sequence[CallCheck], exact: bool) -> Finding:
     """Every probe is right, so terms, order and layout are too."""
     by_scales = (operands.other_reading, terms.one_factor, terms.factor_per_line)
     causes = (patterns.isolated, *(by_scales if inquiry.has(Role.SCALE) else ()), patterns.region)
     return (
         next(filter(None, (cause(inquiry) for cause in causes)), None)
-        or precision.if_right_on_small_numbers(inquiry, looks, _TINY, exact)
+        or precision.if_right_on_small_numbers(inquiry, call_checks, _TINY, exact)
         or patterns.unknown(inquiry)
     )

@@ -6,15 +6,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from mc2_harness.op_interface.case import Case
-from mc2_harness.op_interface.noise import Noise
-from mc2_harness.op_interface.values import Value
+from mc2_harness.golden.noise import Noise
+from mc2_harness.golden.values import Value
 from mc2_harness.results.record import Fault
 from mc2_harness.tensors.alterations import ROWS, TERMS, zeroed
 from mc2_harness.tensors.probe import Recipe
 from mc2_harness.tensors.specs import HostInputs, Role
+from mc2_harness.verdict.call_checks import CallCheck, check_call
 from mc2_harness.verdict.calls import Call, call_in_a_row, run_cascade
-from mc2_harness.verdict.looks import Look, look_at
+from mc2_harness.verdict.rank_case import RankCase
 from mc2_harness.verdict.thresholds import ELEMENT_UNITS
 
 Finding = tuple[Fault, str]
@@ -31,11 +31,11 @@ _SPARE_CALL = 1 << 30
 class Inquiry:
     """Every rank holds one and makes the same calls on it, also the ranks whose output is right."""
 
-    def __init__(self, case: Case, look: Look, name: str) -> None:
-        self.case, self.look, self.name = case, look, name
-        self.group, self.specs, self.inputs = case.group, case.specs, look.call.inputs
-        self.format = look.truth[name].format
-        comparison = look.comparisons[name]
+    def __init__(self, case: RankCase, checked: CallCheck, name: str) -> None:
+        self.case, self.checked, self.name = case, checked, name
+        self.group, self.specs, self.inputs = case.group, case.specs, checked.call.inputs
+        self.format = checked.truth[name].format
+        comparison = checked.comparisons[name]
         self.is_wrong = comparison.failed
         self.actual, self.expected = comparison.actual.double(), comparison.expected.double()
         self.unit = torch.zeros_like(self.expected) if comparison.unit is None else comparison.unit
@@ -45,11 +45,11 @@ class Inquiry:
         self.wrong = everywhere if comparison.wrong is None else comparison.wrong
 
     @classmethod
-    def of_first_wrong_output(cls, case: Case, look: Look) -> "Inquiry | None":
-        if case.group.anyone(bool(look.malformations)):
+    def of_first_wrong_output(cls, case: RankCase, checked: CallCheck) -> "Inquiry | None":
+        if case.group.anyone(bool(checked.malformations)):
             return None
-        wrong = (name for name, each in look.comparisons.items() if case.group.anyone(each.failed))
-        return next((cls(case, look, name) for name in wrong), None)
+        wrong = (name for name, each in checked.comparisons.items() if case.group.anyone(each.failed))
+        return next((cls(case, checked, name) for name in wrong), None)
 
     def agree(self, finding: Finding | None) -> Finding | None:
         """The first wrong rank's finding, if every wrong rank names the same fault."""
@@ -79,7 +79,7 @@ class Inquiry:
         """Recomputes the truth from each set of inputs. Ranks may be explained by different ones."""
         own = None
         for finding, inputs in hypotheses:
-            truth = self.case.truth(inputs, self.look.view)[self.name]
+            truth = self.case.truth(inputs, self.checked.view)[self.name]
             if own is None and self.is_reproduced_by(truth):
                 own = finding
             if not self.group.anyone(self.is_wrong and own is None):
@@ -87,7 +87,7 @@ class Inquiry:
         return self.agree(own)
 
     def truth_of(self, inputs: HostInputs) -> Tensor:
-        return self.case.truth(inputs, self.look.view, with_noise=False)[self.name].data.double()
+        return self.case.truth(inputs, self.checked.view, with_noise=False)[self.name].data.double()
 
     @cached_property
     def rank_terms(self) -> list[Tensor]:
@@ -107,20 +107,20 @@ class Inquiry:
 
     def in_view(self, call: Call) -> Tensor:
         """Another call's output, as `actual` holds this one's. All NaN if it is malformed."""
-        output, own = call.outputs.get(self.name), self.look.call.outputs[self.name]
+        output, own = call.outputs.get(self.name), self.checked.call.outputs[self.name]
         if output is None or (output.shape, output.dtype) != (own.shape, own.dtype):
             return torch.full_like(self.actual, torch.nan)
-        is_copy = self.look.truth[self.name].is_copy
-        return self.format.decode(output.contiguous()).double() if is_copy else self.look.view(output)
+        is_copy = self.checked.truth[self.name].is_copy
+        return self.format.decode(output.contiguous()).double() if is_copy else self.checked.view(output)
 
     def call_with(self, inputs: HostInputs) -> Call:
-        assert self.look.call.cascade is not None
-        return call_in_a_row(self.case, [self.case.upload(inputs)], self.look.call.cascade)[0]
+        assert self.checked.call.cascade is not None
+        return call_in_a_row(self.case, [self.case.upload(inputs)], self.checked.call.cascade)[0]
 
     def is_unchanged_by(self, inputs: HostInputs) -> bool:
         """Whether the kernel gives the same wrong elements for these inputs, on every rank."""
         again = self.in_view(self.call_with(inputs))
-        tolerance = 0 if self.look.exact else 2 * ELEMENT_UNITS * self.unit
+        tolerance = 0 if self.checked.exact else 2 * ELEMENT_UNITS * self.unit
         same = (again == self.actual) | ((again - self.actual).abs() <= tolerance)
         return not self.group.anyone(not bool((same | self.actual.isnan())[self.wrong].all()))
 
@@ -128,4 +128,4 @@ class Inquiry:
         """Calls the kernel on another probe. None if it gets that one right."""
         call = self.call_with(self.case.probe_inputs(_SPARE_CALL, recipe))
         call.cascade = run_cascade(self.case, self.case.upload(call.inputs))
-        return self.of_first_wrong_output(self.case, look_at(self.case, call, self.look.view, exact))
+        return self.of_first_wrong_output(self.case, check_call(self.case, call, self.checked.view, exact))

@@ -3,12 +3,13 @@
 from bisect import bisect_left
 from dataclasses import replace
 
-from mc2_harness.op_interface.case import Case
+from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.tensors import alterations
 from mc2_harness.tensors.alterations import altered, without_inner
 from mc2_harness.tensors.probe import Recipe
 from mc2_harness.tensors.specs import HostInputs, Role
 from mc2_harness.verdict.diagnosis.inquiry import ENOUGH_ELEMENTS, Finding, Hypothesis, Inquiry
+from mc2_harness.verdict.rank_case import RankCase
 
 
 def lost_at_an_end(inquiry: Inquiry) -> Finding | None:
@@ -82,8 +83,10 @@ def misread(inquiry: Inquiry) -> Finding | None:
 
 
 def other_reading(inquiry: Inquiry) -> Finding | None:
-    for fault, operator in inquiry.case.operator.other_readings():
-        truth = Case(operator, inquiry.case.rank).truth(inquiry.inputs, inquiry.look.view)[inquiry.name]
+    for fault, operator in extras_of(inquiry.case.operator).other_readings():
+        truth = RankCase(operator, inquiry.case.rank).truth(inquiry.inputs, inquiry.checked.view)[
+            inquiry.name
+        ]
         sentence = (
             f"{inquiry.name} follows the other reading of the {fault}, on which CANN's documents disagree"
         )
@@ -96,7 +99,7 @@ def other_reading(inquiry: Inquiry) -> Finding | None:
 def needs_bias_or_scales(inquiry: Inquiry, recipe: Recipe, exact: bool) -> Finding | None:
     """A kernel that is right once these have no effect has its fault in them, whatever it is."""
     is_slight = inquiry.is_wrong and int(inquiry.wrong.sum()) < ENOUGH_ELEMENTS
-    if not inquiry.look.call.is_probe or inquiry.group.anyone(is_slight):
+    if not inquiry.checked.call.is_probe or inquiry.group.anyone(is_slight):
         return None
     trials: list[tuple[tuple[Role, ...], Finding]] = [
         ((Role.ADDEND,), ("bias", "the result is right only while the bias and x3 are zero")),

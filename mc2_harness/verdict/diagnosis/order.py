@@ -6,9 +6,9 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from mc2_harness.op_interface.truth import Truth
-from mc2_harness.op_interface.values import Value
-from mc2_harness.op_interface.views import Projection
+from mc2_harness.golden.truth import Truth
+from mc2_harness.golden.values import Value
+from mc2_harness.golden.views import Projection
 from mc2_harness.results.wording import name_numbers, name_ranks
 from mc2_harness.tensors.alterations import ROWS, altered
 from mc2_harness.tensors.specs import TensorSpec

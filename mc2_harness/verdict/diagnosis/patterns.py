@@ -34,7 +34,9 @@ def left_at_zero(inquiry: Inquiry) -> Finding | None:
     values = inquiry.actual[inquiry.wrong]
     is_blank = len(values) >= ENOUGH_ELEMENTS and not values.any()
     # Zeros in place of just the negative values, or of just the tiny ones, were computed.
-    is_blank = is_blank and inquiry.look.call.is_probe and bool((inquiry.expected[inquiry.wrong] > 0).any())
+    is_blank = (
+        is_blank and inquiry.checked.call.is_probe and bool((inquiry.expected[inquiry.wrong] > 0).any())
+    )
     return inquiry.agree(("unwritten", f"only zeros stand in {describe(inquiry)}") if is_blank else None)
 
 
@@ -51,7 +53,7 @@ def region(inquiry: Inquiry) -> Finding | None:
 
 
 def unknown(inquiry: Inquiry) -> Finding:
-    objection = inquiry.look.comparisons[inquiry.name].objection
+    objection = inquiry.checked.comparisons[inquiry.name].objection
     sentence = (
         f"{inquiry.name}: {objection}" if objection else f"no known cause reproduces {describe(inquiry)}"
     )
@@ -73,11 +75,11 @@ def _region(inquiry: Inquiry) -> str | None:
     if count < _LEAST_REGION:
         return None
     rows, in_view = (wrong.any(axis).nonzero().flatten().tolist() for axis in (1, 0))
-    columns = columns_in_view(inquiry.look, inquiry.name)[in_view].tolist()
+    columns = columns_in_view(inquiry.checked, inquiry.name)[in_view].tolist()
     name_rows, name_columns = name_numbers("row", rows), name_numbers("column", columns)
     tall, wide = rows[-1] - rows[0] + 1, in_view[-1] - in_view[0] + 1
     spans_rows = tall > _MOST * height
-    spans_columns = columns[-1] - columns[0] + 1 > _MOST * inquiry.look.truth[inquiry.name].shape[-1]
+    spans_columns = columns[-1] - columns[0] + 1 > _MOST * inquiry.checked.truth[inquiry.name].shape[-1]
     if len(rows) < height and spans_columns and count >= _DENSE * len(rows) * width:
         return name_rows
     spares_columns = not spans_columns or len(columns) <= _MOST * width

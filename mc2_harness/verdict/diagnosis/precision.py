@@ -9,8 +9,8 @@ import torch
 from mc2_harness.tensors.alterations import narrowed
 from mc2_harness.tensors.probe import Recipe
 from mc2_harness.tensors.specs import Role
+from mc2_harness.verdict.call_checks import CallCheck
 from mc2_harness.verdict.diagnosis.inquiry import Finding, Hypothesis, Inquiry
-from mc2_harness.verdict.looks import Look
 
 # TF32 and fp16, HF32, bf16, e4m3 and e5m2.
 _USUAL_BITS = (10, 11, 7, 3, 2)
@@ -30,24 +30,24 @@ def rounded_output(inquiry: Inquiry) -> Finding | None:
 
 
 def if_right_on_small_numbers(
-    inquiry: Inquiry, looks: Sequence[Look], tiny: Recipe, exact: bool
+    inquiry: Inquiry, call_checks: Sequence[CallCheck], tiny: Recipe, exact: bool
 ) -> Finding | None:
     """Errors that are small, widespread, and gone when every sum fits in two or three bits."""
     share = float(inquiry.wrong.double().mean()) if inquiry.wrong.numel() else 0.0
     is_noise = _relative_error(inquiry) <= _LARGEST_RELATIVE_ERROR and share >= _LEAST_WRONG_SHARE
     if inquiry.group.anyone(inquiry.is_wrong and not is_noise) or inquiry.probe_again(tiny, exact):
         return None
-    return lost_bits(inquiry, looks)
+    return lost_bits(inquiry, call_checks)
 
 
-def lost_bits(failing: Inquiry, looks: Sequence[Look]) -> Finding:
+def lost_bits(failing: Inquiry, call_checks: Sequence[CallCheck]) -> Finding:
     """Measured on the workbook's data, where every bit is in use, even if that call passed."""
-    on_data = failing if looks[0].call.is_probe else Inquiry(failing.case, looks[0], failing.name)
+    on_data = failing if call_checks[0].call.is_probe else Inquiry(failing.case, call_checks[0], failing.name)
     on_data.is_wrong, on_data.wrong = failing.is_wrong, on_data.finite
     if finding := on_data.first_reproducing(_narrowed_operands(on_data)):
         return finding
     sentence = f"{on_data.name} behaves as having {_mantissa_bits(on_data)} mantissa bits"
-    if not failing.group.anyone(looks[0].failed):
+    if not failing.group.anyone(call_checks[0].failed):
         sentence = f"an operand or a partial sum is too narrow for the probe; on the case's data {sentence}"
     return on_data.agree(("low-precision", sentence)) or ("low-precision", sentence)
 

@@ -1,0 +1,33 @@
+"""Draws the next case's inputs on a spare core while the present case has the device."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from mc2_harness.engine.workers import Worker
+from mc2_harness.launch.channel import Json
+from mc2_harness.verdict.rank_case import RankCase
+
+_MOST_INPUT_BYTES = 512 << 20
+
+
+class Lookahead:
+    def __init__(self) -> None:
+        self._drawer = ThreadPoolExecutor(1)  # starts its thread on first use, so after the fork
+        self._next: tuple[Json, RankCase] | None = None
+
+    def case_of(self, worker: Worker, task: Json) -> RankCase:
+        expected, self._next = self._next, None
+        case = expected[1] if expected and expected[0] == task else _new_case(worker, task)
+        upcoming = worker.context.upcoming
+        # Timed scenes must have the host to themselves, and DFX rows may make no sense.
+        if upcoming and worker.settings.scene.action == "precision.ranks" and torch.get_num_threads() > 1:
+            ahead = _new_case(worker, upcoming)
+            if ahead.operator.workload()[0] <= _MOST_INPUT_BYTES:
+                ahead.draw_ahead(self._drawer)
+                self._next = upcoming, ahead
+        return case
+
+
+def _new_case(worker: Worker, task: Json) -> RankCase:
+    return RankCase(worker.operator_of(task), worker.rank, worker.settings.weight_same)

@@ -1,0 +1,38 @@
+"""Refuses a case that cannot fit in this server's memory, before anything is allocated."""
+
+from math import prod
+from pathlib import Path
+
+import psutil
+
+from mc2_harness.engine.run_case import as_written
+from mc2_harness.op_interface.operator import Operator
+
+# Of cgroups v2 and v1.
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+# Two calls' inputs, each also in the form that is copied to the device.
+_INPUT_COPIES = 4
+# Per output element: the two calls and the cascade; or those, and the truth with its noise in float64.
+_SAMPLED_BYTES, _FULL_BYTES = 10, 150
+# What a worker does not share with the process that forked it.
+_WORKER_BYTES = 32 << 20
+
+
+def available_bytes() -> int:
+    limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
+    return min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit != "max")])
+
+
+def memory_objection(operator: Operator, local_ranks: int, full_truth: bool, available: int) -> str | None:
+    # A DFX row's outputs may have no size.
+    input_bytes, outputs = sum(prod(spec.shape) * spec.format.host.itemsize for spec in operator.inputs(0)), 0
+    with as_written():
+        input_bytes, outputs, _ = operator.workload()
+    per_element = _FULL_BYTES if full_truth or not operator.linear_in_columns else _SAMPLED_BYTES
+    needed = local_ranks * (_WORKER_BYTES + _INPUT_COPIES * input_bytes + per_element * outputs)
+    if needed <= available:
+        return None
+    return (
+        f"it needs about {needed / 2**30:,.1f} GiB of host memory for {local_ranks} ranks, "
+        f"and {available / 2**30:,.1f} GiB are available"
+    )

@@ -1,0 +1,115 @@
+"""Turns workbooks into the cases of a run, and settles those that cannot run, before any rank starts."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mc2_harness.cases.columns import ColumnError, RowError, header_typos
+from mc2_harness.cases.workbook import Row, operator_name
+from mc2_harness.engine.books import Books, read_books
+from mc2_harness.errors import InputError
+from mc2_harness.launch.topology import MOST_RANKS
+from mc2_harness.op_interface.layout import Layout
+from mc2_harness.op_interface.operator import Operator, Operators, operator_called
+from mc2_harness.op_interface.placement import layout_of, placed, ranks_wanted
+from mc2_harness.results.record import Result, Status
+
+DEFAULT_WORLD_SIZE = 8
+ILLEGAL_SHEET = "exception"
+
+
+@dataclass
+class Planned:
+    op: type[Operator]
+    row: Row
+    world_size: int = 0
+    operator: Operator | None = None
+    """The row, parsed and placed."""
+    layout: Layout | None = None
+    early_result: Result | None = None
+    """Set when it cannot run."""
+
+    @property
+    def is_illegal(self) -> bool:
+        """Whether the kernel is meant to refuse it."""
+        expects_error = self.operator is not None and bool(self.operator.expect_error)
+        return expects_error or self.row.sheet.strip().casefold() == ILLEGAL_SHEET
+
+
+def read_cases(
+    paths: Sequence[Path], sheet: str | None, numbers: Sequence[int], operators: Operators
+) -> list[Planned]:
+    """`numbers` holds no case number, one, or the first and the last."""
+    return cases_in(read_books(paths, sheet, numbers), operators)
+
+
+def cases_in(books: Books, operators: Operators) -> list[Planned]:
+    ops = {path: operator_of_workbook(path, operators) for path in books}
+    return [parse(ops[path], row) for path, rows in books.items() for row in rows]
+
+
+def operator_of_workbook(path: Path, operators: Operators) -> type[Operator]:
+    try:
+        return operator_called(operator_name(path), operators)
+    except InputError as error:
+        raise InputError(f"{path}: a workbook is named after its operator, and {error}") from None
+
+
+def header_warnings(op: type[Operator], row: Row) -> list[str]:
+    """About the header of the row's sheet."""
+    header = row.model_copy(update={"number": 0})
+    return [
+        f"{header.locate(typo)}: this column is ignored. Is it meant to be {meant}?"
+        for typo, meant in header_typos(header, op).items()
+    ]
+
+
+def parse(op: type[Operator], row: Row) -> Planned:
+    try:
+        operator = op.from_row(row)
+        if (ranks := ranks_wanted(operator) or 0) > MOST_RANKS:
+            column = "world_size" if operator.world_size else "ep_size"
+            raise RowError.at(row, ColumnError(column, f"{ranks} ranks are past the limit of {MOST_RANKS}"))
+        return Planned(op, row, operator=operator)
+    except RowError as error:
+        return Planned(op, row, early_result=Result(status=Status.ERROR, message=str(error)))
+
+
+def largest_world_size(cases: Sequence[Planned]) -> int:
+    wanted = [ranks_wanted(case.operator) for case in cases if case.operator]
+    return max(filter(None, wanted), default=DEFAULT_WORLD_SIZE)
+
+
+def place(case: Planned, world_size: int, ep: int = 0, tp: int = 0, checks_cells: bool = True) -> Planned:
+    """Gives the case its ranks. Without `checks_cells`, contradictory cells go on to the kernel."""
+    case.world_size = world_size
+    if case.operator is None:
+        return case
+    case.operator = operator = placed(case.operator, world_size, ep, tp)
+    case.world_size = operator.ranks
+    if operator.ranks > world_size:
+        message = f"it needs {operator.ranks} ranks, and this run has {world_size}"
+        case.early_result = Result(status=Status.SKIP, message=message)
+        return case
+    try:
+        case.layout = layout_of(operator)
+        if checks_cells:
+            validate(operator)
+        else:
+            list(operator.inputs(0))
+    except ColumnError as error:
+        case.early_result = Result(status=Status.ERROR, message=str(RowError.at(case.row, error)))
+    return case
+
+
+def by_layout(cases: Sequence[Planned], mix: bool) -> dict[Layout, list[Planned]]:
+    """Workers restart between layouts, because the MC2 operators of a 910B must share one communicator."""
+    runnable = [case for case in cases if not case.early_result]
+    if mix:
+        random.Random(0).shuffle(runnable)
+    groups: dict[Layout, list[Planned]] = {}
+    for case in runnable:
+        assert case.layout is not None
+        groups.setdefault(case.layout, []).append(case)
+    return groups

@@ -1,0 +1,1 @@
+"""The language that goldens are written in, its interpreters, and rounding noise."""

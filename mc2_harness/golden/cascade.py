@@ -1,0 +1,127 @@
+"""A golden on the device, in the case's own formats: the precision benchmark and the speed baseline."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mc2_harness.devices import collectives
+from mc2_harness.devices.communicators import Group
+from mc2_harness.devices.device import Device
+from mc2_harness.golden import lossy, quantised_cascade
+from mc2_harness.golden.small_ops import ACTIVATIONS, SmallOps, column_blocks
+from mc2_harness.golden.values import Index, Value
+from mc2_harness.tensors.formats import INT8, PACKED_SCALE, Format
+from mc2_harness.tensors.specs import spread
+
+
+class Cascade(SmallOps):
+    def __init__(self, group: Group, device: Device, with_magnitude: bool = False) -> None:
+        """With magnitude, a sum over ranks gains one layer: the sum of its terms' absolute values."""
+        super().__init__(group)
+        self._device = device
+        self._with_magnitude = with_magnitude
+
+    @property
+    def _transport(self) -> ProcessGroup:
+        return self.group.on_device
+
+    def matmul(self, left: Value, right: Value) -> Value:
+        return Value(self._device.matmul(left.data, right.data), left.format)
+
+    def quant_matmul(
+        self,
+        left: Value,
+        right: Value,
+        out: Format,
+        *,
+        left_scale: Value | None,
+        right_scale: Value,
+        bias: Value | None = None,
+    ) -> Value:
+        scales = left_scale, right_scale
+        return Value(quantised_cascade.quant_matmul(self._device, left, right, out, scales, bias), out)
+
+    def scale_product(self, first: Value, second: Value) -> Value:
+        pack = self._device.find_kernel("npu_trans_quant_param")
+        return Value(pack(first.data * second.data), PACKED_SCALE)
+
+    def weight_quant_matmul(self, left: Value, right: Value, scale: Value, offset: Value | None) -> Value:
+        product = quantised_cascade.weight_quant_matmul(self._device, left, right, scale, offset)
+        return Value(product, left.format)
+
+    def dequantize(self, x: Value, scale: Value, out: Format) -> Value:
+        values, scales = (quantised_cascade.widened(each, torch.float32) for each in (x, scale))
+        return Value((values * spread(scales, scale.block, values.shape)).to(out.stored), out)
+
+    def grouped_matmul(self, left: Value, right: Value, ends: Index) -> Value:
+        grouped_matmul = self._device.find_kernel("npu_grouped_matmul")
+        groups = {"group_list": ends.to_device_of(left.data), "split_item": 3, "group_type": 0}
+        [product] = grouped_matmul([left.data], [right.data], **groups)
+        return Value(product, left.format)
+
+    def split_matmul(self, left: Value, right: Value, blocks: int) -> Value:
+        return self.matmul(left, right).map(lambda product: column_blocks(product, blocks))
+
+    def take(self, x: Value, rows: Index) -> Value:
+        """Rows of a table in host memory go to the device."""
+        return super().take(x, rows).map(lambda tensor: tensor.to(self._device.torch_device))
+
+    def add(self, x: Value, addend: Value | None) -> Value:
+        return x if addend is None else Value((x.data + addend.data).to(x.format.stored), x.format)
+
+    def cast(self, x: Value, out: Format) -> Value:
+        return replace(x.map(lambda tensor: tensor.to(out.stored)), format=out)
+
+    def activation(self, x: Value, name: str) -> Value:
+        return Value(ACTIVATIONS[name](x.data), x.format)
+
+    def segment_sum(self, x: Value, segments: Index, count: int) -> Value:
+        rows = x.data.float()
+        total = rows.new_zeros((count, *rows.shape[1:])).index_add_(0, segments.to_device_of(rows), rows)
+        return Value(total.to(x.format.stored), x.format)
+
+    def all_reduce(self, x: Value) -> Value:
+        def reduce(terms: torch.Tensor) -> torch.Tensor:
+            total = terms.contiguous()
+            collectives.all_reduce(total, self._transport)
+            return total
+
+        return self._terms(x).map_rows(reduce)
+
+    def int8_all_reduce(self, x: Value, term_scale: Value, sum_scale: Value) -> Value:
+        first, second = term_scale.data.float(), sum_scale.data.float()
+        terms = self._own_share(lossy.to_int8(x.data.flatten(0, -2).float() / first))
+        total = self._all_shares(lossy.to_int8(terms.float().sum(0) * (first / second)), x)
+        return Value((total.float() * second).to(x.format.stored).view(x.data.shape), x.format)
+
+    def fp8_all_reduce(self, x: Value, element: Format, out: Format) -> Value:
+        codes, factors = map(self._own_share, lossy.to_fp8(x.data.flatten(0, -2), element))
+        share = (codes.float() / factors).sum(0).flatten(-2)
+        codes, factors = (self._all_shares(each, x) for each in lossy.to_fp8(share, element))
+        total = (codes.float() / factors).flatten(-2)[:, : x.data.shape[-1]]
+        return Value(total.to(out.stored).reshape(x.data.shape), out)
+
+    def _own_share(self, rows: Tensor) -> Tensor:
+        """Each rank's block of the rows that this rank sums."""
+        ranks = self.group.size
+        as_bytes = rows.contiguous().view(torch.int8)
+        padded = torch.cat([as_bytes, as_bytes.new_zeros((-len(rows) % ranks, *as_bytes.shape[1:]))])
+        return torch.unflatten(self.all_to_all(Value(padded, INT8)).data.view(rows.dtype), 0, (ranks, -1))
+
+    def _all_shares(self, share: Tensor, like: Value) -> Tensor:
+        return self.all_gather(Value(share, INT8)).data[: like.data.shape[:-1].numel()]
+
+    def reduce_scatter(self, x: Value) -> Value:
+        rows = len(x.data) // self.group.size
+        return self._move(self._terms(x), rows, partial(collectives.reduce_scatter, group=self._transport))
+
+    def all_gather(self, x: Value) -> Value:
+        return self._move(
+            x, len(x.data) * self.group.size, partial(collectives.all_gather, group=self._transport)
+        )
+
+    def _terms(self, x: Value) -> Value:
+        return replace(x, layers=(x.data.abs(),)) if self._with_magnitude else x

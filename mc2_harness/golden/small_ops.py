@@ -1,0 +1,164 @@
+"""The unfused operations that goldens are written in."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mc2_harness.devices import collectives
+from mc2_harness.devices.communicators import Group
+from mc2_harness.golden.values import Index, Value
+from mc2_harness.tensors.formats import Format
+
+Ops = TypeVar("Ops", bound="SmallOps")
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+    "relu": F.relu,
+    "fastgelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
+
+
+def column_blocks(matrix: Tensor, blocks: int) -> Tensor:
+    """[M, N] as [blocks, M, N / blocks]."""
+    return matrix.reshape(len(matrix), blocks, matrix.shape[1] // blocks).transpose(0, 1)
+
+
+class SmallOps(ABC):
+    """Interpreted on the device it is the cascade; on the host, in float64, the truth.
+
+    Collectives act on the first axis, over the whole world; `ops.ep` and `ops.tp` narrow them.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
+    @property
+    def ep(self: Ops) -> Ops:
+        return self._within(self.group.ep)
+
+    @property
+    def tp(self: Ops) -> Ops:
+        return self._within(self.group.tp)
+
+    def _within(self: Ops, group: Group) -> Ops:
+        narrowed = copy.copy(self)
+        narrowed.group = group
+        return narrowed
+
+    @property
+    @abstractmethod
+    def _transport(self) -> ProcessGroup: ...
+
+    @abstractmethod
+    def matmul(self, left: Value, right: Value) -> Value:
+        """left @ right, in left's format. Leading axes are batches."""
+
+    @abstractmethod
+    def quant_matmul(
+        self,
+        left: Value,
+        right: Value,
+        out: Format,
+        *,
+        left_scale: Value | None,
+        right_scale: Value,
+        bias: Value | None = None,
+    ) -> Value:
+        """(left @ right + bias) * left_scale * right_scale, with one scale per tensor, row or column.
+
+        Scales that have a block apply to their operands instead, and take no bias.
+        """
+
+    @abstractmethod
+    def scale_product(self, first: Value, second: Value) -> Value:
+        """The fp32 product of two scales, cut to the 19 bits of a packed scale."""
+
+    @abstractmethod
+    def weight_quant_matmul(self, left: Value, right: Value, scale: Value, offset: Value | None) -> Value:
+        """left @ ((right + offset) * scale), in left's format. The scale and the offset have a block."""
+
+    @abstractmethod
+    def grouped_matmul(self, left: Value, right: Value, ends: Index) -> Value:
+        """Cuts left into runs that end at these rows, and multiplies run i by right[i]."""
+
+    @abstractmethod
+    def split_matmul(self, left: Value, right: Value, blocks: int) -> Value:
+        """left @ right, with its columns cut into blocks: [blocks, M, N / blocks]."""
+
+    @abstractmethod
+    def dequantize(self, x: Value, scale: Value, out: Format) -> Value:
+        """x * scale, for a scale with a block."""
+
+    @abstractmethod
+    def add(self, x: Value, addend: Value | None) -> Value:
+        """x plus an input, if there is one, in x's format."""
+
+    @abstractmethod
+    def cast(self, x: Value, out: Format) -> Value: ...
+
+    @abstractmethod
+    def activation(self, x: Value, name: str) -> Value:
+        """One of ACTIVATIONS."""
+
+    @abstractmethod
+    def segment_sum(self, x: Value, segments: Index, count: int) -> Value:
+        """Adds row i of x to row segments[i] of `count` rows, in fp32, and rounds once."""
+
+    @abstractmethod
+    def all_reduce(self, x: Value) -> Value: ...
+
+    @abstractmethod
+    def int8_all_reduce(self, x: Value, term_scale: Value, sum_scale: Value) -> Value:
+        """The terms travel as int8 under one scale per column, and their sum under another."""
+
+    @abstractmethod
+    def fp8_all_reduce(self, x: Value, element: Format, out: Format) -> Value:
+        """The fp32 terms and their sum travel as `element`, with a scale for each 128 columns of a row."""
+
+    @abstractmethod
+    def reduce_scatter(self, x: Value) -> Value: ...
+
+    @abstractmethod
+    def all_gather(self, x: Value) -> Value: ...
+
+    def all_to_all(self, x: Value) -> Value:
+        """Sends row block r to rank r."""
+        return self._move(x, len(x.data), partial(collectives.all_to_all, group=self._transport))
+
+    def all_to_all_v(self, x: Value, send: Sequence[int], receive: Sequence[int]) -> Value:
+        """Sends the next send[r] rows to rank r, and joins the receive[r] rows that each sends here."""
+
+        def exchange(received: Tensor, sent: Tensor) -> None:
+            collectives.all_to_all(received, sent, self._transport, receive, send)
+
+        return self._move(x, sum(receive), exchange)
+
+    def take(self, x: Value, rows: Index) -> Value:
+        return x.map(lambda tensor: tensor.index_select(0, rows.to_device_of(tensor)))
+
+    def join(self, parts: Sequence[Value]) -> Value:
+        """Stacks the parts' rows."""
+        data, *layers = map(torch.cat, zip(*((part.data, *part.layers) for part in parts), strict=True))
+        return replace(parts[0], data=data, layers=tuple(layers), depth=max(part.depth for part in parts))
+
+    @staticmethod
+    def _move(x: Value, rows: int, collective: Callable[[Tensor, Tensor], object]) -> Value:
+        """Runs a collective that fills a new tensor of so many rows."""
+
+        def move(tensor: Tensor) -> Tensor:
+            # Neither gloo nor HCCL takes the 8-bit floats.
+            sent = (tensor.view(torch.int8) if tensor.element_size() == 1 else tensor).contiguous()
+            received = sent.new_empty((rows, *sent.shape[1:]))
+            collective(received, sent)
+            return received.view(tensor.dtype)
+
+        return x.map_rows(move)

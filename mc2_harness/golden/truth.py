@@ -1,0 +1,230 @@
+"""A golden on the host, in float64 over gloo, with each element's noise."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from mc2_harness.devices.communicators import Group
+from mc2_harness.golden import lossy, noise
+from mc2_harness.golden.dequantising import dequantised, dequantised_rows
+from mc2_harness.golden.noise import ACCUMULATOR_ROUNDOFF, Noise
+from mc2_harness.golden.small_ops import ACTIVATIONS, SmallOps, column_blocks
+from mc2_harness.golden.values import Index, Value
+from mc2_harness.golden.views import EVERYTHING, Selection, View, in_float64, thin_product
+from mc2_harness.tensors.formats import FP32, PACKED_SCALE, Format
+from mc2_harness.tensors.specs import row_pieces
+
+# No activation of ours is steeper.
+_STEEPEST_SLOPE = 1.13
+# GELU's erf and tanh forms differ by up to 5e-4, and kernels use either.
+_APPROXIMATION_ERROR = 2e-4
+# Up to so many elements, sharing out a sum costs more in messages than it saves.
+_SUMMED_BY_ONE_RANK = 1 << 13
+
+# The variance that quantising some values adds to them.
+_Loss = Callable[[Tensor], Tensor]
+
+
+class Truth(SmallOps):
+    def __init__(self, group: Group, view: View = EVERYTHING, with_noise: bool = True) -> None:
+        super().__init__(group)
+        self._view = view
+        self._with_noise = with_noise
+
+    @property
+    def _transport(self) -> ProcessGroup:
+        return self.group.on_host
+
+    def matmul(self, left: Value, right: Value) -> Value:
+        return noise.rounded(self._product(left.data, right.data), left.format)
+
+    def quant_matmul(
+        self,
+        left: Value,
+        right: Value,
+        out: Format,
+        *,
+        left_scale: Value | None,
+        right_scale: Value,
+        bias: Value | None = None,
+    ) -> Value:
+        if left_scale and right_scale.block:
+            weight = dequantised(right.data, right_scale, view=self._view)
+            return noise.rounded(self._product_with(weight, right.shape[-1], left.data, left_scale), out)
+        per_column = right_scale.data.double().flatten().expand(right.shape[-1])
+        if isinstance(self._view, Selection):
+            total = _times(self.add(self._product(left.data, right.data), bias), self._view(per_column))
+        else:
+            weight = dequantised(right.data, right_scale, view=self._view)
+            product = self._product_with(weight, right.shape[-1], left.data)
+            total = self.add(product, bias and replace(bias, data=bias.data * per_column))
+        if left_scale:
+            per_row = left_scale.data.double()
+            total = _times(total, per_row.reshape((*left.shape[:-1], 1) if per_row.numel() > 1 else 1))
+        return noise.rounded(total, out)
+
+    def scale_product(self, first: Value, second: Value) -> Value:
+        return Value(PACKED_SCALE.round(first.data.float() * second.data.float()), PACKED_SCALE)
+
+    def weight_quant_matmul(self, left: Value, right: Value, scale: Value, offset: Value | None) -> Value:
+        weight = dequantised(right.data, scale, offset, self._view)
+        product = self._product_with(weight, right.shape[-1], left.data)
+        if self._with_noise:
+            # A kernel may round the weight twice: after the offset, and after the scale.
+            roundings = noise.rounding_variance(weight, left.format) * (2 if offset else 1)
+            variance = [_weight_noise(piece.double(), roundings) for piece in self._pieces(left.data)]
+            product = noise.widened(product, torch.cat(variance, dim=-2))
+        return noise.rounded(product, left.format)
+
+    def grouped_matmul(self, left: Value, right: Value, ends: Index) -> Value:
+        runs = zip(left.data.tensor_split(ends.host[:-1].tolist()), right.data, strict=True)
+        return noise.rounded(self.join([self._product(run, weight) for run, weight in runs]), left.format)
+
+    def split_matmul(self, left: Value, right: Value, blocks: int) -> Value:
+        # Cutting the weight first makes a view take the same columns of every block.
+        return self.matmul(left, right.map(lambda weight: column_blocks(weight, blocks)))
+
+    def dequantize(self, x: Value, scale: Value, out: Format) -> Value:
+        return noise.rounded(self._exact(dequantised(x.data, scale)), out)
+
+    def add(self, x: Value, addend: Value | None) -> Value:
+        if addend is None:
+            return x
+        term = self._view(addend.data)
+        total = replace(x, data=x.data + term)
+        if x.layers:
+            before = Noise(*x.layers)
+            reach = {"high": before.high + term.clamp(min=0), "low": before.low + term.clamp(max=0)}
+            # A kernel may start its accumulator from the addend.
+            carried = noise.drift(term, x.depth).add_(term.abs(), alpha=ACCUMULATOR_ROUNDOFF * x.depth**0.5)
+            total = noise.widened(replace(total, layers=before._replace(**reach)), carried.square_())
+        return noise.rounded(total, x.format)
+
+    def cast(self, x: Value, out: Format) -> Value:
+        return noise.rounded(x, out)
+
+    def activation(self, x: Value, name: str) -> Value:
+        result = replace(x, data=ACTIVATIONS[name](x.data), lossy=name != "relu")
+        if x.layers:
+            before = Noise(*x.layers)
+            # An infinity of either sign can come out as anything.
+            reach = torch.maximum(before.high, -before.low)
+            growth = _STEEPEST_SLOPE**2
+            result = replace(
+                result, layers=Noise(before.variance * growth, before.typical * growth, reach, -reach)
+            )
+            if name == "gelu":
+                result = noise.widened(result, (x.data.abs().clamp(max=1) ** 2 * _APPROXIMATION_ERROR) ** 2)
+        return noise.rounded(result, x.format)
+
+    def segment_sum(self, x: Value, segments: Index, count: int) -> Value:
+        def per_segment(rows: Tensor) -> Tensor:
+            return rows.new_zeros((count, *rows.shape[1:])).index_add_(0, segments.host, rows)
+
+        rows = x.data.double()
+        total = Value(per_segment(rows), FP32)
+        if self._with_noise:
+            additions = per_segment(torch.ones_like(rows[:, :1]))
+            magnitude = per_segment(rows.abs())
+            wander = ACCUMULATOR_ROUNDOFF * magnitude * (additions.sqrt() + additions / 8)
+            high = per_segment(rows.clamp(min=0))
+            total = replace(total, layers=Noise(wander**2, wander**2, high, per_segment(rows.clamp(max=0))))
+        return noise.rounded(total, x.format)
+
+    def all_reduce(self, x: Value) -> Value:
+        shape, ranks = x.data.shape, self.group.size
+        if 0 < shape.numel() <= _SUMMED_BY_ONE_RANK:
+            terms = x.map(lambda tensor: tensor[None]).map_rows(lambda own: self.group.to_first(own[0]))
+            return (x if self.group.rank else noise.summed(terms)).map_rows(self.group.from_first)
+        share = self._sum_own_share(
+            x.map(lambda tensor: F.pad(tensor.flatten(), (0, -shape.numel() % ranks)))
+        )
+        whole = self.all_gather(share.map(lambda tensor: tensor[None]))
+        return whole.map(lambda tensor: tensor.flatten()[: shape.numel()].view(shape))
+
+    def int8_all_reduce(self, x: Value, term_scale: Value, sum_scale: Value) -> Value:
+        first, second = (self._view(scale.data.flatten()) for scale in (term_scale, sum_scale))
+        return self._lossy_all_reduce(
+            x, x.format, partial(lossy.int8_variance, steps=first), partial(lossy.int8_variance, steps=second)
+        )
+
+    def fp8_all_reduce(self, x: Value, element: Format, out: Format) -> Value:
+        loss = partial(lossy.fp8_variance, element=element)
+        return replace(self._lossy_all_reduce(x, out, loss, loss), lossy=True)
+
+    def _lossy_all_reduce(self, x: Value, out: Format, term_loss: _Loss, sum_loss: _Loss) -> Value:
+        """The decoded terms are summed in fp32."""
+        if not x.layers:
+            return self.cast(self.all_reduce(x), out)
+        total = self.all_reduce(replace(noise.widened(x, term_loss(x.data)), format=FP32))
+        return self.cast(noise.widened(total, sum_loss(total.data)), out)
+
+    def reduce_scatter(self, x: Value) -> Value:
+        return self._sum_own_share(x)
+
+    def all_gather(self, x: Value) -> Value:
+        # One step, where gloo's all-gather takes one for each rank.
+        return self.all_to_all(self.join([x] * self.group.size))
+
+    def _sum_own_share(self, x: Value) -> Value:
+        ranks = self.group.size
+        terms = self.all_to_all(x.map(lambda tensor: tensor.unflatten(0, (ranks, len(tensor) // ranks))))
+        return noise.summed(terms)
+
+    def _exact(self, data: Tensor) -> Value:
+        value = Value(data, FP32)
+        return noise.start(value, noise.rounding_variance(data, FP32)) if self._with_noise else value
+
+    def _product(self, left: Tensor, right: Tensor) -> Value:
+        """As an fp32 accumulator holds it."""
+        return self._product_with(self._view(right), right.shape[-1], left)
+
+    def _pieces(self, left: Tensor, scale: Value | None = None) -> Iterable[Tensor]:
+        """Thin products are bound by memory; wide ones need all their rows at once to be quick."""
+        if self._view is EVERYTHING:
+            return [dequantised(left, scale) if scale else left]
+        return dequantised_rows(left, scale) if scale else row_pieces(left)
+
+    def _product_with(
+        self, weight: Tensor, width: int, left: Tensor, left_scale: Value | None = None
+    ) -> Value:
+        """`weight` is the view of one that has `width` columns."""
+        depth = left.shape[-1]
+        products, row_norms = [], []
+        for piece in self._pieces(left, left_scale):
+            rows = in_float64(piece)
+            products.append(rows @ weight if self._view is EVERYTHING else thin_product(rows, weight))
+            if self._with_noise:
+                row_norms.append(torch.linalg.vector_norm(rows, dim=-1, keepdim=True))
+        hidden_width = None if self._view is EVERYTHING else width
+        product = Value(torch.cat(products, dim=-2), FP32, depth=depth, width=hidden_width)
+        if not self._with_noise:
+            return product
+        column_norms = weight.square().sum(-2, keepdim=True).sqrt_().mul_(ACCUMULATOR_ROUNDOFF)
+        floor = noise.drift(product.data, depth).addcmul_(torch.cat(row_norms, dim=-2), column_norms)
+        return noise.start(product, floor.square_())
+
+
+def _times(x: Value, factor: Tensor) -> Value:
+    scaled = replace(x, data=x.data * factor)
+    if not x.layers:
+        return scaled
+    before = Noise(*x.layers)
+    # An end of 0 stays there under an infinite factor.
+    ends = [(end * factor).masked_fill_(end == 0, 0) for end in (before.high, before.low)]
+    layers = Noise(
+        before.variance * factor**2, before.typical * factor**2, torch.maximum(*ends), torch.minimum(*ends)
+    )
+    return replace(scaled, layers=layers)
+
+
+def _weight_noise(left: Tensor, roundings: Tensor) -> Tensor:
+    """Equal integers under one scale round alike, so their errors add up where left has a mean."""
+    independent = left.square() @ roundings
+    distinct_weights = 16
+    return independent + (left @ roundings.sqrt()).square() / distinct_weights

@@ -1,0 +1,103 @@
+"""What the code on a rank knows about its place, and can tell the launch."""
+
+import contextlib
+import mmap
+from collections.abc import Callable, Iterator
+
+from torch._C._distributed_c10d import Store
+from torch.distributed import ProcessGroup, get_process_group_ranks
+
+from mc2_harness.launch.channel import Json
+
+
+class PhaseSlot:
+    """A worker's phase, in memory that its supervisor can still read after a crash."""
+
+    _SIZE = 256
+
+    def __init__(self) -> None:
+        self._memory = mmap.mmap(-1, self._SIZE)
+
+    def write(self, name: str) -> None:
+        self._memory[:] = name.encode()[: self._SIZE].ljust(self._SIZE, b"\0")
+
+    def read(self) -> str:
+        return self._memory[:].rstrip(b"\0").decode(errors="replace")
+
+
+class RankContext:
+    def __init__(
+        self,
+        rank: int,
+        world_size: int,
+        local_rank: int,
+        store: Store,
+        phase: PhaseSlot,
+        notify: Callable[[str], None],
+    ) -> None:
+        self.rank = rank
+        self.world_size = world_size
+        self.local_rank = local_rank
+        self.store = store
+        self.upcoming: Json | None = None
+        self.worker_info: Json | None = None
+        self.exit_callbacks = contextlib.ExitStack()
+        self._phase = phase
+        self._notify = notify
+        self._group_names: dict[ProcessGroup, str] = {}
+        self._counted_from: dict[ProcessGroup, int] = {}
+
+    def phase(self, name: str) -> None:
+        """Names what the rank is doing, for the report of a failure."""
+        self._phase.write(name)
+
+    @contextlib.contextmanager
+    def pause_clock(self) -> Iterator[None]:
+        """The task's timeout stands still while any rank is in here."""
+        self._notify("paused")
+        try:
+            yield
+        finally:
+            self._notify("resumed")
+
+    def watch(self, group: ProcessGroup) -> None:
+        """Compares this group's collectives between its ranks, if its backend counts them.
+
+        Groups of the same ranks are told apart by the order in which they are watched.
+        """
+        if group in self._group_names:
+            return
+        ranks = str(get_process_group_ranks(group))
+        earlier = sum(name.startswith(ranks) for name in self._group_names.values())
+        self._group_names[group] = f"{ranks} #{earlier}"
+        with contextlib.suppress(RuntimeError):
+            self._counted_from[group] = _sequence_number(group)
+
+    def announce(self, worker_info: Json) -> None:
+        """Gives the leader this rank's entry in `Cluster.greetings`."""
+        self.worker_info = worker_info
+
+    def on_exit(self, callback: Callable[[], object]) -> None:
+        """Runs when the worker is stopped in good order. The last one given runs first."""
+        self.exit_callbacks.callback(callback)
+
+    def begin_task(self, upcoming: Json | None) -> None:
+        self.upcoming = upcoming
+        self.phase("")
+        self._counted_from = {group: _sequence_number(group) for group in self._counted_from}
+
+    def meet_in(self, group_names: list[str]) -> None:
+        for group, name in self._group_names.items():
+            if name in group_names:
+                group.barrier().wait()
+
+    def collectives(self) -> dict[str, int]:
+        """How many collectives this rank has begun in this task, by watched group."""
+        return {
+            self._group_names[group]: _sequence_number(group) - first
+            for group, first in list(self._counted_from.items())
+        }
+
+
+def _sequence_number(group: ProcessGroup) -> int:
+    return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]

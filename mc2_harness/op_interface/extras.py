@@ -1,0 +1,51 @@
+"""Private hooks that only shipped operators need: what the established tool did, and the verdict's tuning."""
+
+from collections.abc import Iterable
+from typing import ClassVar
+
+from pydantic import BaseModel, ConfigDict
+
+from mc2_harness.golden.small_ops import SmallOps
+from mc2_harness.golden.values import Inputs, Value
+from mc2_harness.op_interface.operator import Operator
+from mc2_harness.tensors.probe import DEVIATION
+from mc2_harness.tensors.specs import HostInputs
+
+
+class Extras(BaseModel):
+    """An operator that does not inherit this has these defaults."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    established_rule: ClassVar[str] = "A"
+    result_stem: ClassVar[str | None] = None
+    """The irregular name under which the established tool writes `..._result.csv`."""
+    same_weights_same_output: ClassVar[bool] = False
+    """Whether --weight_same must make all ranks' outputs equal."""
+    keeps_own_groups: ClassVar[bool] = False
+    """Whether a row's EP and TP sizes win over --ep and --tp."""
+
+    def symbol(self, chip: str | None) -> str | None:
+        """The aclnn symbol that this row's arguments reach, if not its operator's. The cpu has no chip."""
+        return None
+
+    def calibrate(self, x: Inputs[Value], ops: SmallOps) -> HostInputs:
+        """The values of the CALIBRATED inputs. `ops` is the truth, so a Value's data is in float64."""
+        return {}
+
+    def other_readings(self) -> Iterable[tuple[str, Operator]]:
+        """Where the documents disagree: "bias" or "scale", and this row read the other way."""
+        return ()
+
+    @property
+    def probe_deviation(self) -> float:
+        """How large the probe's sums are. Under coarse noise, small sums keep a lost unit visible."""
+        return DEVIATION
+
+
+def extras_of(operator: Operator) -> Extras:
+    return operator if isinstance(operator, Extras) else Extras()
+
+
+def class_extras_of(op: type[Operator]) -> type[Extras]:
+    return op if issubclass(op, Extras) else Extras

@@ -1,0 +1,1 @@
+"""Does the kernel give the same bytes for the same inputs?"""

@@ -1,0 +1,1 @@
+"""Does the kernel refuse an illegal case?"""

@@ -1,0 +1,1 @@
+"""How long do the fused kernel and the cascade take?"""

@@ -1,0 +1,123 @@
+"""The samples of one case from all ranks and rounds, and the Timing that they make."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mc2_harness.cases.cells import CellError, parse_cell
+from mc2_harness.engine.plan import Planned
+from mc2_harness.results.performance_csv import INPUT_COLUMNS
+from mc2_harness.results.record import Result, Status
+from mc2_harness.results.timing import Measurement, Timing
+from mc2_harness.results.timing_statistics import Times, Work, is_settled, measurement, steadily_slow_rank
+from mc2_harness.scenes.performance.timer import Readings
+from mc2_harness.scenes.performance.turns import FEWEST_PAIRS, Turn
+
+FIRST_ROUND_PAIRS = 30
+MOST_PAIRS = 2000
+
+Side = Callable[[Turn], Readings]
+
+
+def _fused(turn: Turn) -> Readings:
+    return turn.fused
+
+
+def _cascade(turn: Turn) -> Readings:
+    return turn.cascade
+
+
+@dataclass(eq=False)
+class CaseSamples:
+    case: Planned
+    # The verdict, which gains the timing.
+    result: Result
+    budget_seconds: float
+    # For each round, each rank's turn.
+    rounds: list[Sequence[Turn]] = field(default_factory=list)
+    is_over: bool = False
+
+    @property
+    def next_turn(self) -> dict[str, float]:
+        """Each round doubles the samples: on an NPU a round costs seconds, however short it is."""
+        pairs = min(max(FIRST_ROUND_PAIRS, self._pairs), MOST_PAIRS - self._pairs)
+        return {"pairs": pairs, "seconds": self.budget_seconds - self._seconds, "is_first": not self.rounds}
+
+    def add(self, turns: Sequence[Turn], chip: str | None) -> None:
+        if not all(min(side(turn).samples_us) > 0 for turn in turns for side in (_fused, _cascade)):
+            message = "the profile is empty for this case: it shows no device task during a call"
+            self.fail(Result(status=Status.ERROR, message=message))
+            return
+        self.rounds.append(turns)
+        self.result.seconds.device += max(turn.seconds for turn in turns)
+        self.result.timing = timing = self._timing(chip)
+        has_time = self._seconds * (1 + FEWEST_PAIRS / self._pairs) < self.budget_seconds
+        self.is_over = not (timing.valid and timing.noisy and has_time and self._pairs < MOST_PAIRS)
+
+    def fail(self, failure: Result) -> None:
+        """A wrong result stays the finding, and a case that passed its verdict is never skipped."""
+        result, self.is_over = self.result, True
+        result.timing = None
+        result.notes += failure.notes
+        if result.status is Status.PASS:
+            result.status = Status.ERROR if failure.status is Status.SKIP else failure.status
+            result.message, result.ranks = f"while timing: {failure.message}", failure.ranks
+        else:
+            result.notes.append(f"not timed: {failure.message}")
+
+    @property
+    def _pairs(self) -> int:
+        return sum(len(turns[0].fused.samples_us) for turns in self.rounds)
+
+    @property
+    def _seconds(self) -> float:
+        return sum(max(turn.seconds for turn in turns) for turns in self.rounds)
+
+    def _timing(self, chip: str | None) -> Timing:
+        fused, cascade = self._measurement(_fused), self._measurement(_cascade)
+        computing, calls = self._profiled(_cascade)
+        # As a share, because on the CPU the profiled calls are not the timed ones.
+        compute_share = float(np.median(computing.max(axis=1) / calls.max(axis=1)))
+        slow_ranks = (steadily_slow_rank(computing, calls), steadily_slow_rank(*self._profiled(_fused)))
+        return Timing(
+            fused=fused,
+            cascade=cascade,
+            communication_us=(1 - compute_share) * cascade.median_us,
+            compute_us=compute_share * cascade.median_us,
+            valid=self.result.status is Status.PASS,
+            noisy=not (is_settled(fused) and is_settled(cascade)),
+            slow_rank=next((rank for rank in slow_ranks if rank is not None), None),
+            input_cells=_input_cells(self.case),
+            chip=chip,
+        )
+
+    def _measurement(self, side: Side) -> Measurement:
+        first = self.rounds[0]
+        work = Work(
+            flops=sum(turn.work.flops for turn in first) / len(first),
+            bus_bytes=sum(turn.work.bus_bytes for turn in first) / len(first),
+        )
+        memory_mb = max(side(turn).memory_mb for turn in first)
+        return measurement(self._table(lambda turn: side(turn).samples_us), memory_mb, work)
+
+    def _profiled(self, side: Side) -> tuple[Times, Times]:
+        """The time outside collectives, and the whole time."""
+        return (
+            self._table(lambda turn: [call.compute_us for call in side(turn).profiled]),
+            self._table(lambda turn: [call.total_us for call in side(turn).profiled]),
+        )
+
+    def _table(self, times: Callable[[Turn], list[float]]) -> Times:
+        return np.concatenate([np.array([times(turn) for turn in turns]).T for turns in self.rounds])
+
+
+def _input_cells(case: Planned) -> list[str]:
+    if INPUT_COLUMNS[0] not in case.op.model_fields:
+        return []
+    cells = [case.row.text(column) or "" for column in INPUT_COLUMNS]
+    for index, text in enumerate(cells):
+        with suppress(CellError):
+            cells[index] = str(parse_cell(text) or "")
+    return cells

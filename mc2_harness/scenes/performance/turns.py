@@ -1,0 +1,73 @@
+"""How long do the fused kernel and the cascade take? One rank's part in a round of sampling."""
+
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from mc2_harness.devices.device import Device
+from mc2_harness.results.timing_statistics import Work
+from mc2_harness.scenes.performance.cpu_timer import CpuTimer
+from mc2_harness.scenes.performance.timer import Contender, Contest, Readings, Timer
+from mc2_harness.scenes.performance.work import count_work
+from mc2_harness.verdict.rank_case import RankCase
+from mc2_harness.verdict.uploads import Upload
+
+# The fewest samples whose median has a 95% interval.
+FEWEST_PAIRS = 6
+WARM_UP_PAIRS = 3
+
+
+@dataclass
+class Turn:
+    """What one rank found for one case in one round."""
+
+    fused: Readings
+    cascade: Readings
+    work: Work
+    seconds: float
+
+
+def timer_for(device: Device, out: Path) -> Timer:
+    if device.name == "cpu":
+        return CpuTimer()
+    from mc2_harness.scenes.performance.npu_timer import NpuTimer
+
+    return NpuTimer(out / "Profiling_Result_shared")
+
+
+def take_turn(
+    case: RankCase, timer: Timer, traces: tuple[Path, Path], pairs: int, seconds: float, is_first: bool
+) -> Turn:
+    """Samples so many pairs, or as many as fit in the seconds. The readings are whole when the round ends.
+
+    The inputs are made anew for each turn, so a round of any size holds only one case's on the device.
+    """
+    upload = Upload(case.specs, case.random_inputs(), case.device, guarded=False)
+    contest = Contest(
+        fused=Contender(partial(case.fused, upload), Readings(traces[0])),
+        cascade=Contender(partial(case.cascade, upload), Readings(traces[1])),
+    )
+    with case.on_device("cascade"):
+        work = count_work(case, upload)
+    affordable = int(seconds / _warm_up(case, contest, seconds))
+    if is_first:
+        case.rank.phase("profiling")
+        timer.inspect(contest, max(1, affordable // 2))
+    case.rank.phase("timing")
+    taken = timer.sample(contest, max(FEWEST_PAIRS, min(pairs, affordable)))
+    return Turn(contest.fused.readings, contest.cascade.readings, work, taken)
+
+
+def _warm_up(case: RankCase, contest: Contest, seconds: float) -> float:
+    """Returns the seconds that a pair takes, the same on every rank."""
+    fastest = float("inf")
+    for _ in range(WARM_UP_PAIRS):
+        start = time.perf_counter()
+        with case.on_device("warming up"):
+            for contender in contest.interleaved(1):
+                contender.call()
+        fastest = min(fastest, max(case.group.share(time.perf_counter() - start)))
+        if fastest * FEWEST_PAIRS > seconds:
+            break
+    return fastest

@@ -1,0 +1,59 @@
+"""Is the kernel's result right?"""
+
+import hashlib
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from mc2_harness.op_interface.extras import extras_of
+from mc2_harness.results.record import Result, Status
+from mc2_harness.results.wording import name_ranks
+from mc2_harness.scenes.precision.evidence import keep_evidence
+from mc2_harness.scenes.precision.stress import stress
+from mc2_harness.scenes.settings import Settings
+from mc2_harness.verdict.calls import Call, Method, call_twice, method_for
+from mc2_harness.verdict.judge import judge
+from mc2_harness.verdict.rank_case import RankCase
+from mc2_harness.verdict.uploads import as_bytes
+
+
+def run(case: RankCase, settings: Settings) -> Result:
+    return check_precision(case, settings)[0]
+
+
+def check_precision(case: RankCase, settings: Settings) -> tuple[Result, Call]:
+    """The verdict, and the call that took the workbook's data."""
+    method = Method.FULL if settings.standard else method_for(case)
+    calls = call_twice(case, method)
+    result = judge(case, calls, method, settings.standard)
+    random = calls[0]
+    if (
+        settings.stress
+        and result.status is Status.PASS
+        and (failure := stress(case, random, settings.stress))
+    ):
+        result, calls = failure
+    if settings.weight_same and extras_of(case.operator).same_weights_same_output:
+        _compare_ranks(case, random, result)
+    if result.status is Status.FAIL and settings.case_folder:
+        result.notes += keep_evidence(case, calls, settings.case_folder)
+    return result, random
+
+
+def md5_of(outputs: Mapping[str, Tensor]) -> dict[str, str]:
+    return {
+        name: hashlib.md5(as_bytes(tensor).numpy().data, usedforsecurity=False).hexdigest()
+        for name, tensor in outputs.items()
+    }
+
+
+def _compare_ranks(case: RankCase, call: Call, result: Result) -> None:
+    result.md5 = digests = case.group.share(md5_of(call.outputs))
+    commonest = max(digests, key=digests.count)
+    others = [rank for rank, digest in enumerate(digests) if digest != commonest]
+    result.same_on_all_ranks = not others
+    if others and result.status is Status.PASS:
+        result.status, result.fault, result.ranks = Status.FAIL, "nondeterministic", others
+        result.message = (
+            f"with equal weights, the output's MD5 on {name_ranks(others)} differs from the others'"
+        )

@@ -1,0 +1,1 @@
+"""Finds what is wrong with workbooks, without starting a rank."""

@@ -1,0 +1,59 @@
+"""Finds what is wrong with a workbook, without starting a rank."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mc2_harness.cases.workbook import Row, read_sheets
+from mc2_harness.engine import plan
+from mc2_harness.errors import InputError
+from mc2_harness.op_interface.operator import Operator, Operators
+from mc2_harness.op_interface.placement import ranks_wanted
+from mc2_harness.tools.generate.draws import Scope
+
+
+@dataclass
+class Findings:
+    cases: int = 0
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def check_workbook(path: Path, operators: Operators, scope: Scope) -> Findings:
+    findings = Findings()
+    try:
+        sheets = read_sheets(path)
+        op = plan.operator_of_workbook(path, operators)
+    except InputError as error:
+        return Findings(errors=[str(error)])
+    for sheet, rows in sheets.items():
+        if rows is None:
+            findings.warnings.append(f"{path.name}, {sheet} is left out: no cell reads case_name")
+        elif rows:
+            _check_sheet(op, rows, scope, findings)
+    if not findings.cases:
+        findings.errors.append(f"{path} holds no case")
+    return findings
+
+
+def _check_sheet(op: type[Operator], rows: Sequence[Row], scope: Scope, findings: Findings) -> None:
+    findings.cases += len(rows)
+    findings.warnings += plan.header_warnings(op, rows[0])
+    cases = [plan.parse(op, row) for row in rows]
+    world_size = scope.world_size or plan.largest_world_size(cases)
+    for case in cases:
+        if case.operator:
+            plan.place(case, ranks_wanted(case.operator) or world_size, checks_cells=not case.is_illegal)
+            if not case.early_result and not case.is_illegal:
+                findings.warnings += [
+                    f"{case.row.locate()}: {text}" for text in _doubts(case.operator, scope)
+                ]
+        if case.early_result:
+            findings.errors.append(case.early_result.message)
+
+
+def _doubts(operator: Operator, scope: Scope) -> Iterator[str]:
+    yield from (f"outside CANN's documented limits: {warning}" for warning in operator.warnings())
+    if not scope.takes(operator):
+        chips = " or ".join(scope.chips) or "any chip"
+        yield f"this mode on {operator.ranks} ranks is not documented for {chips}"

@@ -1,0 +1,1 @@
+"""Writes cases from an operator's declarations."""

@@ -1,0 +1,193 @@
+"""Draws legal cases from an operator's declarations: all pairs of options, and awkward sizes."""
+
+import random
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import combinations, product
+from typing import TypeVar
+
+from mc2_harness.errors import InputError
+from mc2_harness.op_interface.operator import Operator
+from mc2_harness.op_interface.points import (
+    WORLD_SIZES,
+    Cells,
+    case_name,
+    cells_of,
+    fixes_ranks,
+    label_of,
+    legal,
+)
+from mc2_harness.op_interface.space import Point, Size
+from mc2_harness.tensors.specs import Role
+
+_T = TypeVar("_T")
+
+TILES = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+PRIMES = (2, 3, 5, 13, 47, 97, 193, 331, 601, 769, 1543, 3079)
+# A documented limit above this only says that the size is an int32.
+LARGEST_LIMIT = 1 << 17
+# Each takes the place of (-1,1) where no input is quantised. Other ranges are chosen to suit their scales.
+RANGES = ((-1, 1), (-1, 1), (0, 1), (-4, 4), (-0.1, 0.1), (-1, 3))
+_UNQUANTISED = ("fp16", "bf16", "fp32")
+_OUTPUT_BYTES = 2
+# A pair of options counts as illegal after this many draws.
+_TRIES = 60
+_RIVALS = 4
+_TRIES_FOR_ANY = 400
+
+
+@dataclass(frozen=True)
+class Scope:
+    budget_mb: float = 16
+    """For one rank's inputs and outputs."""
+    world_size: int | None = None
+    """None leaves the cell empty wherever the other cells allow it."""
+    chips: Sequence[str] = ()
+    """Each case is documented for one of these. Empty: any of the operator's."""
+
+    def affords(self, operator: Operator) -> bool:
+        input_bytes, outputs, _ = operator.workload()
+        return input_bytes + _OUTPUT_BYTES * outputs <= self.budget_mb * 2**20
+
+    def takes(self, operator: Operator, any_ranks: bool = False) -> bool:
+        """Whether one of the chips has this row's mode and its number of ranks."""
+        return any(
+            operator.runs_on(chip) and (any_ranks or operator.uses_groups or operator.ranks in sizes)
+            for chip, sizes in operator.chips.items()
+            if chip in (self.chips or operator.chips)
+        )
+
+
+def generate(op: type[Operator], count: int, scope: Scope, seed: int = 0) -> list[Cells]:
+    """Pairs of options come first, then each size's limits, and then cases at random."""
+    draws = Draws(op, scope, seed)
+    cases = (case for part in (draws.pairs(), draws.limits(), draws.endless()) for case in part)
+    return named_apart(next(cases) for _ in range(count))
+
+
+def named_apart(cases: Iterable[Cells]) -> list[Cells]:
+    uses: Counter[object] = Counter()
+    renamed = []
+    for case in cases:
+        name = case["case_name"]
+        uses[name] += 1
+        renamed.append(case if uses[name] == 1 else case | {"case_name": f"{name}_{uses[name]}"})
+    return renamed
+
+
+@cache
+def landmarks(size: Size, ranks: int) -> list[int]:
+    """The legal values nearest to each tile edge and prime, in ascending order."""
+    step, least, most = size.step(ranks), size.least(ranks), size.most(ranks)
+    values = {(tile // step + offset) * step for tile in TILES for offset in (-1, 0, 1)}
+    values |= {prime * step for prime in PRIMES if prime * step < TILES[-1]} | {least + step}
+    return sorted({least, *(value for value in values if least <= value <= most)})
+
+
+class Draws:
+    """The same operator, scope and seed give the same cases on every version of Python."""
+
+    def __init__(self, op: type[Operator], scope: Scope, seed: int = 0) -> None:
+        self._op, self._scope = op, scope
+        self._random = random.Random(seed << 32 | zlib.crc32(op.name.encode()))
+        self._for_other_chips: list[Point] = []
+
+    def pairs(self) -> Iterator[Cells]:
+        """Cases that between them hold every legal pair of option values. The first hold every value."""
+        settings = [[(name, value) for value in values] for name, values in self._op.options.items()]
+        pairs = [frozenset(pair) for both in combinations(settings, 2) for pair in product(*both)]
+        pairs.sort(key=lambda _: self._random.random())
+        values = [frozenset([one]) for each in sorted(settings, key=len, reverse=True) for one in each]
+        missing = dict.fromkeys(values + pairs)
+
+        def gain(options: Point) -> int:
+            return sum(frozenset(pair) in missing for pair in combinations(options.items(), 2))
+
+        while missing:
+            wanted = next(iter(missing))
+            if found := self._search(dict(wanted), _TRIES, gain):
+                point, cells = found
+                missing = {goal: None for goal in missing if not goal <= point.items()}
+                yield cells
+            else:
+                missing = {goal: None for goal in missing if not wanted <= goal}
+
+    def limits(self) -> Iterator[Cells]:
+        """Each size at its lowest and at its highest, as far as the budget allows."""
+        ranks = self._scope.world_size or WORLD_SIZES[-1]
+        for name, size in self._op.sizes.items():
+            for value in (size.low and size.least(ranks), size.most(ranks)):
+                if value <= LARGEST_LIMIT and (found := self._search({name: value}, _TRIES)):
+                    yield found[1]
+
+    def endless(self) -> Iterator[Cells]:
+        while found := self._search({}, _TRIES_FOR_ANY):
+            yield found[1]
+        scope = self._scope
+        ranks = f" on {scope.world_size} ranks" if scope.world_size else ""
+        chips = " or ".join(scope.chips or self._op.chips)
+        raise InputError(
+            f"found no legal case of {self._op.name} for {chips}{ranks} in {scope.budget_mb:g} MB"
+        )
+
+    def _search(
+        self, wanted: Point, tries: int, gain: Callable[[Point], int] = lambda _: 0
+    ) -> tuple[Point, Cells] | None:
+        for _ in range(tries):
+            rivals = [
+                {**{name: self._pick(values) for name, values in self._op.options.items()}, **wanted}
+                for _ in range(_RIVALS)
+            ]
+            # Illegal pairs stay missing, and would win every time.
+            given = self._pick([rivals[0], max(rivals, key=gain)])
+            if given not in self._for_other_chips and (drawn := self._draw(given)):
+                return drawn
+        return None
+
+    def _draw(self, given: Point) -> tuple[Point, Cells] | None:
+        op, scope = self._op, self._scope
+        ranks = scope.world_size or (self._pick(WORLD_SIZES[:-1]) if fixes_ranks(op, given) else None)
+        widest = ranks or WORLD_SIZES[-1]
+        free = {name: landmarks(size, widest) for name, size in op.sizes.items() if name not in given}
+        point = {**given, "ranks": ranks, **{name: self._pick(values) for name, values in free.items()}}
+        # The seed may decide the routing, and with it whether a case is legal.
+        extras: Cells = {"seed": self._pick(range(10_000)), "graph_type": self._pick((1, 2))}
+        while operator := legal(op, cells := extras | cells_of(op, point), widest):
+            if not scope.takes(operator, any_ranks=True):
+                self._for_other_chips.append(given)
+                break
+            if ranks and not scope.takes(operator):
+                break
+            if scope.affords(operator):
+                return (point, self._finished(operator, cells)) if self._fits(cells, widest) else None
+            smaller = {name: [each for each in free[name] if each < point[name]] for name in free}
+            largest = max(smaller, key=lambda name: len(smaller[name]), default=None)
+            if largest is None or not smaller[largest]:
+                break
+            point[largest] = self._pick(smaller[largest][-8:])
+        return None
+
+    def _fits(self, cells: Cells, widest: int) -> bool:
+        """Whether it is legal, and within the budget and the limits, in every run that would take it."""
+        placed = (
+            legal(self._op, cells, ranks) for ranks in ([widest] if cells["world_size"] else WORLD_SIZES)
+        )
+        return all(each and self._scope.affords(each) and not any(each.warnings()) for each in placed)
+
+    def _finished(self, operator: Operator, cells: Cells) -> Cells:
+        label = label_of(self._op, operator.point())
+        if all(spec.format.name in _UNQUANTISED or spec.role is Role.INDEX for spec in operator.inputs(0)):
+            cells |= {name: self._varied(value) for name, value in cells.items() if "range" in name}
+        return {"case_name": case_name(self._op, label), **cells}
+
+    def _varied(self, ranges: object) -> object:
+        if isinstance(ranges, list):
+            return [self._varied(entry) for entry in ranges]
+        return self._pick(RANGES) if ranges == (-1, 1) else ranges
+
+    def _pick(self, values: Sequence[_T]) -> _T:
+        # Of the random module, Python promises to keep only this method's sequence.
+        return values[int(self._random.random() * len(values))]

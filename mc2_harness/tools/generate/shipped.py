@@ -1,0 +1,68 @@
+"""The workbooks that come with the tool, made from the operators' declarations."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from mc2_harness.cases.writer import Sheets, holds, write_workbook
+from mc2_harness.op_interface.operator import Operator, Operators
+from mc2_harness.op_interface.points import WORLD_SIZES, Cells, cells_of, example_cells, legal
+from mc2_harness.op_interface.space import Example
+from mc2_harness.tools.generate.draws import Draws, Scope, named_apart
+
+FOLDERS = {"excel": ("910B", "910C"), "david_excel": ("910D",)}
+SMALL_CASE_MB = 1
+FEWEST_CASES = 20
+# Established command lines run cases 1 to 50 of this workbook.
+FEWEST_CASES_OF = {"aclnnMatmulAllReduce": 50}
+# Keeps Sheet1 quick. `mc2-test generate` covers the pairs of options that are left.
+MOST_PAIR_CASES = 32
+
+
+@dataclass(frozen=True)
+class Shipped:
+    op: type[Operator]
+    path: Path
+    sheets: Sheets
+
+    def is_current(self) -> bool:
+        return holds(self.path, self.sheets, self.op)
+
+    def write(self) -> None:
+        write_workbook(self.path, self.sheets, self.op)
+
+
+def shipped_workbooks(operators: Operators, root: Path) -> Iterator[Shipped]:
+    for folder, chips in FOLDERS.items():
+        for op in operators.values():
+            if op.chips.keys() & chips:
+                yield Shipped(op, root / folder / f"{op.name}.xlsx", sheets_of(op, chips))
+
+
+def sheets_of(op: type[Operator], chips: Sequence[str] = ()) -> Sheets:
+    scope = Scope(SMALL_CASE_MB, chips=chips)
+    draws = Draws(op, scope)
+    small = [*_declared(op, op.examples, scope), *islice(draws.pairs(), MOST_PAIR_CASES)]
+    small += islice(draws.endless(), max(FEWEST_CASES_OF.get(op.name, FEWEST_CASES) - len(small), 0))
+    return {
+        "Sheet1": named_apart(small),
+        "models": _declared(op, op.models, scope),
+        "exception": _declared(op, op.illegal, scope),
+    }
+
+
+def _declared(op: type[Operator], examples: Sequence[Example], scope: Scope) -> list[Cells]:
+    return [
+        {"seed": seed, **example_cells(op, example)}
+        for seed, example in enumerate(examples, 1)
+        if _is_for(op, example, scope)
+    ]
+
+
+def _is_for(op: type[Operator], example: Example, scope: Scope) -> bool:
+    """An illegal case belongs to the chips of the legal one that it spoils, or else to all."""
+    for cells in (example_cells(op, example), cells_of(op, example.point)):
+        if operator := legal(op, cells, WORLD_SIZES[0]):
+            return scope.takes(operator, any_ranks=not cells["world_size"])
+    return True

@@ -1,0 +1,1 @@
+"""The offline precision-2.0 report."""

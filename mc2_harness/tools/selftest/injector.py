@@ -1,0 +1,81 @@
+"""A case whose kernel is wrapped, and what a wrapper may know and do."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+
+from torch import Tensor
+
+from mc2_harness.op_interface.operator import Operator
+from mc2_harness.results.record import Fault
+from mc2_harness.tensors.alterations import ROWS, zeroed
+from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec
+from mc2_harness.verdict.rank_case import Rank, RankCase
+from mc2_harness.verdict.uploads import Upload
+
+Returned = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    description: str
+    fault: Fault | None
+    """None for a correct variant."""
+    kernel: Callable[["FaultInjector", Upload], Returned]
+    applies: Callable[["FaultInjector"], object]
+    """Whether a kernel of this case can have it. The same on every rank."""
+
+
+class FaultInjector(RankCase):
+    def __init__(self, operator: Operator, rank: Rank, wrapper: Wrapper) -> None:
+        super().__init__(operator, rank)
+        self._wrapper = wrapper
+        self.calls = 0
+        self.kept: dict[str, Tensor] = {}
+        """What a wrapper carries from call to call."""
+        truth = self.truth(self.probe_inputs(), with_noise=False)
+        self.main, main = next(iter(truth.items()))
+        self.is_lossy, self.is_computed, self.format = main.lossy, not main.is_copy, main.format
+        sent = sum(prod(spec.shape) for spec in self.with_role(*ROWS))
+        digest = float(main.data.double().square().sum())
+        self.shapes, sizes, digests = zip(*self.group.share([main.shape, sent, digest]), strict=True)
+        self.is_replicated = len(set(digests)) == 1
+        self.rows = max(prod(shape[:-1]) for shape in self.shapes)
+        self.columns = main.shape[-1]
+        # Where one rank is at fault, it is the last of those with the most at stake.
+        ranks = range(self.group.size)[::-1]
+        self.is_sender = self.group.rank == max(
+            ranks, key=lambda rank: (self._is_asked(rank), sizes[rank] * (prod(self.shapes[rank]) > 0))
+        )
+        self.is_receiver = self.group.rank == max(ranks, key=lambda rank: prod(self.shapes[rank]))
+
+    def _is_asked(self, rank: int) -> bool:
+        """Indices may pass a rank's rows by, and then nothing that is done to them is a fault."""
+        if not self.with_role(Role.INDEX):
+            return True
+        its_rows_alone = zeroed(self.specs, self.probe_inputs(), () if rank == self.group.rank else ROWS)
+        output = self.truth(its_rows_alone, with_noise=False)[self.main]
+        return self.group.anyone(bool(output.data.double().any()))
+
+    def fused(self, upload: Upload) -> Returned:
+        self.calls += 1
+        return self._wrapper.kernel(self, upload)
+
+    def real(self, upload: Upload) -> Returned:
+        return super().fused(upload)
+
+    def real_on(self, inputs: HostInputs) -> Returned:
+        return self.real(self.upload(inputs))
+
+    def edited(self, upload: Upload, edit: Callable[[Tensor], Tensor | None]) -> Returned:
+        """The real outputs, with the first one edited on the host, as a matrix, in place or not."""
+        outputs = self.real(upload)
+        main = outputs[self.main].to("cpu", copy=True)
+        if main.numel():
+            matrix = main.view(-1, main.shape[-1])
+            replacement = edit(matrix)
+            main = main if replacement is None else replacement.reshape(main.shape)
+        return outputs | {self.main: main.to(self.device.torch_device)}
+
+    def with_role(self, *roles: Role) -> list[TensorSpec]:
+        return [spec for spec in self.specs.values() if spec.role in roles]

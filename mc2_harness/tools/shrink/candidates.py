@@ -1,0 +1,71 @@
+"""Runs candidates on the ranks, within a time budget, and tells whether each fails as the original did."""
+
+import re
+import time
+from dataclasses import dataclass, field
+
+from mc2_harness.cases.workbook import Row
+from mc2_harness.engine.run_case import result_of, run_case, undocumented
+from mc2_harness.engine.workers import Worker, task_of
+from mc2_harness.launch.channel import Json
+from mc2_harness.launch.cluster import Cluster
+from mc2_harness.launch.outcome import Outcome
+from mc2_harness.op_interface.operator import Operator
+from mc2_harness.op_interface.placement import layout_of
+from mc2_harness.results.record import Result, Status
+from mc2_harness.tools.shrink.recording import record_calls
+
+
+class OutOfTime(Exception):
+    pass
+
+
+def handle_task(worker: Worker, task: Json) -> Json:
+    return record_calls(worker, task) if "recording" in task else run_case(worker, task)
+
+
+@dataclass
+class Candidates:
+    cluster: Cluster
+    timeout: float
+    count: int = 0
+    failure: Result = field(init=False)
+    """Of the last case that failed in the original's way."""
+    _way: object = None
+    _deadline: float = 0
+
+    def run(self, operator: Operator, row: Row, timeout: float, **more: Json) -> Outcome:
+        layout = layout_of(operator)
+        [outcome] = self.cluster.run(layout.size, layout, [task_of(operator, row) | more], timeout)
+        return outcome
+
+    def start(self, operator: Operator, row: Row, budget_seconds: float) -> Result:
+        """Runs the original, and then starts the clock."""
+        self.failure, self._way = self._judge(operator, row, self.timeout)
+        self._deadline = time.monotonic() + budget_seconds
+        return self.failure
+
+    def fails_alike(self, operator: Operator, row: Row) -> bool:
+        left = self._deadline - time.monotonic()
+        if left <= 0:
+            raise OutOfTime
+        self.count += 1
+        result, way = self._judge(operator, row, min(self.timeout, left))
+        if result.status is Status.TIMEOUT and left < self.timeout:
+            raise OutOfTime
+        if way == self._way:
+            self.failure = result
+        return way == self._way
+
+    def _judge(self, operator: Operator, row: Row, timeout: float) -> tuple[Result, object]:
+        """The result, and its way: the same fault, or the same exception or signal but for its numbers."""
+        outcome = self.run(operator, row, timeout)
+        result = result_of(outcome, undocumented(operator, self.cluster.worker_infos[0]["chip"]))
+        causes = {
+            (report.exception_type, re.sub(r"\d+", "", report.exception_text.partition("\n")[0]))
+            if outcome.kind == "error"
+            else report.exit_code
+            for report in outcome.reports
+            if report.rank in outcome.culprits[:1] and outcome.kind != "timeout"
+        }
+        return result, (result.status, result.fault, causes)

@@ -1,0 +1,1 @@
+"""Splits a night's work between groups of servers."""

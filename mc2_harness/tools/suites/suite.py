@@ -1,0 +1,124 @@
+"""A suite file, and the tasks and groups that it gives on one chip."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from os.path import normpath
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from mc2_harness.cases.workbook import find_workbooks, read_rows
+from mc2_harness.devices.choice import CHIPS
+from mc2_harness.engine.plan import Planned, operator_of_workbook, parse
+from mc2_harness.engine.shards import estimated_cost, shard_of
+from mc2_harness.errors import InputError, did_you_mean
+from mc2_harness.op_interface.operator import Operators, operator_called
+from mc2_harness.scenes.table import scene_called
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+MOST_PIECES = 1000
+_Words = Annotated[list[str], Field(min_length=1)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Sweeps(_Table):
+    """Each of these workbooks' sheets, in each of these scenes."""
+
+    workbooks: _Words
+    sheets: _Words = ["Sheet1"]
+    scenes: _Words = ["npu"]
+    flags: list[str] = []
+
+
+class ChipSuite(_Table):
+    sweeps: list[Sweeps]
+    pieces: dict[str, Annotated[int, Field(ge=1, le=MOST_PIECES)]] = {}
+
+
+@dataclass
+class Task:
+    """An operator, or one piece of it."""
+
+    name: str
+    runs: list[tuple[Path, tuple[str, ...]]] = field(default_factory=list)
+    """A workbook, and the flags to run it with."""
+    cases: int = 0
+    cost: int = 0
+
+
+def read_suite(path: Path) -> dict[str, ChipSuite]:
+    try:
+        suite = TypeAdapter(dict[str, ChipSuite]).validate_python(tomllib.loads(path.read_text("utf-8-sig")))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except ValidationError as error:
+        # A misspelt key also leaves one missing, and is the more telling of the two.
+        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        raise InputError(f"{path}, {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not TOML in UTF-8: {error}") from None
+    if not suite:
+        raise InputError(f"{path} lists no chip")
+    for chip in suite:
+        if chip not in CHIPS:
+            raise InputError(f"{path}: no chip is called {chip!r}.{did_you_mean(chip, CHIPS)}")
+    return suite
+
+
+def tasks_of(chip: str, suite: ChipSuite, folder: Path, operators: Operators) -> list[Task]:
+    """Sorted as text, as CANN's CI sorts them. `folder` is the suite file's."""
+    for name in suite.pieces:
+        operator_called(name, operators)
+    tasks: dict[str, Task] = {}
+    for sweeps in suite.sweeps:
+        scenes = [scene_called(scene).name for scene in sweeps.scenes]
+        for path, sheet, cases in _sheets(chip, sweeps, folder, operators):
+            op = cases[0].op.name
+            pieces = suite.pieces.get(op, 1)
+            # A short sheet leaves the last pieces out, so that no run is empty.
+            count = min(pieces, len(cases))
+            for index in range(count):
+                name = f"{op},{pieces}-{index}" if pieces > 1 else op
+                task, own = tasks.setdefault(name, Task(name)), shard_of(cases, index, count)
+                flags = [*sweeps.flags, *["--shard", f"{index}/{count}"] * (count > 1)]
+                task.runs += [(path, ("--sheet", sheet, "--scene", scene, *flags)) for scene in scenes]
+                task.cases += len(own) * len(scenes)
+                task.cost += sum(map(estimated_cost, own)) * len(scenes)
+    if not tasks:
+        raise InputError(f"the suite has no case of an operator that is documented for {chip}")
+    return [tasks[name] for name in sorted(tasks)]
+
+
+def dealt(tasks: Sequence[Task], groups: int) -> list[Sequence[Task]]:
+    return [tasks[group::groups] for group in range(groups)]
+
+
+def commands_of(tasks: Sequence[Task]) -> list[list[str]]:
+    """The arguments of each sweep. Whole operators share one where they can, to start ranks less often."""
+    workbooks: dict[tuple[Path | None, tuple[str, ...]], list[str]] = defaultdict(list)
+    for path, flags in (run for task in tasks for run in task.runs):
+        workbooks[path if "--shard" in flags else None, flags].append(str(path))
+    return [["--xlsx", *paths, *flags] for (_, flags), paths in workbooks.items()]
+
+
+def _sheets(
+    chip: str, sweeps: Sweeps, folder: Path, operators: Operators
+) -> Iterator[tuple[Path, str, list[Planned]]]:
+    """Those that have cases. A folder gives only the operators that are documented for the chip."""
+    named = [Path(normpath(folder / name)) for name in sweeps.workbooks]
+    for path in dict.fromkeys(find_workbooks(named)):
+        op = operator_of_workbook(path, operators)
+        if chip in op.chips or path in named:
+            for sheet in sweeps.sheets:
+                if rows := read_rows(path, sheet):
+                    yield path, sheet, [parse(op, row) for row in rows]

@@ -1,0 +1,78 @@
+"""Faults that depend on other calls, or on chance."""
+
+from collections.abc import Iterator, Sequence
+
+from mc2_harness.tensors.alterations import ROWS, taken_from
+from mc2_harness.tensors.specs import Role
+from mc2_harness.verdict.call_checks import CallCheck
+from mc2_harness.verdict.calls import Call
+from mc2_harness.verdict.diagnosis.inquiry import Finding, Hypothesis, Inquiry
+from mc2_harness.verdict.diagnosis.patterns import describe
+
+_REPEATS = 2
+
+
+def depends_on_other_calls(inquiry: Inquiry, call_checks: Sequence[CallCheck]) -> Finding | None:
+    index = next(index for index, checked in enumerate(call_checks) if checked is inquiry.checked)
+    neighbours = {
+        which: call_checks[place]
+        for which, place in (("previous", index - 1), ("next", index + 1), ("last but one", index - 2))
+        if 0 <= place < len(call_checks)
+    }
+    if finding := inquiry.agree(_holds_other_output(inquiry, neighbours)):
+        return finding
+    repeats = all(inquiry.is_unchanged_by(inquiry.inputs) for _ in range(_REPEATS))
+    # A kernel that keeps an input for good repeats itself, but was right the first time.
+    if repeats and inquiry.group.anyone(call_checks[0].failed):
+        return None
+    if finding := inquiry.first_reproducing(_mixtures(inquiry, neighbours, by_rank=not repeats)):
+        return finding
+    if repeats:
+        return None
+    if "previous" in neighbours and _follows_from(inquiry, neighbours["previous"].call):
+        return inquiry.agree(("stale", f"the previous call's inputs decide {describe(inquiry)}"))
+    sentence = f"the same inputs give another result each time; this one is wrong in {describe(inquiry)}"
+    return inquiry.agree(("nondeterministic", sentence))
+
+
+def _follows_from(inquiry: Inquiry, previous: Call) -> bool:
+    """Whether the same wrong output comes back whenever that call comes first, and only then."""
+    for _ in range(_REPEATS):
+        inquiry.call_with(previous.inputs)
+        if not inquiry.is_unchanged_by(inquiry.inputs) or inquiry.is_unchanged_by(inquiry.inputs):
+            return False
+    return True
+
+
+def _holds_other_output(inquiry: Inquiry, neighbours: dict[str, CallCheck]) -> Finding | None:
+    for which, checked in neighbours.items():
+        if checked.failed:  # the same mistake twice is not left over from either call
+            continue
+        other = inquiry.in_view(checked.call)
+        if inquiry.explains(other, 0 * other, inquiry.wrong):
+            return "stale", f"the {which} call's result stands in {describe(inquiry)}"
+        total = inquiry.expected + other
+        if inquiry.explains(
+            total, 4 * inquiry.format.unit_roundoff * total.abs() + inquiry.unit, inquiry.wrong
+        ):
+            return "stale", f"the {which} call's result is added to {describe(inquiry)}"
+    return None
+
+
+def _mixtures(inquiry: Inquiry, neighbours: dict[str, CallCheck], by_rank: bool) -> Iterator[Hypothesis]:
+    """The inputs, with some of them taken from another call on some ranks."""
+    ranks = range(inquiry.group.size)
+    holders = {"all ranks": set(ranks)}
+    if by_rank:
+        holders |= {f"rank {rank}": {rank} for rank in ranks}
+        holders |= {f"all ranks but {rank}": set(ranks) - {rank} for rank in ranks if len(ranks) > 2}
+    parts = {"inputs": tuple(Role), "x1": ROWS, "weight": (Role.RIGHT,)}
+    for who, members in holders.items():
+        for part, roles in parts.items():
+            for which, checked in neighbours.items():
+                mixed = taken_from(inquiry.specs, inquiry.inputs, checked.call.inputs, roles)
+                finding: Finding = (
+                    "stale",
+                    f"{inquiry.name} is computed from the {which} call's {part} of {who}",
+                )
+                yield finding, mixed if inquiry.group.rank in members else inquiry.inputs

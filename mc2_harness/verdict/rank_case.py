@@ -1,0 +1,132 @@
+"""One row of a workbook on one rank: its inputs, and the three ways to compute its outputs."""
+
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from mc2_harness.devices.communicators import Group
+from mc2_harness.devices.device import Device
+from mc2_harness.devices.graph import Graph
+from mc2_harness.devices.kernels import Kernels
+from mc2_harness.golden.cascade import Cascade
+from mc2_harness.golden.truth import Truth
+from mc2_harness.golden.values import Inputs, Outputs
+from mc2_harness.golden.views import EVERYTHING, View
+from mc2_harness.op_interface.extras import extras_of
+from mc2_harness.op_interface.operator import Operator
+from mc2_harness.tensors.probe import Recipe, probe_inputs
+from mc2_harness.tensors.random_inputs import Seeds, random_inputs
+from mc2_harness.tensors.specs import HostInputs, Role
+from mc2_harness.verdict.uploads import Upload, as_values
+
+
+@dataclass(frozen=True)
+class Rank:
+    """What a worker keeps from case to case."""
+
+    device: Device
+    group: Group
+    kernels: Kernels
+    phase: Callable[[str], None]
+    """Names what the rank is doing, for the report of a hang or a crash."""
+    pause_clock: Callable[[], AbstractContextManager[None]]
+    """Stops the case's timeout, as for compilation."""
+    graph: bool = False
+    """Whether kernels run compiled."""
+
+
+class RankCase:
+    """Every rank must make the same calls in the same order: most of them communicate."""
+
+    def __init__(self, operator: Operator, rank: Rank, weight_same: bool = False) -> None:
+        self.operator = operator
+        self.rank = rank
+        self.device = rank.device
+        self.group = rank.group
+        self.specs = {spec.name: spec for spec in operator.inputs(self.group.rank)}
+        self.device_seconds = 0.0
+        self._weight_same = weight_same
+        self._prepared: Any = None
+        self._prepared_for: weakref.ref[Upload] | None = None
+        self._drawn_ahead: dict[int, Future[HostInputs]] = {}
+
+    def draw_ahead(self, executor: Executor) -> None:
+        """Starts on the first call's inputs. It does not communicate."""
+        self._drawn_ahead[0] = executor.submit(random_inputs, self.specs, self._seeds(0))
+
+    def random_inputs(self, call: int = 0, calibrated: bool = True) -> HostInputs:
+        self.rank.phase("making inputs")
+        drawn = self._drawn_ahead.pop(call, None)
+        inputs = drawn.result() if drawn else random_inputs(self.specs, self._seeds(call))
+        if calibrated and any(spec.role is Role.CALIBRATED for spec in self.specs.values()):
+            inputs |= extras_of(self.operator).calibrate(
+                as_values(self.specs, inputs), Truth(self.group, with_noise=False)
+            )
+        return inputs
+
+    def probe_inputs(self, call: int = 1, recipe: Recipe | None = None) -> HostInputs:
+        self.rank.phase("making inputs")
+        recipe = recipe or Recipe(extras_of(self.operator).probe_deviation)
+        return probe_inputs(self.specs, self._seeds(call), self.group.size, recipe)
+
+    def upload(self, inputs: HostInputs) -> Upload:
+        return Upload(self.specs, inputs, self.device)
+
+    def arguments(self, upload: Upload) -> Inputs[Tensor]:
+        """What the operator's `fused` takes. Only the latest that this gave may be used."""
+        if not self._prepared_for or self._prepared_for() is not upload:
+            given = Inputs(upload.tensors, self._prepared)
+            self._prepared = self.operator.prepare(given, self.rank.kernels, self.group)
+            self._prepared_for = weakref.ref(upload)
+        return Inputs(upload.tensors, self._prepared)
+
+    def fused(self, upload: Upload) -> dict[str, Tensor]:
+        """Launches the kernel, and does not wait for it."""
+        inputs, kernels = self.arguments(upload), self.rank.kernels
+        if not self.rank.graph:
+            return self.operator.fused(inputs, kernels, self.group)
+        with self._graph.required(nz=[upload.tensors[name] for name in self.specs if self.specs[name].nz]):
+            kernels = kernels.compiled_by(self._graph.compiled, self.operator.entry)
+            return self.operator.fused(inputs, kernels, self.group)
+
+    def cascade(self, upload: Upload, with_magnitude: bool = False) -> Outputs:
+        return self.operator.golden(upload.values(), Cascade(self.group, self.device, with_magnitude))
+
+    def truth(self, inputs: HostInputs, view: View = EVERYTHING, with_noise: bool = True) -> Outputs:
+        self.rank.phase("truth")
+        return self.operator.golden(as_values(self.specs, inputs), Truth(self.group, view, with_noise))
+
+    @contextmanager
+    def on_device(self, phase: str) -> Iterator[None]:
+        """Waits for what is launched inside, and counts it as device time."""
+        self.rank.phase(phase)
+        start = time.perf_counter()
+        yield
+        self.device.synchronize()
+        self.device_seconds += time.perf_counter() - start
+        self.rank.phase("checking")
+
+    @cached_property
+    def _graph(self) -> Graph:
+        with self._compiling():
+            return Graph(self.device, self.operator.graph_type == 2, self._compiling, self.group.meet)
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        """Counts neither against the timeout nor as device time."""
+        self.rank.phase("compiling")
+        start = time.perf_counter()
+        with self.rank.pause_clock():
+            yield
+        self.device_seconds -= time.perf_counter() - start
+        self.rank.phase("fused")
+
+    def _seeds(self, call: int) -> Seeds:
+        return Seeds(self.operator.seed or 0, call, self.group.rank, self._weight_same)

@@ -1,0 +1,80 @@
+"""A call's inputs on the device, between guard bytes, and the check that the call left them alone."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mc2_harness.devices.device import Device
+from mc2_harness.golden.values import Inputs, Value
+from mc2_harness.tensors.specs import HostInputs, TensorSpec
+
+# Keeps the alignment that the NPU's allocator gives.
+_GUARD = torch.full((512,), 0x7A, dtype=torch.uint8)
+_COMPARED_AT_ONCE = 1 << 18
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.contiguous().view(-1)
+    # A tensor of fewer than two elements counts as contiguous whatever its stride.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+def same_bytes(first: Tensor, second: Tensor) -> bool:
+    ours, theirs = (as_bytes(tensor).numpy() for tensor in (first, second))
+    pieces = (slice(start, start + _COMPARED_AT_ONCE) for start in range(0, len(ours), _COMPARED_AT_ONCE))
+    return len(ours) == len(theirs) and all(np.array_equal(ours[each], theirs[each]) for each in pieces)
+
+
+class Upload:
+    def __init__(
+        self, specs: Mapping[str, TensorSpec], host: HostInputs, device: Device, guarded: bool = True
+    ) -> None:
+        self._draw: Callable[[], HostInputs] = lambda: host
+        self.tensors: dict[str, Tensor] = {}
+        self._specs = specs
+        self._guard = _GUARD if guarded else _GUARD[:0]
+        self._buffers: dict[str, Tensor] = {}
+        for name, spec in specs.items():
+            stored = spec.store(host[name])
+            buffer = torch.cat([self._front(name), as_bytes(stored), self._guard])
+            self._buffers[name] = buffer = buffer if spec.on_host else buffer.to(device.torch_device)
+            self.tensors[name] = spec.view(self._parts(name, buffer)[1].view(stored.dtype).view(stored.shape))
+
+    @cached_property
+    def host(self) -> HostInputs:
+        return self._draw()
+
+    def forget_host(self, draw_again: Callable[[], HostInputs]) -> None:
+        """Frees the host's copy until it is asked for, by when the kernel's own memory is free again."""
+        self._draw = draw_again
+
+    def release(self) -> None:
+        """Frees the device's copy."""
+        self.tensors, self._buffers = {}, {}
+
+    def values(self) -> Inputs[Value]:
+        return as_values(self._specs, self.tensors)
+
+    def damage(self) -> Iterator[str]:
+        """What has changed since the upload."""
+        for name, on_device in self._buffers.items():
+            front, inside, back = self._parts(name, on_device.cpu())
+            if not same_bytes(inside, self._specs[name].store(self.host[name])):
+                yield f"its input {name}"
+            elif not (same_bytes(front, self._front(name)) and same_bytes(back, self._guard)):
+                yield f"the memory next to its input {name}"
+
+    def _front(self, name: str) -> Tensor:
+        """torch_npu doubles a 4-bit tensor's sizes but not its offset, so that must be 0."""
+        return self._guard[:0] if self._specs[name].format.bits == 4 else self._guard
+
+    def _parts(self, name: str, buffer: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        start, end = len(self._front(name)), len(buffer) - len(self._guard)
+        return buffer[:start], buffer[start:end], buffer[end:]
+
+
+def as_values(specs: Mapping[str, TensorSpec], tensors: Mapping[str, Tensor]) -> Inputs[Value]:
+    return Inputs({name: Value(tensors[name], spec.format, spec.block) for name, spec in specs.items()})
