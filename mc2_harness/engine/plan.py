@@ -12,7 +12,7 @@ from mc2_harness.errors import InputError
 from mc2_harness.launch.topology import MOST_RANKS
 from mc2_harness.op_interface.layout import Layout
 from mc2_harness.op_interface.operator import Operator, Operators, operator_called
-from mc2_harness.op_interface.placement import layout_of, placed, ranks_wanted
+from mc2_harness.op_interface.placement import layout_of, placed, ranks_wanted, validate
 from mc2_harness.results.record import Result, Status
 
 DEFAULT_WORLD_SIZE = 8
