@@ -7,7 +7,7 @@ import random
 import sys
 from collections import Counter
 
-from mc2_harness.cases.workbook import Row
+from mc2_harness.cases.case import Case
 from mc2_harness.engine.workers import open_ranks
 from mc2_harness.launch.topology import Topology
 from mc2_harness.op_interface.operator import load_operators
@@ -54,7 +54,9 @@ def main(runs):
                 op = operators[draw.choice(OPERATORS)]
                 cells, sampled = awkward_cells(op, ranks, draw), draw.random() < 0.3
                 wrapper = draw.choice(VARIANTS)
-                for trial in trials(cluster, legal(op, cells, ranks), Row.of(cells), sampled, 300, [wrapper]):
+                for trial in trials(
+                    cluster, legal(op, cells, ranks), Case.of(cells), sampled, 300, [wrapper]
+                ):
                     done += 1
                     alarms.update(trial.objecting)
                     if trial.result.status is not Status.PASS:

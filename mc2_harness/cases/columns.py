@@ -10,8 +10,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetCoreSchem
 from pydantic_core import CoreSchema, core_schema
 
 from mc2_harness.cases import values
+from mc2_harness.cases.case import Case
 from mc2_harness.cases.cells import MAX_LENGTH, Cell, CellError, excerpt, format_cell, parse_cell
-from mc2_harness.cases.workbook import Row
 from mc2_harness.errors import InputError
 
 DTYPES = tuple(values.DTYPE_ALIASES)
@@ -40,8 +40,8 @@ class RowError(InputError):
     """A row cannot run. The text says where and why, on one line."""
 
     @classmethod
-    def at(cls, row: Row, error: ColumnError) -> "RowError":
-        return cls(f"{row.locate(error.column)}: {' '.join(error.message.splitlines())}")
+    def at(cls, row: Case, error: ColumnError) -> "RowError":
+        return cls(f"{row.origin.locate(error.column)}: {' '.join(error.message.splitlines())}")
 
 
 class OneOf:
@@ -109,7 +109,7 @@ class Columns(BaseModel):
         return copy
 
     @classmethod
-    def from_row(cls: type[_Self], row: Row) -> _Self:
+    def from_row(cls: type[_Self], row: Case) -> _Self:
         """Raises `RowError` for the first thing that is wrong. An empty cell takes the field's default."""
         try:
             return cls.model_validate(_given(row, list_columns(cls)))
@@ -160,7 +160,7 @@ def _field_names(columns: type[Columns]) -> frozenset[str]:
     return frozenset(columns.model_fields)
 
 
-def header_typos(row: Row, columns: type[Columns]) -> dict[str, str]:
+def header_typos(row: Case, columns: type[Columns]) -> dict[str, str]:
     """Each header that is ignored but resembles a column that the sheet lacks, with that column."""
     lacking = [name for name in columns.model_fields if name not in row.cells]
     return {
@@ -183,7 +183,7 @@ def _choices(annotations: Sequence[Any]) -> Iterator[Sequence[object]]:
             yield from _choices(get_args(annotation))
 
 
-def _given(row: Row, columns: Sequence[ColumnInfo]) -> dict[str, Cell]:
+def _given(row: Case, columns: Sequence[ColumnInfo]) -> dict[str, Cell]:
     """The parsed cells that are not empty."""
     given: dict[str, Cell] = {"case_name": row.name}
     cells, problems = row.cells, row.problems
@@ -207,7 +207,7 @@ def _given(row: Row, columns: Sequence[ColumnInfo]) -> dict[str, Cell]:
     return given
 
 
-def _explain(error: ValidationError, row: Row, columns: type[Columns]) -> ColumnError:
+def _explain(error: ValidationError, row: Case, columns: type[Columns]) -> ColumnError:
     first = error.errors()[0]
     column = str(first["loc"][0]) if first["loc"] else None
     if first["type"] == "missing" and column and len(first["loc"]) == 1:

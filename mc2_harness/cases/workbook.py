@@ -1,21 +1,18 @@
 """Finds the table of cases in a sheet and reads its rows."""
 
-import hashlib
-import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from openpyxl.utils import get_column_letter
-from pydantic import BaseModel, ConfigDict
 
-from mc2_harness.cases.cells import Raw, excerpt, raw_cell
+from mc2_harness.cases.case import Case, Origin, name_of
+from mc2_harness.cases.cells import Raw, excerpt
 from mc2_harness.cases.names import column_name, operator_name
 from mc2_harness.cases.xlsx import Grid, Stored, Unreadable, read_grid, read_grids, sheet_names
 from mc2_harness.errors import InputError
 
 __all__ = [
     "NoHeaderError",
-    "Row",
     "find_workbooks",
     "operator_name",
     "read_rows",
@@ -24,56 +21,11 @@ __all__ = [
 ]
 
 MAX_COLUMNS = 256
+ILLEGAL_SHEET = "exception"
 
 
 class NoHeaderError(InputError):
     """The sheet holds no table of cases. It may be a page of notes."""
-
-
-class Row(BaseModel):
-    """One case as its workbook holds it. No cell is parsed yet."""
-
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
-
-    workbook: str
-    sheet: str
-    number: int
-    """As for --num: case 1 is the row under the header."""
-    cells: dict[str, Raw]
-    header_row: int = 1
-    letters: dict[str, str] = {}
-    """Where each column is in the sheet."""
-    problems: dict[str, str] = {}
-    """Why a column's cell cannot be used. It matters only to whoever reads that column."""
-
-    @classmethod
-    def of(
-        cls, cells: Mapping[str, object], *, workbook: str = "", sheet: str = "Sheet1", number: int = 1
-    ) -> "Row":
-        """The row that these Python values would be in a workbook."""
-        raw = {column_name(header): raw_cell(value) for header, value in cells.items()}
-        return cls(workbook=workbook, sheet=sheet, number=number, cells=raw, letters={}, problems={})
-
-    @property
-    def name(self) -> str:
-        return _case_name(self.cells, self.sheet, self.number)
-
-    @property
-    def fingerprint(self) -> str:
-        """Changes when a cell does, but not when rows or columns move."""
-        content = sorted(item for item in self.cells.items() if item[1] is not None)
-        return hashlib.sha256(json.dumps([*content, *sorted(self.problems)]).encode()).hexdigest()[:16]
-
-    def text(self, column: str) -> str | None:
-        """A cell as free text on one line."""
-        return _text(self.cells.get(column))
-
-    def locate(self, column: str | None = None) -> str:
-        """Such as `aclnnMatmulAllReduce.xlsx, Sheet1!C7 (input_tensor_shape)`."""
-        line = self.header_row + self.number
-        place = f"!{self.letters[column]}{line}" if column in self.letters else f" row {line}"
-        book = f"{Path(self.workbook).name}, " if self.workbook else ""
-        return f"{book}{self.sheet}{place}" + (f" ({column})" if column else "")
 
 
 def find_workbooks(paths: Iterable[Path]) -> list[Path]:
@@ -91,7 +43,7 @@ def find_workbooks(paths: Iterable[Path]) -> list[Path]:
     return found
 
 
-def read_rows(path: Path, sheet: str | None, first: int | None = None, last: int | None = None) -> list[Row]:
+def read_rows(path: Path, sheet: str | None, first: int | None = None, last: int | None = None) -> list[Case]:
     """Cases `first` to `last` of a sheet, by default all of the first sheet's."""
     grid = read_grid(path, sheet)
     rows = list(_Table(path, grid).rows())
@@ -101,39 +53,26 @@ def read_rows(path: Path, sheet: str | None, first: int | None = None, last: int
     if not rows:
         raise InputError(f"{where} has no cases under its header")
     first = 1 if first is None else first
-    if not 1 <= first <= rows[-1].number:
-        raise InputError(f"{where} has no case {first}: its cases are 1 to {rows[-1].number}")
+    if not 1 <= first <= rows[-1].origin.number:
+        raise InputError(f"{where} has no case {first}: its cases are 1 to {rows[-1].origin.number}")
     if last is not None and last < first:
         raise InputError(f"cases {first} to {last} run backwards: give the smaller number first")
-    chosen = [row for row in rows if first <= row.number and (last is None or row.number <= last)]
+    chosen = [row for row in rows if first <= row.origin.number <= (last or row.origin.number)]
     if not chosen:
         blank = f"case {first} is a blank row" if first == last else f"cases {first} to {last} are blank rows"
         raise InputError(f"{where}: {blank}")
     return chosen
 
 
-def read_sheets(path: Path) -> dict[str, list[Row] | None]:
+def read_sheets(path: Path) -> dict[str, list[Case] | None]:
     """Each sheet's cases; None for a sheet that has no header."""
-    sheets: dict[str, list[Row] | None] = {}
+    sheets: dict[str, list[Case] | None] = {}
     for grid in read_grids(path):
         try:
             sheets[grid.sheet] = list(_Table(path, grid).rows())
         except NoHeaderError:
             sheets[grid.sheet] = None
     return sheets
-
-
-def _text(raw: Raw) -> str | None:
-    if raw is None or raw == "None":
-        return None
-    text = " ".join(str(raw).split())
-    # Workbooks may quote any word, as in Python.
-    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" and text.count(text[0]) == 2
-    return (text[1:-1] if quoted else text) or None
-
-
-def _case_name(cells: Mapping[str, Raw], sheet: str, number: int) -> str:
-    return _text(cells.get("case_name")) or f"{sheet}_case{number}"
 
 
 class _Table:
@@ -161,9 +100,10 @@ class _Table:
                 both = " and ".join(f"{get_column_letter(each)}{top}" for each in (earlier, index))
                 self.problems[column] = f"found this header in both {both}; remove or rename one"
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[Case]:
         letters = {column: get_column_letter(index) for column, index in self.indexes.items()}
         workbook, sheet = str(self.path), self.grid.sheet
+        op, illegal = operator_name(self.path), sheet.strip().casefold() == ILLEGAL_SHEET
         first_use: dict[str, int] = {}
         for line, stored in self._case_lines().items():
             if self.header_cells[self.name_index] in stored.values():
@@ -179,21 +119,21 @@ class _Table:
                     problems[column], value = value.reason, None
                 cells[column] = value
             number = line - self.header_row
-            name = _case_name(cells, sheet, number)
+            name = name_of(cells, sheet, number)
             if first_use.setdefault(name, line) != line:
                 other = f"{letters['case_name']}{first_use[name]}"
                 problems["case_name"] = (
                     f"found {excerpt(name)}, which {other} has too; give each case its own name"
                 )
-            yield Row(
+            origin = Origin(
                 workbook=workbook,
                 sheet=sheet,
                 number=number,
-                cells=cells,
+                flags=("--xlsx", workbook, "--sheet", sheet, "--cases", str(number)),
                 header_row=self.header_row,
                 letters=letters,
-                problems=problems,
             )
+            yield Case(op=op, name=name, cells=cells, illegal=illegal, problems=problems, origin=origin)
 
     def _find_case_name(self) -> tuple[int, int]:
         for line, stored in self.grid.rows.items():

@@ -13,9 +13,9 @@ from openpyxl.utils import get_column_letter
 from openpyxl.worksheet.datavalidation import DataValidation
 from openpyxl.worksheet.worksheet import Worksheet
 
+from mc2_harness.cases.case import Case
 from mc2_harness.cases.cells import MAX_LENGTH, Raw, excerpt
 from mc2_harness.cases.columns import ColumnInfo, Columns, list_columns
-from mc2_harness.cases.workbook import Row
 from mc2_harness.cases.xlsx import MAX_ROWS
 from mc2_harness.errors import InputError
 
@@ -64,7 +64,7 @@ def _book(sheets: Sheets, columns: type[Columns]) -> Workbook:
     for title, cases in sheets.items():
         if len(cases) >= MAX_ROWS:
             raise InputError(f"{len(cases):,} cases and a header are past the limit of {MAX_ROWS:,} rows")
-        _fill(book.create_sheet(title), [Row.of(case).cells for case in cases], columns)
+        _fill(book.create_sheet(title), [Case.of(case).cells for case in cases], columns)
     return book
 
 

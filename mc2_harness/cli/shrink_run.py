@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from mc2_harness.cases.workbook import Row
+from mc2_harness.cases.case import Case
 from mc2_harness.cli import flags
 from mc2_harness.cli.sweep_run import plan_cases
 from mc2_harness.cli.terminal import warn
@@ -32,7 +32,7 @@ def shrink(args: argparse.Namespace, topology: Topology, settings: Settings) -> 
         print(f"given:    {_describe(operator, result)}", flush=True)
         if result.status in (Status.PASS, Status.SKIP):
             raise InputError(
-                f"case {row.number} does not fail on the {settings.device} device: nothing to shrink"
+                f"case {row.origin.number} does not fail on the {settings.device} device: nothing to shrink"
             )
         search = Search(row, operator, candidates.fails_alike)
         try:
@@ -48,7 +48,7 @@ def shrink(args: argparse.Namespace, topology: Topology, settings: Settings) -> 
 
 def _the_case(
     args: argparse.Namespace, topology: Topology, settings: Settings, operators: Operators
-) -> tuple[Operator, Row]:
+) -> tuple[Operator, Case]:
     cases, _ = plan_cases(args, topology, settings, operators, flags.books_of(args, topology))
     if len(cases) > 1:
         raise InputError(f"shrink takes one case, not {len(cases)}: choose it with --cases N")

@@ -100,7 +100,7 @@ def _agreement(args: argparse.Namespace, settings: Settings, cases: Sequence[Pla
     if cases:
         agreement["cases"] = fingerprints = defaultdict[str, str](str)
         for case in cases:  # two workbooks may be of one operator
-            fingerprints[f"{case.op.name} case {case.row.number}"] += case.row.fingerprint
+            fingerprints[f"{case.op.name} case {case.row.origin.number}"] += case.row.fingerprint
     return agreement
 
 
@@ -108,7 +108,7 @@ def plan_cases(
     args: argparse.Namespace, topology: Topology, settings: Settings, operators: Operators, books: Books
 ) -> tuple[list[Planned], int]:
     cases = plan.cases_in(books, operators)
-    for case in {case.row.workbook: case for case in cases}.values():
+    for case in {case.row.origin.workbook: case for case in cases}.values():
         for warning in plan.header_warnings(case.op, case.row):
             warn(warning)
     world_size = _ranks_asked_for(args, topology) or plan.largest_world_size(cases)
@@ -130,7 +130,9 @@ def plan_cases(
         if case.operator and not case.early_result:
             local_ranks = topology.local_size(case.world_size)
             if objection := memory_objection(case.operator, local_ranks, full_truth, available):
-                case.early_result = Result(status=Status.ERROR, message=f"{case.row.locate()}: {objection}")
+                case.early_result = Result(
+                    status=Status.ERROR, message=f"{case.row.origin.locate()}: {objection}"
+                )
     return cases, world_size
 
 
@@ -176,12 +178,11 @@ def _open_run(
 
 
 def _key(case: Planned) -> RowKey:
-    return case.row.workbook, case.row.sheet, case.row.number
+    return case.row.origin.workbook, case.row.origin.sheet, case.row.origin.number
 
 
 def _repro(args: argparse.Namespace, settings: Settings, world_size: int, case: Planned) -> str:
-    words = ["mc2-test", "--xlsx", case.row.workbook, "--sheet", case.row.sheet, "--cases", case.row.number]
-    words += ["--world_size", case.world_size]
+    words = ["mc2-test", *case.row.origin.flags, "--world_size", case.world_size]
     defaults = {"scene": "npu", "device": "auto", "timeout": 300}
     for name in (*_CASE_FLAGS, "device", "soc", "kernels", "timeout"):
         value = getattr(args, name)

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from mc2_harness.cases.workbook import Row, find_workbooks, read_rows
+from mc2_harness.cases.case import Case
+from mc2_harness.cases.workbook import find_workbooks, read_rows
 from mc2_harness.errors import InputError
 
-Books = dict[Path, list[Row]]
+Books = dict[Path, list[Case]]
 
 
 def read_books(paths: Sequence[Path], sheet: str | None, numbers: Sequence[int]) -> Books:

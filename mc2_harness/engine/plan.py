@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mc2_harness.cases.case import Case
 from mc2_harness.cases.columns import ColumnError, RowError, header_typos
-from mc2_harness.cases.workbook import Row, operator_name
+from mc2_harness.cases.workbook import operator_name
 from mc2_harness.engine.books import Books, read_books
 from mc2_harness.errors import InputError
 from mc2_harness.launch.topology import MOST_RANKS
@@ -16,13 +17,12 @@ from mc2_harness.op_interface.placement import layout_of, placed, ranks_wanted, 
 from mc2_harness.results.record import Result, Status
 
 DEFAULT_WORLD_SIZE = 8
-ILLEGAL_SHEET = "exception"
 
 
 @dataclass
 class Planned:
     op: type[Operator]
-    row: Row
+    row: Case
     world_size: int = 0
     operator: Operator | None = None
     """The row, parsed and placed."""
@@ -34,7 +34,7 @@ class Planned:
     def is_illegal(self) -> bool:
         """Whether the kernel is meant to refuse it."""
         expects_error = self.operator is not None and bool(self.operator.expect_error)
-        return expects_error or self.row.sheet.strip().casefold() == ILLEGAL_SHEET
+        return expects_error or self.row.illegal
 
 
 def read_cases(
@@ -56,16 +56,16 @@ def operator_of_workbook(path: Path, operators: Operators) -> type[Operator]:
         raise InputError(f"{path}: a workbook is named after its operator, and {error}") from None
 
 
-def header_warnings(op: type[Operator], row: Row) -> list[str]:
+def header_warnings(op: type[Operator], row: Case) -> list[str]:
     """About the header of the row's sheet."""
-    header = row.model_copy(update={"number": 0})
+    header = row.origin.model_copy(update={"number": 0})
     return [
         f"{header.locate(typo)}: this column is ignored. Is it meant to be {meant}?"
-        for typo, meant in header_typos(header, op).items()
+        for typo, meant in header_typos(row, op).items()
     ]
 
 
-def parse(op: type[Operator], row: Row) -> Planned:
+def parse(op: type[Operator], row: Case) -> Planned:
     try:
         operator = op.from_row(row)
         if (ranks := ranks_wanted(operator) or 0) > MOST_RANKS:

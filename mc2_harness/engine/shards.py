@@ -29,7 +29,14 @@ def estimated_cost(case: Planned) -> int:
 def shard_of(cases: Sequence[Planned], index: int, count: int) -> list[Planned]:
     """From the dearest down, each case goes to the shard with the least so far. Their order is kept."""
     keys = [
-        (-estimated_cost(case), case.op.name, case.row.sheet, case.row.number, case.row.fingerprint, position)
+        (
+            -estimated_cost(case),
+            case.op.name,
+            case.row.origin.sheet,
+            case.row.origin.number,
+            case.row.fingerprint,
+            position,
+        )
         for position, case in enumerate(cases)
     ]
     keys.sort()

@@ -77,7 +77,7 @@ class Sweep:
 
     def _case_folder(self, case: Planned) -> Path:
         """Relative to the output folder, which each server has for itself."""
-        name = f"{case.row.number}-{folder_name(case.row.name)[:60]}-{secrets.token_hex(2)}"
+        name = f"{case.row.origin.number}-{folder_name(case.row.name)[:60]}-{secrets.token_hex(2)}"
         return Path(RUNS, self.run.info.id, "cases", name)
 
     def _annotate(self, case: Planned, result: Result) -> None:
@@ -111,10 +111,10 @@ class Sweep:
         return CaseRecord(
             **dict(result),
             op=case.op.name,
-            workbook=case.row.workbook,
-            sheet=case.row.sheet,
+            workbook=case.row.origin.workbook,
+            sheet=case.row.origin.sheet,
             case_name=case.row.name,
-            case_number=case.row.number,
+            case_number=case.row.origin.number,
             fingerprint=case.row.fingerprint,
             scene=self.settings.scene.name,
             purpose=self.settings.scene.purpose,

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mc2_harness.cases.workbook import Row
+from mc2_harness.cases.case import Case
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.cpu import Cpu
 from mc2_harness.devices.device import Device
@@ -38,11 +38,11 @@ class Worker:
     operators: Operators
 
     def operator_of(self, task: Json) -> Operator:
-        row = self.operators[task["op"]].from_row(Row.model_validate(task["row"]))
+        row = self.operators[task["op"]].from_row(Case.model_validate(task["row"]))
         return placed(row, self.context.world_size, task["ep"], task["tp"])
 
 
-def task_of(operator: Operator, row: Row) -> dict[str, Json]:
+def task_of(operator: Operator, row: Case) -> dict[str, Json]:
     """What `Worker.operator_of` reads. `operator` is the row, placed."""
     return {
         "op": operator.name,

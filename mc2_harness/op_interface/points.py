@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from mc2_harness.cases.workbook import Row
+from mc2_harness.cases.case import Case
 from mc2_harness.errors import InputError
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of, placed, validate
@@ -38,16 +38,16 @@ def example_cells(op: type[Operator], example: Example) -> Cells:
     return {"case_name": case_name(op, example.label), **cells_of(op, example.point), **(example.cells or {})}
 
 
-def row_of(op: type[Operator], case: Point | Example, **cells: object) -> Row:
+def row_of(op: type[Operator], case: Point | Example, **cells: object) -> Case:
     """`cells` are written over the case's own."""
     example = case if isinstance(case, Example) else Example(label_of(op, filled(op, case)), case)
-    return Row.of(example_cells(op, example) | cells)
+    return Case.of(example_cells(op, example) | cells)
 
 
 def legal(op: type[Operator], cells: Mapping[str, object], ranks: int) -> Operator | None:
     """The row in a run of so many ranks, or on as many as it asks for. None if it could not run."""
     try:
-        operator = placed(op.from_row(Row.of(cells)), ranks)
+        operator = placed(op.from_row(Case.of(cells)), ranks)
         _ = layout_of(operator)
         validate(operator)
     except InputError:

@@ -59,4 +59,4 @@ def changed(line, **cells):
 
 
 def cases(path):
-    return {row.number: Matmul.from_row(row) for row in read_rows(path, None)}
+    return {row.origin.number: Matmul.from_row(row) for row in read_rows(path, None)}

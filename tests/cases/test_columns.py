@@ -8,18 +8,18 @@ from hypothesis import strategies as st
 from pydantic import create_model, model_validator
 
 from mc2_harness.cases import columns as c
-from mc2_harness.cases.workbook import Row
+from mc2_harness.cases.case import Case, Origin
 from tests.cases.books import FIRST, HEADER, Matmul
 
 CHOICE = Annotated[c.Word, c.OneOf("sum", "max")]
 
 
 def read(kind, cell, default=...):
-    return create_model("One", __base__=c.Columns, x=(kind, default)).from_row(Row.of({"x": cell})).x
+    return create_model("One", __base__=c.Columns, x=(kind, default)).from_row(Case.of({"x": cell})).x
 
 
 def row(**cells):
-    return Row.of(dict(zip(HEADER, FIRST, strict=True)) | cells)
+    return Case.of(dict(zip(HEADER, FIRST, strict=True)) | cells)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_spellings(kind, cells, value):
 def test_refusals(kind, cell, message):
     with pytest.raises(c.RowError) as caught:
         read(kind, cell)
-    assert str(caught.value).startswith(f"Sheet1 row 2 (x): {message}")
+    assert str(caught.value).startswith(f"case 1 (x): {message}")
 
 
 @pytest.mark.parametrize("cell", [None, " ", "None", "[]", "''"])
@@ -89,7 +89,9 @@ def test_an_empty_cell_takes_the_default(cell):
 
 def test_common_columns():
     case = c.Columns.from_row(
-        Row.of({"graph_type": "static", "ep_size": 0, "tp_size": "2", "remark": "[["}, number=7)
+        Case.of(
+            {"graph_type": "static", "ep_size": 0, "tp_size": "2", "remark": "[["}, origin=Origin(number=7)
+        )
     )
     assert case == c.Columns(case_name="Sheet1_case7", tp_size=2)
     assert Matmul.from_row(row(graph_type="2.0")).graph_type == 2
@@ -109,13 +111,13 @@ def test_an_operators_own_check_is_located():
         def refuse(self):
             raise c.ColumnError("is_trans_b", "x1 has K=512\nbut x2 has K=64")
 
-    with pytest.raises(c.RowError, match=r"^Sheet1 row 2 \(is_trans_b\): x1 has K=512 but x2 has K=64$"):
+    with pytest.raises(c.RowError, match=r"^case 1 \(is_trans_b\): x1 has K=512 but x2 has K=64$"):
         Strict.from_row(row())
 
 
 def test_a_missing_column_names_the_header_that_resembles_it():
     with pytest.raises(c.RowError, match=r"no such column.*Is the header input_tensor_shapes meant"):
-        Matmul.from_row(Row.of({"input_tensor_shapes": "[[1]]"}))
+        Matmul.from_row(Case.of({"input_tensor_shapes": "[[1]]"}))
 
 
 def test_header_typos():

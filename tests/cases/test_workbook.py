@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from mc2_harness.cases import xlsx
+from mc2_harness.cases.case import Case
 from mc2_harness.cases.columns import RowError
-from mc2_harness.cases.workbook import NoHeaderError, Row, find_workbooks, read_rows, sheet_names
+from mc2_harness.cases.workbook import NoHeaderError, find_workbooks, read_rows, sheet_names
 from mc2_harness.errors import InputError
 from tests.cases.books import FIRST, HEADER, SECOND, Matmul, cases, changed, edit_xml, save
 
@@ -71,9 +72,12 @@ def test_a_workbook_as_people_keep_it_gives_the_same_cases(tmp_path, book, lines
 
 def test_blank_rows_and_captions_keep_their_numbers(tmp_path):
     path = save(tmp_path, [["Title"], HEADER, FIRST, [], ["bf16 cases"], SECOND], ["A5:F5"])
-    assert [(row.number, row.name) for row in read_rows(path, "level0")] == [(1, "first"), (4, "第二")]
-    assert [row.number for row in read_rows(path, None, 2, 99)] == [4]
-    assert read_rows(path, None, 4, 4)[0].locate("world_size") == "aclnnMatmul.xlsx, level0!B6 (world_size)"
+    assert [(row.origin.number, row.name) for row in read_rows(path, "level0")] == [(1, "first"), (4, "第二")]
+    assert [row.origin.number for row in read_rows(path, None, 2, 99)] == [4]
+    assert (
+        read_rows(path, None, 4, 4)[0].origin.locate("world_size")
+        == "aclnnMatmul.xlsx, level0!B6 (world_size)"
+    )
     with pytest.raises(InputError, match="case 2 is a blank row"):
         read_rows(path, None, 2, 2)
 
@@ -121,7 +125,7 @@ def test_a_bad_cell_costs_only_its_row(tmp_path, cells, message):
     good, bad = read_rows(save(tmp_path, [HEADER, FIRST, changed(SECOND, **cells)]), None)
     assert Matmul.from_row(good).case_name == "first"
     with pytest.raises(RowError, match=f"^aclnnMatmul.xlsx, level0!{message}"):
-        Matmul.from_row(Row.model_validate_json(bad.model_dump_json()))
+        Matmul.from_row(Case.model_validate_json(bad.model_dump_json()))
 
 
 def test_a_duplicate_header(tmp_path):
@@ -148,8 +152,8 @@ def test_formulas_saved_by_libreoffice(tmp_path, book):
 
 
 def test_a_row_survives_json():
-    row = Row(workbook="a", sheet="s", number=1, cells={"a": True, "b": 1, "c": 1.5, "d": "1", "e": None})
-    assert repr(Row.model_validate_json(row.model_dump_json())) == repr(row)
+    row = Case(op="a", name="s", cells={"a": True, "b": 1, "c": 1.5, "d": "1", "e": None})
+    assert repr(Case.model_validate_json(row.model_dump_json())) == repr(row)
 
 
 def test_the_fingerprint_follows_content_only(tmp_path, book):

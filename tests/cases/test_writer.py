@@ -3,7 +3,8 @@ import math
 import openpyxl
 import pytest
 
-from mc2_harness.cases.workbook import Row, read_rows
+from mc2_harness.cases.case import Case
+from mc2_harness.cases.workbook import read_rows
 from mc2_harness.cases.writer import write_workbook
 from mc2_harness.errors import InputError
 from tests.cases.books import Matmul
@@ -28,7 +29,7 @@ def test_cases_read_back_the_same(path):
     write_workbook(path, {"Sheet1": [], "models": [CASE]}, Matmul)
     (row,) = read_rows(path, "models")
     assert Matmul.from_row(row) == Matmul(**CASE)
-    assert row.fingerprint == Row.of(CASE).fingerprint
+    assert row.fingerprint == Case.of(CASE).fingerprint
     assert read_rows(path, None) == []
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from mc2_harness.cases.case import Case
 from mc2_harness.cases.columns import ColumnError
-from mc2_harness.cases.workbook import Row
 from mc2_harness.op_interface.layout import Layout
 from mc2_harness.op_interface.placement import layout_of, placed, validate
 from mc2_harness.op_interface.points import row_of
@@ -133,7 +133,7 @@ def test_an_established_row_gives_stored_weights_and_empty_entries():
         "trans_gmm_weight_flag": "true",
         "recv_count_zero_rank_list": "[]",
     }
-    operator = placed(operators()[DISPATCH].from_row(Row.of(row)), 4)
+    operator = placed(operators()[DISPATCH].from_row(Case.of(row)), 4)
     validate(operator)
     assert shapes(operator) == {"gmm_x": (256, 64), "gmm_weight": (2, 64, 32)}
 

@@ -25,7 +25,9 @@ def save(path, table=TABLE):
 
 def result(path, index, **fields):
     row = read_rows(path, None)[index]
-    return record(row.number, workbook=str(path), case_name=row.name, fingerprint=row.fingerprint, **fields)
+    return record(
+        row.origin.number, workbook=str(path), case_name=row.name, fingerprint=row.fingerprint, **fields
+    )
 
 
 def entries(out, *records):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mc2_harness.cases.workbook import Row
+from mc2_harness.cases.case import Case
 from mc2_harness.engine import plan
 from mc2_harness.engine.run_case import result_of
 from mc2_harness.launch.outcome import Outcome, RankReport
@@ -17,7 +17,7 @@ def logged(pid, text):
 
 
 def status(texts, logs, expected=None):
-    row = Row.of(case("illegal", expect_error=expected), sheet="exception")
+    row = Case.of(case("illegal", expect_error=expected), illegal=True)
     reports = [
         RankReport(rank, "raised", "fused", "RuntimeError", text, pid=100 + rank)
         for rank, text in enumerate(texts)

@@ -4,7 +4,8 @@ from itertools import combinations, product
 
 import pytest
 
-from mc2_harness.cases.workbook import Row, read_rows
+from mc2_harness.cases.case import Case
+from mc2_harness.cases.workbook import read_rows
 from mc2_harness.cases.writer import write_workbook
 from mc2_harness.op_interface.placement import placed, ranks_wanted, validate
 from mc2_harness.op_interface.points import WORLD_SIZES, row_of
@@ -17,7 +18,7 @@ REDUCE_SCATTER = OPERATORS["aclnnMatmulReduceScatter"]
 
 
 def points(op, cases):
-    return [placed(op.from_row(Row.of(case)), 8).point() for case in cases]
+    return [placed(op.from_row(Case.of(case)), 8).point() for case in cases]
 
 
 def test_a_row_fills_in_what_its_point_leaves_out():
@@ -61,7 +62,7 @@ def test_generated_rows_are_legal_and_lead_back_to_their_points(op):
     cases = generate(op, 20, Scope(budget_mb=2), seed=5)
     assert len({case["case_name"] for case in cases}) == 20
     for case in cases:
-        row = op.from_row(Row.of(case))
+        row = op.from_row(Case.of(case))
         for ranks in [ranks_wanted(row)] if ranks_wanted(row) else WORLD_SIZES:
             operator = placed(row, ranks)
             validate(operator)

@@ -3,7 +3,8 @@ from collections import Counter
 import openpyxl
 import pytest
 
-from mc2_harness.cases.workbook import Row, read_rows
+from mc2_harness.cases.case import Case
+from mc2_harness.cases.workbook import read_rows
 from mc2_harness.cases.writer import write_workbook
 from mc2_harness.op_interface.placement import placed
 from mc2_harness.results.store import load_run
@@ -42,7 +43,7 @@ def test_every_operator_has_enough_cases_on_each_sheet(shipped):
 def test_every_value_of_every_option_is_on_some_first_sheet(shipped):
     for op in OPERATORS.values():
         cases = [case for book in shipped if book.op is op for case in book.sheets["Sheet1"]]
-        seen = {item for case in cases for item in placed(op.from_row(Row.of(case)), 8).point().items()}
+        seen = {item for case in cases for item in placed(op.from_row(Case.of(case)), 8).point().items()}
         assert {(name, value) for name, values in op.options.items() for value in values} <= seen, op.name
 
 
@@ -56,7 +57,7 @@ def test_names_are_unique_in_a_folder(shipped, folder):
 def test_each_folder_has_only_its_chips_modes(shipped):
     for book in shipped:
         for case in book.sheets["Sheet1"]:
-            operator = placed(book.op.from_row(Row.of(case)), 8)
+            operator = placed(book.op.from_row(Case.of(case)), 8)
             chips = book.op.chips.keys() & FOLDERS[book.path.parent.name]
             assert any(map(operator.runs_on, chips)), case["case_name"]
 

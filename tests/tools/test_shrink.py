@@ -3,7 +3,8 @@ import re
 
 import pytest
 
-from mc2_harness.cases.workbook import Row, read_rows
+from mc2_harness.cases.case import Case
+from mc2_harness.cases.workbook import read_rows
 from mc2_harness.cases.writer import write_workbook
 from mc2_harness.op_interface.placement import placed
 from mc2_harness.op_interface.points import example_cells, row_of
@@ -50,7 +51,7 @@ def test_a_row_that_no_smaller_one_fails_like_is_kept():
 
 @pytest.mark.parametrize("op", OPERATORS.values(), ids=OPERATORS)
 def test_every_operator_shrinks(op):
-    row = Row.of(sheets_of(op)["Sheet1"][-1])
+    row = Case.of(sheets_of(op)["Sheet1"][-1])
     given = placed(op.from_row(row), 8)
     found = smallest(op, row, 8, lambda _: True)
     assert found.ranks <= min(4, given.ranks)

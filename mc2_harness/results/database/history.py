@@ -19,7 +19,7 @@ from mc2_harness.results.record import Status
 SMALLEST_TIME_CHANGE = 0.10
 
 
-class Case(NamedTuple):
+class CaseIdentity(NamedTuple):
     """Results are compared only when all of this is equal."""
 
     op: str
@@ -39,7 +39,7 @@ class StoredRun:
     versions: Mapping[str, str | None]
 
 
-class Outcome(NamedTuple):
+class PastResult(NamedTuple):
     run: StoredRun
     case_number: int
     status: str
@@ -56,17 +56,17 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class History:
-    case: Case
+    case: CaseIdentity
     # Oldest first; never empty.
-    outcomes: list[Outcome]
+    outcomes: list[PastResult]
 
     @property
-    def failing_streak(self) -> list[Outcome]:
+    def failing_streak(self) -> list[PastResult]:
         """The failures since the last pass, oldest first."""
         return list(takewhile(lambda outcome: not outcome.passed, reversed(self.outcomes)))[::-1]
 
     @property
-    def last_pass(self) -> Outcome | None:
+    def last_pass(self) -> PastResult | None:
         return next((outcome for outcome in reversed(self.outcomes) if outcome.passed), None)
 
     @property
@@ -111,7 +111,7 @@ def load_histories(
         columns = dict(runs.c.items()) | dict(results.c.items())
         query = (
             sa.select(results.c.run, results.c.fingerprint)
-            .add_columns(*(columns[name] for name in (*Case._fields, *Outcome._fields[1:])))
+            .add_columns(*(columns[name] for name in (*CaseIdentity._fields, *PastResult._fields[1:])))
             .join_from(results, runs)
             .where(results.c.run.in_(recent), results.c.status != "SKIP", results.c.purpose != "inputs")
             .order_by(runs.c.started_utc, runs.c.id, results.c.position)
@@ -120,14 +120,14 @@ def load_histories(
             query = query.where(results.c.op == op)
         if case_names:
             query = query.where(results.c.case_name.in_(case_names))
-        split = len(Case._fields)
+        split = len(CaseIdentity._fields)
         return _group(
-            (Case(*cells[:split]), fingerprint, Outcome(recent[run], *cells[split:]))
+            (CaseIdentity(*cells[:split]), fingerprint, PastResult(recent[run], *cells[split:]))
             for run, fingerprint, *cells in connection.execute(query)
         )
 
 
-def _group(rows: Iterable[tuple[Case, str, Outcome]]) -> list[History]:
+def _group(rows: Iterable[tuple[CaseIdentity, str, PastResult]]) -> list[History]:
     """Namesakes are kept apart, a moved row keeps its history, and an edited row starts a new one."""
     outcomes = defaultdict(list)
     current_fingerprints = {}

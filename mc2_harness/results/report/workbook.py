@@ -10,7 +10,8 @@ from openpyxl.cell import Cell
 from openpyxl.styles import Font, PatternFill
 from openpyxl.worksheet.worksheet import Worksheet
 
-from mc2_harness.cases.workbook import Row, read_rows
+from mc2_harness.cases.case import Case
+from mc2_harness.cases.workbook import read_rows
 from mc2_harness.cases.xlsx import read_grid
 from mc2_harness.errors import InputError
 from mc2_harness.results.files import printable, replace_file
@@ -79,20 +80,22 @@ def _last_column(source: Path, sheet: str) -> int:
 
 
 def _add_block(
-    sheet: Worksheet, rows: Sequence[Row], first: int, label: str, entries: Sequence[Entry]
+    sheet: Worksheet, rows: Sequence[Case], first: int, label: str, entries: Sequence[Entry]
 ) -> None:
     for row in rows[:1]:
         for column, name in enumerate(COLUMNS, first):
-            cell = _put(sheet, row.header_row, column, f"{name} ({label})")
+            cell = _put(sheet, row.origin.header_row, column, f"{name} ({label})")
             cell.font = Font(bold=True)
             sheet.column_dimensions[cell.column_letter].width = len(f"{name} ({label})") + 2
     for row, values in _results(rows, entries):
-        line = row.header_row + row.number
+        line = row.origin.header_row + row.origin.number
         cells = [_put(sheet, line, column, value) for column, value in enumerate(values, first)]
         cells[0].fill = PatternFill("solid", fgColor=COLOURS.get(values[0], FAILED_COLOUR))
 
 
-def _results(rows: Sequence[Row], entries: Sequence[Entry]) -> Iterator[tuple[Row, list[str | float | None]]]:
+def _results(
+    rows: Sequence[Case], entries: Sequence[Entry]
+) -> Iterator[tuple[Case, list[str | float | None]]]:
     """Goes by content, not by number, because rows may have moved or changed since the run."""
     # Of several results for one row, as at several world sizes, a failure is the one to show.
     ordered = sorted(

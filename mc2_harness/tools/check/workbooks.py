@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mc2_harness.cases.workbook import Row, read_sheets
+from mc2_harness.cases.case import Case
+from mc2_harness.cases.workbook import read_sheets
 from mc2_harness.engine import plan
 from mc2_harness.errors import InputError
 from mc2_harness.op_interface.operator import Operator, Operators
@@ -36,7 +37,7 @@ def check_workbook(path: Path, operators: Operators, scope: Scope) -> Findings:
     return findings
 
 
-def _check_sheet(op: type[Operator], rows: Sequence[Row], scope: Scope, findings: Findings) -> None:
+def _check_sheet(op: type[Operator], rows: Sequence[Case], scope: Scope, findings: Findings) -> None:
     findings.cases += len(rows)
     findings.warnings += plan.header_warnings(op, rows[0])
     cases = [plan.parse(op, row) for row in rows]
@@ -46,7 +47,7 @@ def _check_sheet(op: type[Operator], rows: Sequence[Row], scope: Scope, findings
             plan.place(case, ranks_wanted(case.operator) or world_size, checks_cells=not case.is_illegal)
             if not case.early_result and not case.is_illegal:
                 findings.warnings += [
-                    f"{case.row.locate()}: {text}" for text in _doubts(case.operator, scope)
+                    f"{case.row.origin.locate()}: {text}" for text in _doubts(case.operator, scope)
                 ]
         if case.early_result:
             findings.errors.append(case.early_result.message)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mc2_harness.cases.workbook import Row
+from mc2_harness.cases.case import Case
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.points import Cells, cells_of, filled, label_of, legal
 from mc2_harness.op_interface.space import Point, Size
@@ -16,13 +16,13 @@ _OTHER_SIZES = 24
 _COUNT_LIMIT, _COUNT = 64, 2
 
 
-def subjects(op: type[Operator], ranks: int, thorough: bool) -> Iterator[tuple[Operator, Row]]:
+def subjects(op: type[Operator], ranks: int, thorough: bool) -> Iterator[tuple[Operator, Case]]:
     """The plainest case and one with options; if thorough, every value of every option, range and M = 1."""
     for cells in (
         _thorough(op, ranks) if thorough else (_cells(op, point) for point in _points(op, ranks)[:2])
     ):
         if operator := legal(op, cells, ranks):
-            yield operator, Row.of(cells)
+            yield operator, Case.of(cells)
 
 
 def _thorough(op: type[Operator], ranks: int) -> Iterator[Cells]:

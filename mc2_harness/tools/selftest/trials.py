@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from mc2_harness.cases.workbook import Row
+from mc2_harness.cases.case import Case
 from mc2_harness.devices.device import MissingEntry
 from mc2_harness.engine.run_case import result_of, undocumented
 from mc2_harness.engine.workers import Worker, task_of
@@ -89,7 +89,7 @@ def run_trial(worker: Worker, task: Json) -> Json:
 def trials(
     cluster: Cluster,
     operator: Operator,
-    row: Row,
+    row: Case,
     sampled: bool,
     timeout: float,
     wrappers: Sequence[Wrapper] = WRAPPERS,

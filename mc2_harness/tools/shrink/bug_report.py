@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from mc2_harness.cases.case import Case
 from mc2_harness.cases.names import folder_name
-from mc2_harness.cases.workbook import Row
 from mc2_harness.cases.writer import write_workbook
 from mc2_harness.devices.npu import OTHER_MODULES
 from mc2_harness.op_interface.operator import Operator
@@ -32,7 +32,7 @@ def new_folder(out: Path, case_name: str) -> Path:
     return folder
 
 
-def write_row(folder: Path, operator: Operator, row: Row) -> Path:
+def write_row(folder: Path, operator: Operator, row: Case) -> Path:
     cells: dict[str, object] = {name: row.cells.get(name) for name in type(operator).model_fields}
     cells |= {"case_name": row.name, "world_size": operator.ranks}
     # --ep and --tp may have replaced these.

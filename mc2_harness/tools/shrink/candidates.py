@@ -4,7 +4,7 @@ import re
 import time
 from dataclasses import dataclass, field
 
-from mc2_harness.cases.workbook import Row
+from mc2_harness.cases.case import Case
 from mc2_harness.engine.run_case import result_of, run_case, undocumented
 from mc2_harness.engine.workers import Worker, task_of
 from mc2_harness.launch.channel import Json
@@ -34,18 +34,18 @@ class Candidates:
     _way: object = None
     _deadline: float = 0
 
-    def run(self, operator: Operator, row: Row, timeout: float, **more: Json) -> Outcome:
+    def run(self, operator: Operator, row: Case, timeout: float, **more: Json) -> Outcome:
         layout = layout_of(operator)
         [outcome] = self.cluster.run(layout.size, layout, [task_of(operator, row) | more], timeout)
         return outcome
 
-    def start(self, operator: Operator, row: Row, budget_seconds: float) -> Result:
+    def start(self, operator: Operator, row: Case, budget_seconds: float) -> Result:
         """Runs the original, and then starts the clock."""
         self.failure, self._way = self._judge(operator, row, self.timeout)
         self._deadline = time.monotonic() + budget_seconds
         return self.failure
 
-    def fails_alike(self, operator: Operator, row: Row) -> bool:
+    def fails_alike(self, operator: Operator, row: Case) -> bool:
         left = self._deadline - time.monotonic()
         if left <= 0:
             raise OutOfTime
@@ -57,7 +57,7 @@ class Candidates:
             self.failure = result
         return way == self._way
 
-    def _judge(self, operator: Operator, row: Row, timeout: float) -> tuple[Result, object]:
+    def _judge(self, operator: Operator, row: Case, timeout: float) -> tuple[Result, object]:
         """The result, and its way: the same fault, or the same exception or signal but for its numbers."""
         outcome = self.run(operator, row, timeout)
         result = result_of(outcome, undocumented(operator, self.cluster.worker_infos[0]["chip"]))

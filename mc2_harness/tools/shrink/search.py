@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 
-from mc2_harness.cases.workbook import Row
+from mc2_harness.cases.case import Case
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.points import Cells, cells_of, legal
@@ -14,7 +14,7 @@ from mc2_harness.tools.generate.draws import landmarks
 class Search:
     """`row` and `operator` always hold the smallest failing case so far."""
 
-    def __init__(self, row: Row, operator: Operator, fails_alike: Callable[[Operator, Row], bool]) -> None:
+    def __init__(self, row: Case, operator: Operator, fails_alike: Callable[[Operator, Case], bool]) -> None:
         self.row, self.operator = row, operator
         self._op, self._original = type(operator), operator
         self._given = row
@@ -65,7 +65,7 @@ class Search:
     def _adopt(self, changes: Point, groups: Cells | None = None) -> bool:
         point, groups = {**self._point, **changes}, self._groups if groups is None else groups
         cells = self._with_own_data(groups | cells_of(self._op, point))
-        row = Row.of(cells)
+        row = Case.of(cells)
         if row.fingerprint in self._tried:
             return False
         self._tried.add(row.fingerprint)

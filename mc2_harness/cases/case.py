@@ -1,0 +1,83 @@
+"""A case: an operator's name, its cells, its own name, and where it came from."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from mc2_harness.cases.cells import Raw, raw_cell
+from mc2_harness.cases.names import column_name
+
+
+class Origin(BaseModel):
+    """Where a case came from. It is shown and recorded, but it never decides how the case runs."""
+
+    model_config = ConfigDict(frozen=True)
+
+    workbook: str = ""
+    """Empty if the case is not from a file."""
+    sheet: str = "Sheet1"
+    number: int = 1
+    """As for --cases: case 1 is the row under the header."""
+    flags: tuple[str, ...] = ()
+    """The command-line words that choose this case again."""
+    header_row: int = 1
+    letters: dict[str, str] = {}
+    """Where each column is in the sheet."""
+
+    def locate(self, column: str | None = None) -> str:
+        """Such as `aclnnMatmulAllReduce.xlsx, Sheet1!C7 (input_tensor_shape)`."""
+        line = self.header_row + self.number
+        place = f"!{self.letters[column]}{line}" if column in self.letters else f" row {line}"
+        where = f"{Path(self.workbook).name}, {self.sheet}{place}" if self.workbook else f"case {self.number}"
+        return where + (f" ({column})" if column else "")
+
+
+class Case(BaseModel):
+    """One case as its source gave it. No cell is parsed yet."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+    op: str
+    name: str
+    cells: dict[str, Raw]
+    illegal: bool = False
+    """Whether its source says that the kernel must refuse it."""
+    problems: dict[str, str] = {}
+    """Why a column's cell cannot be used. It matters only to whoever reads that column."""
+    origin: Origin = Origin()
+
+    @classmethod
+    def of(
+        cls, cells: Mapping[str, object], *, op: str = "", illegal: bool = False, origin: Origin | None = None
+    ) -> "Case":
+        """The case that these Python values would be in a workbook."""
+        raw = {column_name(header): raw_cell(value) for header, value in cells.items()}
+        origin = origin or Origin()
+        name = name_of(raw, origin.sheet, origin.number)
+        return cls(op=op, name=name, cells=raw, illegal=illegal, problems={}, origin=origin)
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when a cell does, but not when rows or columns move."""
+        content = sorted(item for item in self.cells.items() if item[1] is not None)
+        return hashlib.sha256(json.dumps([*content, *sorted(self.problems)]).encode()).hexdigest()[:16]
+
+    def text(self, column: str) -> str | None:
+        """A cell as free text on one line."""
+        return _text(self.cells.get(column))
+
+
+def name_of(cells: Mapping[str, Raw], sheet: str, number: int) -> str:
+    return _text(cells.get("case_name")) or f"{sheet}_case{number}"
+
+
+def _text(raw: Raw) -> str | None:
+    if raw is None or raw == "None":
+        return None
+    text = " ".join(str(raw).split())
+    # Workbooks may quote any word, as in Python.
+    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" and text.count(text[0]) == 2
+    return (text[1:-1] if quoted else text) or None
