@@ -14,7 +14,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from tests.sweeps.books import ALL_REDUCE, book, plain_cases
-from tests.sweeps.runs import Started, sweep
+from tests.tool import launch, start
 
 RANKS = 8
 ROWS = plain_cases(12)
@@ -26,14 +26,14 @@ def killed_and_resumed(moment: float | None) -> tuple[bool, int, float]:
         folder = Path(name)
         flags = ("--xlsx", book(folder, ROWS), "--world_size", RANKS, "--resume")
         if moment is not None:
-            first = Started(folder, *flags)
+            first = start(folder, *flags)
             time.sleep(moment)
             first.process.kill()
             first.wait()
         before = sum(file.read_text().count("\n") for file in folder.glob("runs/2*/results.jsonl"))
-        start = time.monotonic()
-        run = sweep(folder, *flags)
-        seconds = time.monotonic() - start
+        began = time.monotonic()
+        run = launch(folder, *flags)
+        seconds = time.monotonic() - began
         names = Counter(row["case_name"] for row in ROWS)
         lines = (run.run.folder / "results.jsonl").read_text().splitlines()
         verdicts = [[name, str(rank), "PASS"] for name in names for rank in range(RANKS)]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests.commands import mc2_test, records_in
 from tests.sweeps.books import KERNELS, book, deed, plain_cases
+from tests.tool import launch, records_in
 
 TIMEOUT = 5
 EXPECTED = {"hang": "TIMEOUT", "segfault": "CRASH", "kill": "CRASH", "raise_alone": "ERROR"}
@@ -23,9 +23,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         flags = ("--xlsx", book(Path(folder), rows), "--world_size", 8, "--kernels", KERNELS)
         start = time.monotonic()
-        mc2_test(*flags, "--cases", 1, cwd=folder)
+        launch(folder, *flags, "--cases", 1, fresh=True)
         start_up = time.monotonic() - start
-        mc2_test(*flags, "--timeout", TIMEOUT, cwd=folder)
+        launch(folder, *flags, "--timeout", TIMEOUT, fresh=True)
         records = list(records_in(folder).values())
     passes = sum(record.status == "PASS" for record in records)
     print(f"{passes} of {len(records)} cases pass; a run of one case takes {start_up:.1f} s")

@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from tests.commands import ROOT
+from tests.tool import ROOT
 
 READMES = sorted(ROOT.glob("README*.md"))
 MANUAL = sorted(ROOT.glob("docs/*.md"))

@@ -14,8 +14,8 @@ import pytest
 from mc2_harness.engine.books import read_books
 from mc2_harness.errors import InputError
 from mc2_harness.scenes.table import scene_called
-from tests.commands import ROOT
 from tests.docs.pages import PAGES, commands
+from tests.tool import ROOT
 
 USERS_OWN = {"my_kernels.py", "/usr/local/Ascend/ascend-toolkit/set_env.sh"}
 MADE_BY_AN_EARLIER_COMMAND = {"wheels.txt", "excel/aclnnMatmulAllReduceResidual.xlsx"}

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from tests.commands import ROOT
 from tests.docs.pages import MANUAL, PAGES, name_of, prose
+from tests.tool import ROOT
 
 
 def links(page):

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.commands import ROOT, mc2_test
 from tests.docs.pages import READMES, transcripts
+from tests.tool import ROOT, launch
 
 # Seconds and run ids change, and the last digits of a sum depend on the processor.
 VARYING = re.compile(r"\d+\.\d+|\d{8}-\d{6}-\w+")
@@ -33,9 +33,9 @@ def test_the_translation_shows_the_same_output():
 def test_the_command_prints_what_is_shown(words, shown, tmp_path):
     for folder in ("excel", "examples"):
         (tmp_path / folder).symlink_to(ROOT / folder)
-    process = mc2_test(*arguments_of(words), cwd=tmp_path)
+    process = launch(tmp_path, *arguments_of(words), fresh=True)
 
-    assert process.returncode == any(line.startswith("FAIL") for line in shown), process.stderr
+    assert process.status == any(line.startswith("FAIL") for line in shown), process.stderr
     printed = VARYING.sub("#", process.stdout).splitlines()
     for line in shown:
         assert line.strip() == OMITTED or VARYING.sub("#", line) in printed, process.stdout

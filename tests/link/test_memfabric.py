@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.link import engine
-from tests.link.launches import drive
+from tests.link.runs import drive
 from tests.standin.build import _once
 
 VERSION = "1.3.0"

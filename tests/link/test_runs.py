@@ -1,13 +1,13 @@
 """Real ranks on gloo, sound and faulty."""
 
 import re
-import sys
 from itertools import permutations
 
 import pytest
 
-from tests.link.launches import ENTRY, drive, finish, start
+from tests.link.runs import drive, ran_of
 from tests.standin.machine import StandIn
+from tests.tool import start
 
 TRANSFERS = "--world_size 2 --parts transfers --sizes 32K 32K --time-budget 20"
 COLLECTIVES = "--world_size 2 --parts collectives --sizes 32K 32K --time-budget 0.01"
@@ -84,13 +84,12 @@ def test_a_hang_fails_and_names_the_route(runs):
 
 def test_torchrun_drives_hccl_on_the_npu_device(tmp_path):
     standin = StandIn(tmp_path / "npu")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
     # Every flag that fits this transport, since torchrun refuses those that abbreviate two of its own.
     flags = "--parts transfers collectives --sizes 32K 32K --threads 2 --pair 1 0 --time-budget 0.01"
-    command = [*torchrun, ENTRY, "link", *flags.split(), "--transport", "torch", "--timeout", 30]
+    words = ["link", *flags.split(), "--transport", "torch", "--timeout", 30]
     # Spares torchrun itself the import of torch_npu.
     environment = standin.environment() | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    ran = finish(start(command, tmp_path, environment), tmp_path)
+    ran = ran_of(start(tmp_path, *words, env=environment, torchrun=2))
     assert ran.status == 0, ran.text
     assert len(re.findall("hccl, 2 ranks on the npu device", ran.text)) == 1
     assert len(ran.rows(device="npu", chip="910B", transport="hccl")) == 2 + 4

@@ -3,12 +3,12 @@
 import re
 import shutil
 import subprocess
-import sys
 
 import pytest
 
-from tests.link.launches import ENTRY, finish, start
+from tests.link.runs import ran_of
 from tests.namespaces import network_hosts
+from tests.tool import start
 
 
 def limit_rate(sender, receiver, rate):
@@ -28,9 +28,9 @@ def test_the_rate_limited_pair_is_named(tmp_path):
     flags = ["link", "--parts", "pairs", "--sizes", "32K", "32K", "--server_num", 3, "--dev_num", 1]
     with network_hosts(3) as hosts:
         limit_rate(hosts[2], hosts[1], "200mbit")
-        command = [sys.executable, ENTRY, *flags, "--master_ip", hosts[0].address, "--server_index"]
-        processes = [start(host.command(*command, index), tmp_path) for index, host in enumerate(hosts)]
-        leader, *followers = [finish(process, tmp_path) for process in processes]
+        flags += ["--master_ip", hosts[0].address, "--server_index"]
+        started = [start(tmp_path, *flags, index, host=host) for index, host in enumerate(hosts)]
+        leader, *followers = map(ran_of, started)
     assert re.findall("WEAK  (.*):", leader.text) == ["rank 2 -> rank 1 (between servers)"], leader.text
     assert [ran.status for ran in (leader, *followers)] == [1, 1, 1]
     assert [ran.text for ran in followers] == ["", ""]

@@ -1,17 +1,12 @@
 """Runs the whole tool over the stand-in, many cases a launch, and tells what each case called."""
 
-import subprocess
-import sys
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from mc2_harness.cases.writer import write_workbook
-from mc2_harness.results.store import load_run
 from op_class.registry import operators
 from tests.standin.machine import StandIn
-
-ENTRY = Path(__file__).parents[2] / "mc2_test.py"
+from tests.tool import Launch, launch
 
 
 def row(op, name, cells=None, **point):
@@ -35,12 +30,12 @@ def tensor(dtype, *shape, transposed=False, layout="ND"):
 @dataclass
 class Swept:
     standin: StandIn
-    process: subprocess.CompletedProcess
+    process: Launch
 
     @cached_property
     def run(self):
         assert (self.standin.folder / "out" / "runs").exists(), self.process.stderr
-        return load_run("latest", self.standin.folder / "out")
+        return self.process.run
 
     def record(self, name):
         [record] = [record for record in self.run.records if record.case_name == name]
@@ -77,13 +72,5 @@ def sweep(standin, rows, *flags, ranks=2, environment=None):
         write_workbook(
             books / f"{op}.xlsx", {"Sheet1": [cells for o, cells in rows if o == op]}, operators()[op]
         )
-    words = [ENTRY, "--xlsx", books, "--world_size", ranks, "--out", standin.folder / "out", *flags]
-    process = subprocess.run(
-        [sys.executable, *map(str, words)],
-        env=environment or standin.environment(),
-        cwd=standin.folder,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    return Swept(standin, process)
+    words = ["--xlsx", books, "--world_size", ranks, "--out", standin.folder / "out", *flags]
+    return Swept(standin, launch(standin.folder, *words, env=environment or standin.environment()))

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 from tests.npu import expert_packages
-from tests.npu.sweeps import ENTRY, row, sweep, tensor
+from tests.npu.sweeps import row, sweep, tensor
 from tests.operators.routing_rows import (
     BATCHED,
     COMBINE,
@@ -18,6 +18,7 @@ from tests.operators.routing_rows import (
     MATMUL_FIRST,
 )
 from tests.standin.machine import StandIn
+from tests.tool import ROOT
 
 RANKS = {"910B": 2, "910C": 4, "910D": 2}
 SIZES = {
@@ -84,7 +85,7 @@ def on(tmp_path_factory):
         environment = standin.environment()
         if chip != "910B":
             expert_packages.install(standin.folder / "site")
-            environment["PYTHONPATH"] += f"{os.pathsep}{standin.folder / 'site'}{os.pathsep}{ENTRY.parent}"
+            environment["PYTHONPATH"] += f"{os.pathsep}{standin.folder / 'site'}{os.pathsep}{ROOT}"
         return sweep(standin, rows_for(chip), "--timeout", 60, ranks=RANKS[chip], environment=environment)
 
     return swept

@@ -74,7 +74,7 @@ def test_the_cascade_runs_on_the_device(on_910b, name, cascade):
 def test_one_wrong_element_fails_its_rank(on_910b, name):
     record = on_910b.record(name)
     assert (record.status, record.ranks) == ("FAIL", [FAULTY[name].rank])
-    assert on_910b.process.returncode == 1
+    assert on_910b.process.status == 1
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_a_chip_that_refuses_an_operator_skips_it(on_910c):
     assert on_910c.calls("reduce", ALL_REDUCE), "the chip tables drift, so the call must be tried"
     on_910c.assert_passed_through("gather", GATHER)
     on_910c.assert_passed_through("scatter", SCATTER)
-    assert (on_910c.run.info.chip, on_910c.process.returncode) == ("910C", 0)
+    assert (on_910c.run.info.chip, on_910c.process.status) == ("910C", 0)
 
 
 def test_910d_reaches_the_second_versions(tmp_path):
@@ -128,7 +128,7 @@ def test_910d_reaches_the_second_versions(tmp_path):
 
 
 def only_error(swept):
-    assert swept.process.returncode == 2
+    assert swept.process.status == 2
     [line] = swept.process.stderr.splitlines()
     return line
 

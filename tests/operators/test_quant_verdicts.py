@@ -8,8 +8,8 @@ from mc2_harness.op_interface.space import Example
 from op_class.modes import Mode
 from op_class.registry import operators
 from op_class.two_scale_op import MX, PER_BLOCK, PER_TENSOR
-from tests.commands import mc2_test, records_in
 from tests.operators.quant_rows import BATCH, E4M3, GATHER, SCATTER, V1, V3, V4, WEIGHT
+from tests.tool import launch, records_in
 
 # M picks the fault. The scatter follows the documents that the goldens do not.
 KERNELS = """
@@ -80,7 +80,7 @@ def records(tmp_path_factory):
             if name == op.name
         ]
         write_workbook(folder / "books" / f"{op.name}.xlsx", {"Sheet1": rows}, op)
-    mc2_test("--xlsx", "books", "--world_size", 2, "--device", "cpu", "--kernels", "kernels.py", cwd=folder)
+    launch(folder, "--xlsx", "books", "--world_size", 2, "--device", "cpu", "--kernels", "kernels.py")
     return records_in(folder)
 
 

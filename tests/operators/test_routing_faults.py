@@ -8,7 +8,7 @@ from mc2_harness.op_interface.points import cells_of
 from op_class.registry import operators
 from tests.operators.routing_rows import COMBINE, DISPATCH, FETCH, GRADIENT
 from tests.sweeps.books import book
-from tests.sweeps.runs import sweep
+from tests.tool import launch
 
 SIZES = {"m": 256, "k": 32, "n": 16, "routing": "even", "entries": 8, "tokens": 16}
 GRID = {"ep_size": 2, "tp_size": 2}
@@ -37,7 +37,7 @@ def records(tmp_path_factory):
         ]
         book(folder, rows, op)
     kernels = Path(__file__).with_name("routing_kernels.py")
-    return sweep(folder, "--xlsx", folder, "--world_size", 4, "--kernels", kernels).records
+    return launch(folder, "--xlsx", folder, "--world_size", 4, "--kernels", kernels).records
 
 
 @pytest.mark.parametrize(

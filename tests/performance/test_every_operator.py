@@ -1,21 +1,14 @@
-import subprocess
-import sys
-
 import pytest
 
 from mc2_harness.results.store import load_run
 from op_class.registry import operators
-from tests.performance.launches import HERE
-
-ROOT = HERE.parents[1]
+from tests.tool import ROOT, launch
 
 
 def test_every_operator_is_timed(tmp_path):
     workbooks = {path.stem: path for path in sorted(ROOT.glob("*excel/*.xlsx"))}
     flags = ["--cases", "1", "--scene", "one_hccl", "--time-budget", "0.01", "--world_size", "4"]
-    command = [sys.executable, ROOT / "mc2_test.py", "--xlsx", *workbooks.values(), *flags, "--out", tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert launch(tmp_path, "--xlsx", *workbooks.values(), *flags).status == 0
     timings = {record.op: record.timing for record in load_run(tmp_path).records}
     assert timings.keys() == operators().keys()
     for op, timing in timings.items():

@@ -6,7 +6,7 @@ import pytest
 from mc2_harness.cli.main import main
 from mc2_harness.results.record import Status
 from tests.performance import cpu_kernels
-from tests.performance.launches import HERE, OP, K, N, launch, row
+from tests.performance.sweeps import HERE, OP, K, N, row, sweep
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def run(tmp_path_factory):
         row("wrong", cpu_kernels.WRONG),
     ]
     flags = ["--scene", "one_hccl", "--kernels", HERE / "cpu_kernels.py", "--time-budget", "0.2"]
-    return out, *launch(out, rows, *flags, "--timeout", "5")
+    return out, *sweep(out, rows, *flags, "--timeout", "5")
 
 
 def test_a_case_gets_its_verdict_and_its_figures(run):
@@ -44,7 +44,7 @@ def test_memory_is_the_peak_of_the_call(run):
 
 def test_a_wrong_result_fails_and_its_timing_is_not_valid(run):
     out, done, records = run
-    assert (done.returncode, records["wrong"].status, records["wrong"].timing.valid) == (
+    assert (done.status, records["wrong"].status, records["wrong"].timing.valid) == (
         1,
         Status.FAIL,
         False,

@@ -6,7 +6,7 @@ from mc2_harness.results.record import Status
 from mc2_harness.results.store import load_run
 from mc2_harness.scenes.performance.profiler_calls import find_calls
 from mc2_harness.scenes.performance.profiler_csv import read_profile, read_rows
-from tests.performance.launches import HERE, launch, row
+from tests.performance.sweeps import HERE, row, sweep
 from tests.standin.machine import StandIn
 
 STEADY, SLOW_RANK = row("steady", 8), row("slow_rank", 24)
@@ -16,7 +16,7 @@ def on_stand_in(out, rows, *flags, profile=""):
     # Without the task queue, the call log is in the order of the stream.
     env = StandIn(out / "npu").environment() | {"PROFILE": profile, "TASK_QUEUE_ENABLE": "0"}
     flags = ["--scene", "performance", "--kernels", HERE / "npu_kernels.py", "--time-budget", "100", *flags]
-    return launch(out, rows, *flags, env=env)
+    return sweep(out, rows, *flags, env=env)
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +76,7 @@ def test_a_regression_counts_only_if_it_repeats(run, tmp_path):
     assert (steady.verdict, steady.ratio) == ("slower", pytest.approx(1.3))
     assert (fluke.verdict, fluke.note) == ("unchanged", "measured again, after +30.0% the first time")
     assert {record.status for record in records.values()} == {Status.PASS}
-    assert done.returncode == load_run(tmp_path).info.exit_status == 1
+    assert done.status == load_run(tmp_path).info.exit_status == 1
     assert "regression: aclnnMatmulAllReduce  case 1  steady  slower (+30.0%)" in done.stdout
 
 
@@ -84,7 +84,7 @@ def test_a_missing_or_empty_profile_is_an_error(tmp_path):
     done, records = on_stand_in(
         tmp_path, [row("missing", 8), row("empty", 8, world_size=1)], profile="broken"
     )
-    assert done.returncode == 1
+    assert done.status == 1
     for name, record in records.items():
         assert (record.status, record.timing) == (Status.ERROR, None)
         assert f"is {name}" in record.message

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from mc2_harness.results.store import load_run
-from tests.tools.commands import ROOT, launch
+from tests.tool import ROOT, launch
 
 HERE = Path(__file__).parent
 NAME = "aclnnMatmulAllReduceResidual"
@@ -19,10 +19,10 @@ def test_it_runs_unchanged_in_a_checkout(tmp_path):
     shutil.copy(HERE / "operator_file.txt", tmp_path / "op_class/aclnn_matmul_all_reduce_residual.py")
     shutil.copy(HERE / "kernels_file.txt", tmp_path / "my_kernels.py")
 
-    status, output = launch(tmp_path, NAME, program="script/write_workbooks.py")
+    status, output = launch(tmp_path, NAME, program="script/write_workbooks.py").status_and_output
     assert status == 0, output
     flags = ["--xlsx", f"excel/{NAME}.xlsx", "--kernels", "my_kernels.py", "--world_size", 2]
-    status, output = launch(tmp_path, *flags, program="mc2_test.py")
+    status, output = launch(tmp_path, *flags, program="mc2_test.py").status_and_output
     assert status == 0, output
     records = load_run("latest", tmp_path).records
     assert [record.status for record in records] == ["PASS"] * 20

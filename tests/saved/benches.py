@@ -1,20 +1,13 @@
 """A folder with workbooks, in which scenes run one after another."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 
 from mc2_harness.cases.writer import write_workbook
 from mc2_harness.op_interface.points import example_cells
 from mc2_harness.op_interface.space import Example
-from mc2_harness.results.store import load_run
 from op_class.registry import operators
-from tests.sweeps.runs import sweep
+from tests.tool import ROOT, launch
 
-ROOT = Path(__file__).parents[2]
 ALL_REDUCE, GATHER = "aclnnMatmulAllReduce", "aclnnAllGatherMatmul"
 
 
@@ -25,8 +18,8 @@ def case(name, op=ALL_REDUCE, cells=None, **point):
 
 class Bench:
     def __init__(self, folder, cases, programs=None, ranks=2, environment=None):
-        self.folder, self.ranks, self._on_standin = folder, ranks, bool(environment)
-        self.environment = {**(environment or os.environ), "MC2_CPP_BIN": str(programs)}
+        self.folder, self.ranks = folder, ranks
+        self.environment, self._programs = environment, str(programs)
         self.write(cases)
 
     def write(self, cases):
@@ -35,20 +28,16 @@ class Bench:
             write_workbook(self.folder / "books" / f"{op}.xlsx", {"Sheet1": rows}, operators()[op])
 
     def python(self, script, *words):
-        command = [sys.executable, ROOT / script, *map(str, words)]
-        return subprocess.run(
-            command, cwd=self.folder, env=self.environment, capture_output=True, text=True, timeout=600
+        return launch(
+            self.folder, *words, program=ROOT / script, env=self.environment, MC2_CPP_BIN=self._programs
         )
 
     def run(self, scene, *flags):
         """Each case's record, by name."""
         words = ["--xlsx", "books", "--world_size", self.ranks, "--scene", scene, *flags]
-        if self._on_standin:  # whose variables must be set before Python starts
-            done = self.python("mc2_test.py", *words)
-            assert done.returncode in (0, 1) and "Traceback" not in done.stderr, done.stderr
-        else:
-            assert sweep(self.folder, *words, **self.environment).status in (0, 1)
-        return {record.case_name: record for record in load_run("latest", self.folder).records}
+        done = launch(self.folder, *words, env=self.environment, MC2_CPP_BIN=self._programs)
+        assert done.status in (0, 1)
+        return done.records
 
     def file(self, name, path=""):
         return self.folder / "bin_path" / name / path

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from tests.saved.benches import ROOT
+from tests.tool import ROOT
 
 
 def _require_tools():

@@ -5,7 +5,8 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.saved.benches import ALL_REDUCE, GATHER, ROOT, Bench, case, not_passed
+from tests.saved.benches import ALL_REDUCE, GATHER, Bench, case, not_passed
+from tests.tool import ROOT
 
 RESULT = "output/1/output_npu.bin"
 SPOILERS = {

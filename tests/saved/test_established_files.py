@@ -63,7 +63,7 @@ def test_ranks_beyond_the_world_size_are_not_overlooked(established):
 def test_the_report_takes_dtypes_from_the_case_list(established):
     rows = [f"{name},x,\"('float16','float16',)\",\"((),(),)\",()\r\n" for name in NAMES[:3] + NAMES[4:5]]
     (established.folder / "MC2.csv").write_text("testcase_name,bin_name\r\n" + "".join(rows), "utf-8-sig")
-    assert established.python(REPORT, "--data_path=bin_path").returncode == 1
+    assert established.python(REPORT, "--data_path=bin_path").status == 1
     assert verdicts(established.folder / "test_result/MC2.xlsx") == {
         "right": ["PASS", "PASS"],
         "wrong": ["PASS", "ERROR"],
@@ -110,7 +110,7 @@ def test_the_case_list_is_overwritten(saved):
 
 
 def test_the_report_finds_the_wrong_kernel_and_the_changed_file(saved):
-    assert saved.python(REPORT, "--label", "night").returncode == 1
+    assert saved.python(REPORT, "--label", "night").status == 1
     path = saved.folder / "test_result/MC2_night.xlsx"
     found = verdicts(path)
     assert {name for name in found if "ERROR" in found[name]} == {"wrong", "changed", "transposed"}
@@ -120,7 +120,7 @@ def test_the_report_finds_the_wrong_kernel_and_the_changed_file(saved):
         row["largest relative error (ratio)"] > 10 for row in report_rows(path) if row["case_name"] == "wrong"
     )
     assert {cell.data_type for cell in load_workbook(path).active["A"]} == {"s"}
-    assert saved.python(REPORT, "--case", "=right,gather").returncode == 0
+    assert saved.python(REPORT, "--case", "=right,gather").status == 0
 
 
 def test_compare_judges_what_mc2_save_left(saved):

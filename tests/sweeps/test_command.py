@@ -12,9 +12,8 @@ from torch.distributed.run import parse_args
 
 from mc2_harness.cli import sweep as sweep_command
 from mc2_harness.cli.main import Parser
-from tests.commands import ROOT, mc2_test, records_in
 from tests.sweeps.books import ALL_REDUCE, GATHER, KERNELS, SCATTER, book, case, deed, plain_cases
-from tests.sweeps.runs import side_by_side, statuses, sweep, torchrun
+from tests.tool import ROOT, launch, records_in, statuses
 
 BOOK = f"{ALL_REDUCE}.xlsx"
 FILES = {
@@ -55,7 +54,7 @@ def test_bad_input_gets_one_line(tmp_path, words):
     (tmp_path / "aclnnMatmulAllReduse.xlsx").write_bytes(book(tmp_path, plain_cases(2)).read_bytes())
     for name, text in FILES.items():
         (tmp_path / name).write_text(text)
-    run = sweep(tmp_path, "--xlsx", BOOK, "--world_size", 2, *words.split())
+    run = launch(tmp_path, "--xlsx", BOOK, "--world_size", 2, *words.split())
     [line] = run.stderr.splitlines()
     assert run.status == 2 and line.startswith("error: ") and BAD_INPUT[words] in line.replace("'", "")
     assert not list(tmp_path.glob("*.csv"))
@@ -63,7 +62,7 @@ def test_bad_input_gets_one_line(tmp_path, words):
 
 @pytest.mark.parametrize("words", ["--help", "--xlsx absent.xlsx"])
 def test_help_and_a_missing_workbook_need_no_torch(tmp_path, words):
-    imports = mc2_test(*words.split(), cwd=tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    imports = launch(tmp_path, *words.split(), env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     assert " mc2_harness.cli.main\n" in imports and " torch\n" not in imports
 
 
@@ -77,21 +76,21 @@ def test_torchrun_passes_every_flag_on():
 
 def test_under_torchrun_a_crash_costs_one_case(tmp_path):
     book(tmp_path, [deed("segfault"), case("next")])
-    [(status, stdout, _)] = side_by_side((torchrun(2, "--xlsx", BOOK, "--kernels", KERNELS), tmp_path, None))
-    assert status == 1 and stdout.count("1 PASS, 1 CRASH") == 1
+    run = launch(tmp_path, "--xlsx", BOOK, "--kernels", KERNELS, torchrun=2)
+    assert run.status == 1 and run.stdout.count("1 PASS, 1 CRASH") == 1
     assert records_in(tmp_path)["segfault"].ranks == [1]
 
 
 def test_under_torchrun_bad_input_is_said_once(tmp_path):
-    [(status, _, stderr)] = side_by_side((torchrun(4, "--xlsx", BOOK, "--scene", "npv"), tmp_path, None))
-    assert status == 1 and stderr.count("error: no scene is called 'npv'") == 1
+    run = launch(tmp_path, "--xlsx", BOOK, "--scene", "npv", torchrun=4)
+    assert run.status == 1 and run.stderr.count("error: no scene is called 'npv'") == 1
 
 
 def test_several_workbooks_are_shuffled_the_same_way_each_time(tmp_path):
     paths = [book(tmp_path, plain_cases(6), op) for op in (ALL_REDUCE, SCATTER)]
 
     def order(*words):
-        run = sweep(tmp_path, "--num", 2, 99, "--world_size", 2, "--xlsx", *words)
+        run = launch(tmp_path, "--num", 2, 99, "--world_size", 2, "--xlsx", *words)
         return [(record.op, record.case_number) for record in run.run.records]
 
     mixed, alone, alone_mixed = order(*paths), order(paths[0]), order(paths[0], "--mix", 1)
@@ -101,16 +100,16 @@ def test_several_workbooks_are_shuffled_the_same_way_each_time(tmp_path):
 
 def test_the_rerun_command_repeats_a_failure(tmp_path):
     book(tmp_path, [case("first"), deed("steadily_wrong")], sheet="level 0")
-    failure = sweep(tmp_path, "--xlsx", BOOK, "--world_size", 2, "--kernels", KERNELS).records[
+    failure = launch(tmp_path, "--xlsx", BOOK, "--world_size", 2, "--kernels", KERNELS).records[
         "steadily_wrong"
     ]
-    [again] = sweep(tmp_path, *shlex.split(failure.repro)[1:]).records.values()
+    [again] = launch(tmp_path, *shlex.split(failure.repro)[1:]).records.values()
     assert (again.status, again.message) == ("FAIL", failure.message)
 
 
 def test_a_run_that_cannot_start_leaves_no_green_junit_file(tmp_path):
     (tmp_path / "junit.xml").write_text('<testsuites errors="0" />')
-    assert sweep(tmp_path, "--xlsx", "absent.xlsx", "--junit", "junit.xml").status == 2
+    assert launch(tmp_path, "--xlsx", "absent.xlsx", "--junit", "junit.xml").status == 2
     assert 'errors="1"' in (tmp_path / "junit.xml").read_text()
 
 
@@ -118,7 +117,7 @@ def test_a_sweep_warns_of_a_header_that_it_ignores(tmp_path):
     workbook = openpyxl.load_workbook(book(tmp_path, plain_cases(2)))
     next(cell for cell in workbook.active[1] if cell.value == "is_bias").value = "IsBias"
     workbook.save(tmp_path / BOOK)
-    assert sweep(tmp_path, "--xlsx", BOOK, "--world_size", 1).stderr.count("meant to be is_bias?") == 1
+    assert launch(tmp_path, "--xlsx", BOOK, "--world_size", 1).stderr.count("meant to be is_bias?") == 1
 
 
 def test_a_full_log_costs_no_case(tmp_path):
@@ -132,7 +131,7 @@ def test_a_full_log_costs_no_case(tmp_path):
 def test_skips_and_the_exit_status(tmp_path):
     book(tmp_path, [case("fits"), case("too_many", world_size=4)])
     flags = ("--xlsx", BOOK, "--world_size", 2)
-    assert [sweep(tmp_path, *flags, *more).status for more in ([], ["--fail-on-skip"], ["--num", 2])] == [
+    assert [launch(tmp_path, *flags, *more).status for more in ([], ["--fail-on-skip"], ["--num", 2])] == [
         0,
         1,
         2,
@@ -142,7 +141,7 @@ def test_skips_and_the_exit_status(tmp_path):
 @pytest.mark.parametrize("words", ["--scene cpu", "--device cpu"])
 def test_cpu_results_are_kept_apart_on_an_ascend_server(tmp_path, words):
     book(tmp_path, [case("only", world_size=2)])
-    run = sweep(tmp_path, "--xlsx", BOOK, *words.split(), ASCEND_HOME_PATH=str(tmp_path))
+    run = launch(tmp_path, "--xlsx", BOOK, *words.split(), ASCEND_HOME_PATH=str(tmp_path))
     assert [file.name for file in tmp_path.glob("*.csv")] == [f"{ALL_REDUCE}_cpu_result.csv"]
     assert run.status == 0 and "says nothing about an NPU" in run.stdout
 
@@ -150,7 +149,7 @@ def test_cpu_results_are_kept_apart_on_an_ascend_server(tmp_path, words):
 def test_pytorchs_own_fallbacks_pass(tmp_path):
     paths = [ROOT / "excel" / f"{op}.xlsx" for op in (GATHER, SCATTER)]
     kernels = ROOT / "examples" / "pytorch_kernels.py"
-    run = sweep(tmp_path, "--xlsx", *paths, "--num", 1, 8, "--world_size", 4, "--kernels", kernels)
+    run = launch(tmp_path, "--xlsx", *paths, "--num", 1, 8, "--world_size", 4, "--kernels", kernels)
     assert list(statuses(run.records).values()) == ["PASS"] * 16
     assert "the device's own ran" not in run.stdout
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from tests.sweeps.books import ALL_REDUCE, GATHER, KERNELS, book, case, deed
-from tests.sweeps.runs import sweep
+from tests.tool import launch
 
 
 @pytest.fixture(scope="module")
@@ -11,7 +11,7 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("determin")
     book(folder, [*map(deed, ("needs_deterministic_mode", "steadily_wrong", "random", "last_bit"))])
     book(folder, [case("two_outputs", gather_output=True)], GATHER)
-    return sweep(folder, "--xlsx", folder, "--scene", "determin", "--world_size", 2, "--kernels", KERNELS)
+    return launch(folder, "--xlsx", folder, "--scene", "determin", "--world_size", 2, "--kernels", KERNELS)
 
 
 def test_a_steady_kernel_passes_in_deterministic_mode(run):
@@ -55,7 +55,7 @@ def test_the_csv_file_is_true_only_for_ranks_that_pass(run):
 
 def test_equal_weights_must_give_equal_digests(tmp_path):
     path = book(tmp_path, [case("same"), deed("last_bit")], GATHER)
-    run = sweep(tmp_path, "--xlsx", path, "--weight_same", 1, "--world_size", 4, "--kernels", KERNELS)
+    run = launch(tmp_path, "--xlsx", path, "--weight_same", 1, "--world_size", 4, "--kernels", KERNELS)
     assert run.records["same"].status == "PASS"
     odd = run.records["last_bit"]
     assert (odd.status, odd.ranks) == ("FAIL", [3]) and "MD5" in odd.message

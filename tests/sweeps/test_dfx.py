@@ -4,7 +4,7 @@ from mc2_harness.op_interface.points import example_cells
 from mc2_harness.op_interface.space import Example
 from op_class.registry import operators
 from tests.sweeps.books import ALL_REDUCE, GATHER, KERNELS, book, case, deed
-from tests.sweeps.runs import statuses, sweep
+from tests.tool import launch, statuses
 
 K_DIFFERS = {"input_tensor_shape": [[8, 256], [512, 16]]}
 ILLEGAL = [
@@ -36,7 +36,7 @@ ILLEGAL = [
 def illegal(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dfx")
     path = book(folder, [row for row, _, _ in ILLEGAL], sheet="exception")
-    return sweep(folder, "--xlsx", path, "--scene", "one_hccl_dfx", "--world_size", 2, "--kernels", KERNELS)
+    return launch(folder, "--xlsx", path, "--scene", "one_hccl_dfx", "--world_size", 2, "--kernels", KERNELS)
 
 
 @pytest.mark.parametrize(("row", "status", "words"), ILLEGAL, ids=[row["case_name"] for row, _, _ in ILLEGAL])
@@ -49,7 +49,7 @@ def test_a_row_whose_output_has_no_size_still_reaches_the_kernel(tmp_path):
     cells = example_cells(operators()["EngramFetch"], Example("flat_table", {}))
     cells["input_tensor_shape"][0] = [37]
     path = book(tmp_path, [cells], "EngramFetch", "exception")
-    [record] = sweep(tmp_path, "--xlsx", path, "--scene", "dfx", "--world_size", 2).records.values()
+    [record] = launch(tmp_path, "--xlsx", path, "--scene", "dfx", "--world_size", 2).records.values()
     assert record.status == "PASS", record.message
 
 
@@ -64,13 +64,13 @@ def test_an_illegal_shape_is_never_made_legal(tmp_path, op, point, cells, status
     path = book(
         tmp_path, [example_cells(operators()[op], Example("illegal", point)) | cells], op, "exception"
     )
-    [record] = sweep(tmp_path, "--xlsx", path, "--scene", "dfx", "--world_size", 2).records.values()
+    [record] = launch(tmp_path, "--xlsx", path, "--scene", "dfx", "--world_size", 2).records.values()
     assert record.status == status, record.message
 
 
 def test_a_graph_break_is_no_refusal(tmp_path):
     path = book(tmp_path, [deed("graph_break", expect_error="graph_break")])
-    run = sweep(tmp_path, "--xlsx", path, "--scene", "dfx_graph", "--world_size", 1, "--kernels", KERNELS)
+    run = launch(tmp_path, "--xlsx", path, "--scene", "dfx_graph", "--world_size", 1, "--kernels", KERNELS)
     assert "did not reach the kernel" in run.records["graph_break"].message and run.status == 1
 
 
@@ -93,7 +93,7 @@ def test_on_other_sheets_only_expect_error_makes_a_row_illegal(tmp_path, scene):
         case("accepted", expect_error="EZ1001"),
         case("refused_by_surprise", **K_DIFFERS),
     ]
-    run = sweep(tmp_path, "--xlsx", book(tmp_path, rows, GATHER), "--scene", scene, "--world_size", 2)
+    run = launch(tmp_path, "--xlsx", book(tmp_path, rows, GATHER), "--scene", scene, "--world_size", 2)
     assert list(statuses(run.records).values()) == ["PASS", "PASS", "FAIL", "ERROR"]
     assert "k must lie in [256, 65534], not be 128" in run.records["past_a_limit"].message
     assert "expect_error" in run.records["refused_by_surprise"].notes[0]

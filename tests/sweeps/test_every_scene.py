@@ -9,7 +9,7 @@ from mc2_harness.cases.writer import write_workbook
 from mc2_harness.scenes.table import SCENES
 from mc2_harness.tools.generate.shipped import sheets_of
 from op_class.registry import operators
-from tests.sweeps.runs import sweep
+from tests.tool import launch
 
 RANKS = 4
 SINGLE = [name for name in SCENES if not name.startswith("one_hccl")]
@@ -34,7 +34,7 @@ def folder(tmp_path_factory):
 
 
 def assert_all_pass(folder, scene, *flags):
-    run = sweep(folder, "--xlsx", "books", "--world_size", RANKS, "--scene", scene, *flags)
+    run = launch(folder, "--xlsx", "books", "--world_size", RANKS, "--scene", scene, *flags)
     assert {record.op for record in run.run.records} == set(operators())
     assert [f"{each.case_name}: {each.message}" for each in run.run.records if each.status != "PASS"] == []
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.sweeps.books import ALL_REDUCE, KERNELS, book, case, deed, plain_cases
-from tests.sweeps.runs import sweep
+from tests.tool import launch
 
 MISHAPS = {
     "hang": ("TIMEOUT", "rank 3 did not finish within 4 s in phase 'fused'"),
@@ -29,7 +29,7 @@ def run(tmp_path_factory):
     rows = [row for pair in zip(mishaps, plain_cases(6), strict=True) for row in pair]
     rows += [*(row for row, _, _ in UNFIT), *(deed("steadily_wrong", name) for name in HOSTILE)]
     path = book(folder, [*rows, case("fewer_ranks", world_size=2)])
-    return sweep(folder, "--xlsx", path, "--world_size", 4, "--kernels", KERNELS, "--timeout", 4)
+    return launch(folder, "--xlsx", path, "--world_size", 4, "--kernels", KERNELS, "--timeout", 4)
 
 
 @pytest.mark.parametrize("name", MISHAPS)

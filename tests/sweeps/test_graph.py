@@ -1,7 +1,7 @@
 import pytest
 
 from tests.sweeps.books import KERNELS, book, case, deed, plain_cases
-from tests.sweeps.runs import statuses, sweep
+from tests.tool import launch, statuses
 
 # More shapes than dynamo compiles for one function.
 LEGAL = [*plain_cases(10), case("dynamic", graph_type=2), case("other_type", graph_type="static")]
@@ -12,7 +12,7 @@ def compiled(tmp_path_factory):
     folder = tmp_path_factory.mktemp("graph")
     rows = [deed("graph_break"), *LEGAL, *map(deed, ("slow_compilation", "steadily_wrong", "hang_in_graph"))]
     flags = ["--scene", "one_hccl_graph", "--world_size", 2, "--kernels", KERNELS, "--timeout", 3]
-    return sweep(folder, "--xlsx", book(folder, rows), *flags).records
+    return launch(folder, "--xlsx", book(folder, rows), *flags).records
 
 
 def test_case_after_case_compiles(compiled):
@@ -43,6 +43,6 @@ def test_the_first_run_of_a_graph_is_on_the_clock(compiled):
 @pytest.mark.parametrize("scene", ["graph", "mc2_save_graph", "dfx_graph"])
 def test_a_disabled_compiler_is_never_a_pass(tmp_path, scene):
     path = book(tmp_path, [case("legal"), case("illegal", expect_error="graph")])
-    run = sweep(tmp_path, "--xlsx", path, "--scene", scene, "--world_size", 2, TORCHDYNAMO_DISABLE="1")
+    run = launch(tmp_path, "--xlsx", path, "--scene", scene, "--world_size", 2, TORCHDYNAMO_DISABLE="1")
     assert statuses(run.records) == {"legal": "ERROR", "illegal": "ERROR"}
     assert "TORCHDYNAMO_DISABLE" in run.records["legal"].message

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.commands import ROOT, records_in
+from tests.tool import ROOT, records_in
 
 SOURCES = ("mc2_harness", "op_class", "mc2_test.py", "pyproject.toml", "requirements.txt", "README.md")
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")

@@ -1,16 +1,14 @@
 """The graph, determinism and DFX scenes through the real torch_npu, over the stand-in libraries."""
 
-import sys
 from pathlib import Path
 
 import pytest
 
-from tests.commands import ROOT, records_in
 from tests.namespaces import network_hosts
 from tests.npu.sweeps import row, sweep, tensor
 from tests.standin.machine import Fault, StandIn
 from tests.sweeps.books import ALL_REDUCE, GATHER, SCATTER, book, case
-from tests.sweeps.runs import rows_of, side_by_side, statuses
+from tests.tool import records_in, rows_of, start, statuses
 
 QUANT = "aclnnQuantMatmulAllReduce"
 SIZES = {"m": 6, "k": 256, "n": 24}
@@ -66,7 +64,7 @@ def test_each_dfx_case_gets_its_own_log_lines_from_both_servers(tmp_path):
     )
     rows = [case("arguments", 10), case("tiling", 12, expect_error="errno[561002]"), case("accepted")]
     rows += [case("environment", 14)]
-    folders, jobs = [tmp_path / "first", tmp_path / "second"], []
+    folders, runs = [tmp_path / "first", tmp_path / "second"], []
     with network_hosts(2) as hosts:
         for index, folder in enumerate(folders):
             environment = StandIn(tmp_path / "npu", faults=faults).environment()
@@ -80,9 +78,9 @@ def test_each_dfx_case_gets_its_own_log_lines_from_both_servers(tmp_path):
                 LATE_LOGS,
             ]
             words += ["--server_num", 2, "--server_index", index, "--dev_num", 1]
-            command = [sys.executable, ROOT / "mc2_test.py", *words, "--master_ip", hosts[0].address]
-            jobs.append((hosts[index].command(*command), folder, environment))
-        assert [status for status, _, _ in side_by_side(*jobs)] == [1, 1]
+            words += ["--master_ip", hosts[0].address]
+            runs.append(start(folder, *words, host=hosts[index], env=environment))
+        assert [run.wait().status for run in runs] == [1, 1]
     assert list(statuses(records_in(folders[0])).values()) == ["PASS", "PASS", "FAIL", "ERROR"]
     logged = {name: cells for name, *cells in rows_of(folders[0] / f"dfx_{ALL_REDUCE}_result.csv")}
     assert logged["accepted"] == ["", ""]
@@ -99,19 +97,10 @@ def test_an_interrupt_keeps_the_dfx_cases_that_wait_for_their_logs(tmp_path):
     earlier = tmp_path / "log" / "plog-1_1.log"
     earlier.parent.mkdir()
     earlier.touch()
-    words = [
-        ROOT / "mc2_test.py",
-        "--xlsx",
-        path,
-        "--scene",
-        "dfx",
-        "--kernels",
-        LATE_LOGS,
-        "--world_size",
-        "1",
-    ]
-    command = ["sh", "-c", 'echo $$ > leader; exec "$@"', "sh", sys.executable, *words]
-    [(status, _, _)] = side_by_side((command, tmp_path, standin.environment()))
+    words = ["--xlsx", path, "--scene", "dfx", "--kernels", LATE_LOGS, "--world_size", 1]
+    run = start(tmp_path, *words, env=standin.environment())
+    (tmp_path / "leader").write_text(str(run.process.pid))
+    status = run.wait().status
     [record] = records_in(tmp_path).values()
     assert (status, record.status, len(record.refusal.plog_errors)) == (130, "PASS", 1)
     assert earlier.exists()

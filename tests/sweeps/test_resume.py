@@ -8,7 +8,7 @@ import pytest
 
 from tests.launch.launches import wait_for
 from tests.sweeps.books import ALL_REDUCE, KERNELS, book, case, deed, plain_cases
-from tests.sweeps.runs import Started, statuses, sweep
+from tests.tool import launch, start, statuses
 
 FLAGS = ("--xlsx", f"{ALL_REDUCE}.xlsx", "--world_size", 2, "--kernels", KERNELS)
 RESULT = f"{ALL_REDUCE}_result.csv"
@@ -36,7 +36,7 @@ def is_gone(process):
 def test_a_signal_leaves_no_worker_and_loses_no_case(tmp_path, number):
     rows = [*plain_cases(2), deed("wait_for_gate"), case("last")]
     book(tmp_path, rows)
-    first = Started(tmp_path, *FLAGS)
+    first = start(tmp_path, *FLAGS)
     wait_for((tmp_path / "waiting").exists, 120)
     children = psutil.Process(first.process.pid).children(recursive=True)
     os.kill(first.process.pid, number)
@@ -45,44 +45,44 @@ def test_a_signal_leaves_no_worker_and_loses_no_case(tmp_path, number):
     assert list(first.records) == ["plain_1", "plain_2"]
     assert first.run.info.exit_status == (None if number == signal.SIGKILL else 130)
     (tmp_path / "gate").touch()
-    assert_each_ran_once(sweep(tmp_path, *FLAGS, "--resume"), rows)
+    assert_each_ran_once(launch(tmp_path, *FLAGS, "--resume"), rows)
 
 
 def test_kills_in_full_flight_end_with_each_case_once(tmp_path):
     book(tmp_path, rows := plain_cases(40))
     result = tmp_path / RESULT
     for size in (0, 300, 700):
-        run = Started(tmp_path, *FLAGS, "--resume")
+        run = start(tmp_path, *FLAGS, "--resume")
         wait_for(lambda: result.exists() and result.stat().st_size > size, 120)  # noqa: B023
         run.process.kill()
         run.wait()
-    assert_each_ran_once(sweep(tmp_path, *FLAGS, "--resume"), rows)
+    assert_each_ran_once(launch(tmp_path, *FLAGS, "--resume"), rows)
 
 
 def test_resuming_follows_the_workbook(tmp_path):
     book(tmp_path, [deed("steadily_wrong", "deleted"), case("moved"), case("edited"), deed("random")])
-    assert sweep(tmp_path, *FLAGS).status == 1
+    assert launch(tmp_path, *FLAGS).status == 1
 
     book(tmp_path, [case("moved"), case("edited", m=16), deed("random"), case("new")])
-    run = sweep(tmp_path, *FLAGS, "--resume")
+    run = launch(tmp_path, *FLAGS, "--resume")
     assert attempts(run) == {"moved": 1, "edited": 2, "random": 1, "new": 1}
     assert [record.case_number for record in run.records.values()] == [1, 2, 3, 4]
     assert "--cases 3 " in run.records["random"].repro
     assert '"deleted"' in (run.run.folder / "withdrawn.jsonl").read_text()
     assert "3 PASS, 1 FAIL" in run.stdout and run.status == 1
 
-    run = sweep(tmp_path, *FLAGS, "--resume", "failed")
+    run = launch(tmp_path, *FLAGS, "--resume", "failed")
     assert attempts(run) == {"moved": 1, "edited": 2, "random": 2, "new": 1}
 
     book(tmp_path, [case("moved"), case("edited", m=16)])
-    run = sweep(tmp_path, *FLAGS, "--resume")
+    run = launch(tmp_path, *FLAGS, "--resume")
     assert (statuses(run.records), run.status) == ({"moved": "PASS", "edited": "PASS"}, 0)
 
 
 def test_a_row_that_asks_for_more_ranks_does_not_repeat_the_others(tmp_path):
     for ranks in (2, 3):
         book(tmp_path, [case("fixed", world_size=2), case("edited", world_size=ranks), case("all_ranks")])
-        run = sweep(tmp_path, *FLAGS[:2], "--resume")
+        run = launch(tmp_path, *FLAGS[:2], "--resume")
     assert attempts(run) == {"fixed": 1, "edited": 2, "all_ranks": 2}
 
 
@@ -91,17 +91,17 @@ def test_resuming_with_other_kernels_says_so(tmp_path):
     warned = []
     for comment in ("", "", "# rebuilt", "# rebuilt"):
         (tmp_path / "mine.py").write_text(KERNELS.read_text() + comment)
-        run = sweep(tmp_path, *FLAGS[:-1], "mine.py", "--resume")
+        run = launch(tmp_path, *FLAGS[:-1], "mine.py", "--resume")
         warned.append("these results mix versions of kernels" in run.stderr)
     assert warned == [False, False, True, True] and run.run.info.versions["kernels"].count("then") == 1
 
 
 def test_two_runs_in_one_folder_do_not_disturb_each_other(tmp_path):
     book(tmp_path, rows := [*plain_cases(5), deed("wait_for_gate")])
-    first = Started(tmp_path, *FLAGS)
+    first = start(tmp_path, *FLAGS)
     wait_for((tmp_path / "waiting").exists, 120)
     (tmp_path / "waiting").unlink()
-    second = Started(tmp_path, *FLAGS, "--resume")
+    second = start(tmp_path, *FLAGS, "--resume")
     wait_for((tmp_path / "waiting").exists, 120)
     (tmp_path / "gate").touch()
     assert (first.wait().status, second.wait().status) == (0, 0)

@@ -1,14 +1,12 @@
 """The whole command on two servers that share no folder."""
 
 import socket
-import sys
 
 import pytest
 
-from tests.commands import ROOT, records_in
 from tests.namespaces import network_hosts
 from tests.sweeps.books import ALL_REDUCE, KERNELS, book, case, deed
-from tests.sweeps.runs import Started, rows_of, side_by_side, statuses, torchrun
+from tests.tool import records_in, rows_of, start, statuses
 
 BOOK = f"{ALL_REDUCE}.xlsx"
 
@@ -25,10 +23,9 @@ def test_a_crash_on_the_other_server_costs_one_case(tmp_path):
         flags = [
             ["--xlsx", BOOK, "--kernels", KERNELS, *server_flags(i, 2, hosts[0].address)] for i in (0, 1)
         ]
-        commands = [[sys.executable, ROOT / "mc2_test.py", *flags[0]], torchrun(2, *flags[1])]
-        ends = side_by_side(*((hosts[i].command(*commands[i]), folders[i], None) for i in (0, 1)))
+        runs = [start(folders[i], *flags[i], host=hosts[i], torchrun=2 * i) for i in (0, 1)]
+        assert [run.wait().status for run in runs] == [1, 1]
     records = records_in(folders[0])
-    assert [status for status, _, _ in ends] == [1, 1]
     assert statuses(records) == {"segfault": "CRASH", "next": "PASS", "one_server": "PASS"}
     assert records["segfault"].ranks == [3]
     assert len(rows_of(folders[0] / f"{ALL_REDUCE}_result.csv")) == 4 + 4 + 2
@@ -51,7 +48,7 @@ def test_servers_that_differ_are_refused_by_name(tmp_path, unused_port, flags, s
         book(folder, [case("same"), case("other", seed=own_seed)])
         (folder / "kernels.py").write_text(KERNELS.read_text() + own_comment)
         words = ["--xlsx", folder / BOOK, "--kernels", "kernels.py", "--master_port", unused_port]
-        runs.append(Started(folder, *words, *server_flags(index, 1, "127.0.0.1"), *more))
+        runs.append(start(folder, *words, *server_flags(index, 1, "127.0.0.1"), *more))
     for run in runs:
         assert run.wait().status == 2 and f"error: server 1 and server 0 disagree on {named}" in run.stderr
 

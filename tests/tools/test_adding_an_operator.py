@@ -2,7 +2,7 @@ import re
 import shutil
 
 from mc2_harness.results.store import load_run
-from tests.tools.commands import ROOT, launch
+from tests.tool import ROOT, launch
 
 
 def test_the_manuals_example_runs_as_written(tmp_path):
@@ -19,7 +19,7 @@ def test_the_manuals_example_runs_as_written(tmp_path):
 
     for command in re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].splitlines():
         _, program, *words = command.split()
-        status, output = launch(tmp_path, *words, program=program)
+        status, output = launch(tmp_path, *words, program=program).status_and_output
         assert status == 0, output
     records = load_run("latest", tmp_path).records
     assert [record.status for record in records] == ["PASS"] * 20

@@ -4,7 +4,8 @@ import pytest
 from mc2_harness.cases.writer import write_workbook
 from mc2_harness.op_interface.points import example_cells
 from mc2_harness.op_interface.space import Example
-from tests.tools.commands import OPERATORS, call
+from tests.tool import call
+from tests.tools.subjects import OPERATORS
 
 OP = OPERATORS["aclnnMatmulReduceScatter"]
 K_DIFFERS = {"input_tensor_shape": [[16, 256], [512, 8]]}

@@ -12,7 +12,8 @@ from mc2_harness.op_interface.points import WORLD_SIZES, row_of
 from mc2_harness.op_interface.space import Example, Size
 from mc2_harness.results.store import load_run
 from mc2_harness.tools.generate.draws import Draws, Scope, generate, landmarks
-from tests.tools.commands import ALL_REDUCE, OPERATORS, call, launch
+from tests.tool import call, launch
+from tests.tools.subjects import ALL_REDUCE, OPERATORS
 
 REDUCE_SCATTER = OPERATORS["aclnnMatmulReduceScatter"]
 
@@ -78,7 +79,9 @@ def test_a_generated_sample_of_every_operator_passes(tmp_path):
         ranks = min(size for sizes in op.chips.values() for size in sizes if size > 1)
         cases = generate(op, 3, Scope(budget_mb=1, world_size=4 if op.uses_groups else ranks), seed=7)
         write_workbook(tmp_path / f"books/{name}.xlsx", {"Sheet1": cases}, op)
-    status, output = launch(tmp_path, "--xlsx", "books", "--device", "cpu", "--fail-on-skip")
+    status, output = launch(
+        tmp_path, "--xlsx", "books", "--device", "cpu", "--fail-on-skip"
+    ).status_and_output
     assert status == 0 and len(load_run("latest", tmp_path).records) == 3 * len(OPERATORS), output
 
 

@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import shlex
 import shutil
@@ -13,7 +12,8 @@ from mc2_harness.op_interface.points import example_cells
 from mc2_harness.op_interface.space import Example
 from mc2_harness.results.report.merge import merge
 from mc2_harness.results.store import load_run
-from tests.tools.commands import ALL_REDUCE, OPERATORS, ROOT, call, launch
+from tests.tool import ROOT, call, launch
+from tests.tools.subjects import ALL_REDUCE, OPERATORS
 
 SUITE = """
 [[910B.sweeps]]
@@ -113,8 +113,8 @@ def test_a_bad_shard_is_refused(capsys, shard):
 
 def test_an_empty_shard_says_why_and_resumes_no_other(suite):
     words = ["--xlsx", "books", "--cases", 1, "--world_size", 1, "--device", "cpu", "--resume", "--shard"]
-    assert launch(suite.parent, *words, "0/2")[0] == 0
-    status, output = launch(suite.parent, *words, "1/2")
+    assert launch(suite.parent, *words, "0/2").status == 0
+    status, output = launch(suite.parent, *words, "1/2").status_and_output
     assert status == 2 and "this shard is empty: 1 case(s) cannot fill 2 shards" in output
     runs = [load_run(str(folder), suite.parent) for folder in suite.parent.glob("runs/2*")]
     assert sorted((run.info.shard, len(run.records)) for run in runs) == [((0, 2), 1), ((1, 2), 0)]
@@ -128,7 +128,7 @@ def test_two_nights_name_exactly_the_new_failures(suite, capsys):
         flags = ["--out", night, "--device", "cpu", "--kernels", ROOT / "tests/tools/faulty_kernels.py"]
         for group in range(2):
             words = ["plan", suite, "--groups", 2, "--run", group, *flags]
-            status, output = launch(folder, *words, env=os.environ | {"FAULT": fault})
+            status, output = launch(folder, *words, FAULT=fault).status_and_output
             assert status == expected, output
         runs[night] = sorted(folder.glob(f"{night}/runs/2*"))
         assert call(capsys, "upload", *runs[night], *database)[0] == 0

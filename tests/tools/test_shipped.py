@@ -10,7 +10,8 @@ from mc2_harness.op_interface.placement import placed
 from mc2_harness.results.store import load_run
 from mc2_harness.tools.catalogue.facts import manual_page
 from mc2_harness.tools.generate.shipped import FOLDERS, shipped_workbooks
-from tests.tools.commands import ALL_REDUCE, OPERATORS, ROOT, call, launch
+from tests.tool import ROOT, call, launch
+from tests.tools.subjects import ALL_REDUCE, OPERATORS
 
 REWRITE = "run script/write_workbooks.py"
 
@@ -78,7 +79,7 @@ def test_every_first_sheet_passes(shipped, tmp_path):
         ]
         write_workbook(tmp_path / f"{name}.xlsx", {"Sheet1": cases}, op)
         count += len(cases)
-    status, output = launch(tmp_path, "--xlsx", tmp_path, "--device", "cpu")
+    status, output = launch(tmp_path, "--xlsx", tmp_path, "--device", "cpu").status_and_output
     records = load_run("latest", tmp_path).records
     assert [(record.case_name, record.message) for record in records if record.status != "PASS"] == []
     assert (status, len(records)) == (0, count), output[-3000:]

@@ -1,4 +1,3 @@
-import os
 import re
 
 import pytest
@@ -12,7 +11,8 @@ from mc2_harness.op_interface.space import Example
 from mc2_harness.tools.generate.shipped import sheets_of
 from mc2_harness.tools.shrink.search import Search
 from tests.standin.machine import Fault, StandIn
-from tests.tools.commands import ALL_REDUCE, OPERATORS, ROOT, call, launch
+from tests.tool import ROOT, call, launch
+from tests.tools.subjects import ALL_REDUCE, OPERATORS
 
 KERNELS = ROOT / "tests/tools/faulty_kernels.py"
 POINT = {"m": 150, "k": 300, "n": 90, "dtype": "bf16", "transposed": True, "bias": True, "batch": 2}
@@ -58,21 +58,17 @@ def test_every_operator_shrinks(op):
     assert found.workload()[0] < given.workload()[0]
 
 
-def shrink(folder, *flags, env, point=POINT):
+def shrink(folder, *flags, point=POINT, **options):
     book = folder / "aclnnMatmulAllReduce.xlsx"
     case = example_cells(ALL_REDUCE, Example("bug", point, OWN_DATA))
     write_workbook(book, {"Sheet1": [case]}, ALL_REDUCE)
-    status, output = launch(folder, "shrink", "--xlsx", book, *flags, env=env)
+    status, output = launch(folder, "shrink", "--xlsx", book, *flags, **options).status_and_output
     return status, output, folder / "shrunk/mar_bug"
-
-
-def with_fault(fault):
-    return os.environ | {"FAULT": fault}
 
 
 def test_a_wrong_result_becomes_a_row_and_a_script_that_passes_once_it_is_fixed(tmp_path):
     flags = ["--kernels", KERNELS, "--device", "cpu", "--world_size", 4]
-    status, output, report = shrink(tmp_path, *flags, env=with_fault("lost_rank"))
+    status, output, report = shrink(tmp_path, *flags, FAULT="lost_rank")
     assert status == 0 and "which reproduces it" in output, output
     [row] = read_rows(report / "aclnnMatmulAllReduce.xlsx", None)
     found = ALL_REDUCE.from_row(row)
@@ -81,10 +77,10 @@ def test_a_wrong_result_becomes_a_row_and_a_script_that_passes_once_it_is_fixed(
 
     script = report / "reproduce.py"
     assert not re.search(r"(import|from) (mc2_harness|op_class|numpy)", script.read_text())
-    status, output = launch(report, program=script, env=with_fault("lost_rank"))
+    status, output = launch(report, program=script, FAULT="lost_rank").status_and_output
     assert status == 1 and re.search(r"rank 0: call 1, output: \d+ of \d+ elements are wrong", output), output
-    assert launch(report, program=script, env=with_fault("")) == (0, "PASS\n")
-    assert launch(report, "no_such_kernels.py", program=script, env=None)[0] == 2
+    assert launch(report, program=script, FAULT="").status_and_output == (0, "PASS\n")
+    assert launch(report, "no_such_kernels.py", program=script).status == 2
 
 
 def test_the_script_replays_an_entry_that_is_a_class(tmp_path):
@@ -92,14 +88,14 @@ def test_the_script_replays_an_entry_that_is_a_class(tmp_path):
     case = example_cells(op, Example("bug", {"ranks": 1, "entries": 9, "tokens": 9}))
     write_workbook(tmp_path / "EngramFetch.xlsx", {"Sheet1": [case]}, op)
     words = ["shrink", "--xlsx", tmp_path, "--kernels", KERNELS, "--device", "cpu"]
-    status, output = launch(tmp_path, *words, env=with_fault("first_row"))
+    status, output = launch(tmp_path, *words, FAULT="first_row").status_and_output
     assert status == 0 and "which reproduces it" in output, output
-    assert launch(tmp_path, program="shrunk/ef_bug/reproduce.py", env=with_fault("")) == (0, "PASS\n")
+    assert launch(tmp_path, program="shrunk/ef_bug/reproduce.py", FAULT="").status_and_output == (0, "PASS\n")
 
 
 def test_an_exception_is_not_traded_for_another(tmp_path):
     flags = ["--kernels", KERNELS, "--device", "cpu", "--world_size", 1]
-    status, output, report = shrink(tmp_path, *flags, env=with_fault("raises"))
+    status, output, report = shrink(tmp_path, *flags, FAULT="raises")
     assert status == 0 and "smallest: fp16_m1_k41_n1 on 1 rank(s)" in output, output
     assert "which reproduces it" in output
     assert "npu_mm_all_reduce_base(<float16 [1, 41]>" in (report / "reproduce.py").read_text()
@@ -107,12 +103,12 @@ def test_an_exception_is_not_traded_for_another(tmp_path):
 
 def test_the_budget_ends_the_search_of_a_hang(tmp_path):
     flags = ["--kernels", KERNELS, "--device", "cpu", "--world_size", 1, "--timeout", 2, "--time-budget", 0.1]
-    status, output, _ = shrink(tmp_path, *flags, env=with_fault("hangs"))
+    status, output, _ = shrink(tmp_path, *flags, FAULT="hangs")
     assert status == 0 and "time budget ran out" in output and "which reproduces it" in output, output
 
 
 def test_a_passing_case_is_refused(tmp_path):
-    status, output, report = shrink(tmp_path, "--device", "cpu", "--world_size", 1, env=None)
+    status, output, report = shrink(tmp_path, "--device", "cpu", "--world_size", 1)
     assert status == 2 and "does not fail" in output and not report.exists()
 
 
@@ -123,7 +119,9 @@ def test_the_script_calls_torch_npu(tmp_path):
     status, output, report = shrink(tmp_path, *flags, env=broken.environment(), point=point)
     assert status == 0 and "which reproduces it" in output, output
     fixed = StandIn(tmp_path / "fixed")
-    status, output = launch(report, program=report / "reproduce.py", env=fixed.environment())
+    status, output = launch(
+        report, program=report / "reproduce.py", env=fixed.environment()
+    ).status_and_output
     assert status == 0 and len(fixed.calls("aclnnMatmulAllReduce", rank=0)) == 2, output
 
 

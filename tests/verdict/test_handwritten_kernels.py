@@ -6,7 +6,7 @@ import torch
 from mc2_harness.cases.writer import write_workbook
 from mc2_harness.results.record import Status
 from op_class.aclnn_matmul_all_reduce import MatmulAllReduce
-from tests.commands import mc2_test, records_in
+from tests.tool import launch, records_in
 from tests.verdict import handwritten_kernels
 from tests.verdict.handwritten_kernels import FIRST_N, KERNELS
 
@@ -25,7 +25,7 @@ def sweep(folder, names, *flags):
     workbook = folder / "aclnnMatmulAllReduce.xlsx"
     write_workbook(workbook, {"Sheet1": list(map(cells_for, names))}, MatmulAllReduce)
     kernels = handwritten_kernels.__file__
-    process = mc2_test("--xlsx", workbook, "--kernels", kernels, "--world_size", 4, *flags, cwd=folder)
+    process = launch(folder, "--xlsx", workbook, "--kernels", kernels, "--world_size", 4, *flags)
     return process, records_in(folder)
 
 
@@ -52,7 +52,7 @@ def test_a_failure_shows_its_worst_elements_and_how_to_rerun_it(swept):
     assert "".join(record.wrong_outputs[0].error_map).count("0") == 16 * 32 - 1
     assert f"--cases {record.case_number} --world_size 4" in record.repro
     assert f"rerun: {record.repro}" in process.stdout
-    assert process.returncode == 1
+    assert process.status == 1
 
 
 def test_a_failure_keeps_its_tensors(swept):

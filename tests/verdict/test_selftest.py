@@ -9,9 +9,9 @@ from mc2_harness.results.record import Fault
 from mc2_harness.tools.selftest.faults import FAULTS
 from mc2_harness.tools.selftest.injector import FaultInjector
 from op_class.registry import operators
-from tests.commands import ROOT, mc2_test
 from tests.operators.quant_rows import operator_at
 from tests.operators.thread_ranks import on_ranks
+from tests.tool import ROOT, launch
 
 
 def figures(process):
@@ -28,7 +28,7 @@ def figures(process):
 
 def assert_flawless(process):
     found = figures(process)
-    assert process.returncode == 0, process.stdout
+    assert process.status == 0, process.stdout
     assert found["caught"] == found["faults"] > 0
     assert found["named"] >= 0.9 * found["faults"]
     assert found["misnamed"] == found["alarms"] == 0 < found["correct"]
@@ -46,28 +46,26 @@ def test_a_fault_is_seeded_in_the_rank_whose_rows_are_asked_for(owner):
 
 
 def test_every_fault_is_caught_in_every_operator(tmp_path):
-    process = mc2_test("selftest", cwd=tmp_path)
+    process = launch(tmp_path, "selftest")
     assert_flawless(process)
     for name in operators():
         assert re.search(rf"^{name}: [1-9]\d+ trials", process.stdout, re.MULTILINE)
 
 
 def test_the_large_case_path_is_no_weaker(tmp_path):
-    assert_flawless(
-        mc2_test("selftest", "aclnnMatmulAllReduce", "--sampled", "--world_size", 4, cwd=tmp_path)
-    )
+    assert_flawless(launch(tmp_path, "selftest", "aclnnMatmulAllReduce", "--sampled", "--world_size", 4))
 
 
 def test_no_fault_is_seeded_where_no_rank_has_an_output(tmp_path):
-    assert_flawless(mc2_test("selftest", "EngramFetch", "--world_size", 1, cwd=tmp_path))
+    assert_flawless(launch(tmp_path, "selftest", "EngramFetch", "--world_size", 1))
 
 
 def test_a_broken_kernel_fails_the_selftest(tmp_path):
     (tmp_path / "broken.py").write_text(
         "def npu_mm_all_reduce_base(x1, x2, hcom, **_):\n    return x1 @ x2\n"
     )
-    process = mc2_test("selftest", "aclnnMatmulAllReduce", "--kernels", "broken.py", cwd=tmp_path)
-    assert process.returncode == 1
+    process = launch(tmp_path, "selftest", "aclnnMatmulAllReduce", "--kernels", "broken.py")
+    assert process.status == 1
     assert "a kernel that is the device's own: FAIL: missing-rank" in process.stdout
 
 
