@@ -1,9 +1,11 @@
 import datetime
+import io
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from mc2_harness.cases import xlsx
@@ -97,7 +99,7 @@ def test_a_header_that_cannot_be_read(tmp_path, header):
 
 def test_a_text_formula_with_no_saved_value(book):
     edit_xml(book, '<c r="F2" t="n"><v>1</v>', '<c r="F2" t="str"><f>"1"</f>')
-    with pytest.raises(RowError, match="no saved value"):
+    with pytest.raises(RowError, match="never calculated"):
         cases(book)
 
 
@@ -114,7 +116,7 @@ def test_a_wrong_declared_size_loses_no_case(book):
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
-        ({"world_size": "=2*4"}, r"B3 \(world_size\): found a formula with no saved value"),
+        ({"world_size": "=2*4"}, r"B3 \(world_size\): found a formula that was never calculated"),
         ({"is_trans_b": "#REF!"}, r"F3 \(is_trans_b\): found the spreadsheet error #REF!"),
         ({"world_size": datetime.date(2025, 1, 8)}, r"B3 \(world_size\): found the date"),
         ({"case_name": "first"}, r"A3 \(case_name\): found 'first', which A2 has too"),
@@ -206,6 +208,27 @@ def test_unreadable_files(tmp_path, book):
     for name, cause in causes.items():
         with pytest.raises(InputError, match=cause):
             read_rows(tmp_path / name, None)
+
+
+@pytest.mark.parametrize(("old", "new"), [('<row r="3"', '<row r="1"'), ('r="F3"', 'r="A3"')])
+def test_rows_or_cells_out_of_order_are_not_left_out(book, old, new):
+    edit_xml(book, old, new)
+    with pytest.raises(InputError, match="damaged"):
+        read_rows(book, None)
+
+
+@pytest.mark.parametrize("changed_reader", [lambda file: None, lambda file, **options: io.BytesIO()])
+def test_a_change_in_openpyxl_is_not_blamed_on_the_workbook(book, monkeypatch, changed_reader):
+    monkeypatch.setattr(openpyxl, "load_workbook", changed_reader)
+    with pytest.raises((TypeError, AttributeError)):
+        read_rows(book, None)
+
+
+def test_huge_merged_and_formatted_areas_cost_nothing(book):
+    expected = cases(book)
+    far = '<row r="1048576"><c r="XFD1048576" s="0"/></row></sheetData>'
+    edit_xml(book, "</sheetData>", f'{far}<mergeCells><mergeCell ref="H9:XFD1048575"/></mergeCells>')
+    assert cases(book) == expected
 
 
 @pytest.mark.parametrize("limit", ["MAX_FILE_MB", "MAX_UNPACKED_MB", "MAX_ROWS"])
