@@ -23,6 +23,7 @@ from mc2_harness.cli.main import main
 from mc2_harness.devices.cpu_kernels.library import kernels
 from mc2_harness.results.store import load_run
 from mc2_harness.results.timing import Timing
+from op_class.all_reduce.plain import MatmulAllReduce
 from op_class.registry import operators
 
 CASE = {
@@ -46,7 +47,7 @@ def npu_mm_all_reduce_base(*arguments: object) -> object:
 
 
 CHANGE = os.environ.get("KERNEL_CHANGE")
-KERNEL = kernels()["npu_mm_all_reduce_base"]
+KERNEL = kernels()[MatmulAllReduce.entry]
 
 
 def timed(workbook: Path, change: str, baseline: Path | None = None) -> tuple[Path, Timing]:

@@ -1,1 +1,1 @@
-"""The operators under test."""
+"""The operators under test: one folder for each family."""

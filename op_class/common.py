@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from mc2_harness.cases.columns import ColumnError, Dtypes, Ranges, Shapes, Switch
+from mc2_harness.cases.columns import ColumnError, Columns, Dtypes, Ranges, Shapes, Switch
 from mc2_harness.op_interface.extras import Extras
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.space import Point
@@ -16,6 +16,7 @@ from mc2_harness.tensors.specs import Role, TensorSpec, swapped
 HALF = ("fp16", "bf16")
 # CANN takes no fp32 here. We do, so that a kernel which quietly narrows it can be caught.
 PLAIN = (*HALF, "fp32")
+BATCHES = (None, 2, 3)
 
 
 def world_sizes(least: int, most: int) -> tuple[int, ...]:
@@ -30,6 +31,10 @@ def require(holds: bool, column: str | None, message: str) -> None:
 
 def require_even_shares(rows: int, ranks: int) -> None:
     require(rows % ranks == 0, "input_tensor_shape", f"M={rows} does not divide by {ranks} ranks")
+
+
+class NzColumn(Columns):
+    is_nz: Switch = Field(False, description="In graph scenes, x2 is in the NZ layout.")
 
 
 class MC2_OP(Operator, Extras):

@@ -27,6 +27,6 @@ def register(name: str) -> Callable[[_Class], _Class]:
 
 def operators() -> Operators:
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        if module.name.startswith(("aclnn_", "saved_")):
+        if module.ispkg or module.name.startswith("aclnn_"):
             importlib.import_module(f"{__package__}.{module.name}")
     return dict(sorted(_operators.items()))

@@ -24,6 +24,7 @@ def connect(store: Path, rank: int, ranks: int) -> None:
 
 def load_kernel() -> Callable[..., Tensor]:
     # Imported here, because the established method's cpu launch does not pay for it.
+    import op_class.all_reduce  # noqa: F401 (it declares the kernel)
     from mc2_harness.devices.cpu_kernels.library import kernels
 
     return kernels()["npu_mm_all_reduce_base"]

@@ -28,7 +28,7 @@ class Origin(BaseModel):
     """Where each column is in the sheet."""
 
     def locate(self, column: str | None = None) -> str:
-        """Such as `aclnnMatmulAllReduce.xlsx, Sheet1!C7 (input_tensor_shape)`."""
+        """Such as `cases.xlsx, Sheet1!C7 (input_tensor_shape)`."""
         line = self.header_row + self.number
         place = f"!{self.letters[column]}{line}" if column in self.letters else f" row {line}"
         where = f"{Path(self.workbook).name}, {self.sheet}{place}" if self.workbook else f"case {self.number}"

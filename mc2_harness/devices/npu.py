@@ -12,16 +12,8 @@ from torch.distributed import ProcessGroup
 from mc2_harness.devices.ascend_versions import ascend_versions
 from mc2_harness.devices.choice import chip_called
 from mc2_harness.devices.device import Device, Kernel, MissingEntry
+from mc2_harness.devices.entries import npu_module_of
 from mc2_harness.errors import InputError
-
-# Where the entries that torch_npu lacks are found.
-OTHER_MODULES = {
-    "npu_alltoall_allgather_bmm": "mindspeed.ops.npu_all_to_all_all_gather_bmm",
-    "npu_grouped_mat_mul_all_reduce": "mindspeed.ops.npu_grouped_mat_mul_all_reduce",
-    "quant_all_reduce": "cann_ops_transformer.ops",
-    "quant_reduce_scatter": "cann_ops_transformer.ops",
-    "ElasticBuffer": "cann_ops_transformer",
-}
 
 
 class Npu(Device):
@@ -57,7 +49,7 @@ class Npu(Device):
         if entry == "npu_format_cast" and self.chip != "910D":
             # Otherwise a cast to NZ returns ND with a mere warning. 910D casts without it, and refuses it.
             self.runtime.config.allow_internal_format = True
-        module = OTHER_MODULES.get(entry, "torch_npu")
+        module = npu_module_of(entry)
         try:
             kernel: Kernel = getattr(importlib.import_module(module), entry)
         except (ImportError, AttributeError) as error:

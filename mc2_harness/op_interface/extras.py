@@ -1,13 +1,14 @@
 """Private hooks that only shipped operators need: what the established tool did, and the verdict's tuning."""
 
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Value
 from mc2_harness.op_interface.operator import Operator
+from mc2_harness.op_interface.saved_form import SavedForm
 from mc2_harness.tensors.probe import DEVIATION
 from mc2_harness.tensors.specs import HostInputs
 
@@ -24,6 +25,14 @@ class Extras(BaseModel):
     """Whether --weight_same must make all ranks' outputs equal."""
     keeps_own_groups: ClassVar[bool] = False
     """Whether a row's EP and TP sizes win over --ep and --tp."""
+    performance_layout: ClassVar[Literal["usual", "always_mask_rate", "always_phases", "no_matmul"]] = "usual"
+    """Which columns its established performance files have."""
+    fewest_shipped_cases: ClassVar[int] = 20
+    """Sheet1 of its shipped workbooks is filled up to this many cases."""
+
+    def saved_form(self, rank: int, chip: str | None) -> SavedForm:
+        """With the default, a case can be saved and compared, but no C++ program runs it."""
+        return SavedForm()
 
     def symbol(self, chip: str | None) -> str | None:
         """The aclnn symbol that this row's arguments reach, if not its operator's. The cpu has no chip."""

@@ -1,10 +1,8 @@
 """How an operator appears in bin_path and to the C++ programs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
-
-from mc2_harness.op_interface.operator import Operator
+from typing import Literal, NamedTuple
 
 
 class Argument(NamedTuple):
@@ -55,23 +53,3 @@ class SavedForm:
 
     def files_of(self, output: str) -> OutputFiles:
         return self.files.get(output) or OutputFiles.called(output)
-
-
-Describe = Callable[[Any, int, str | None], SavedForm]
-_describers: dict[str, Describe] = {}
-
-
-def describes(*operator_names: str) -> Callable[[Describe], Describe]:
-    """Registers a function of a placed row, a rank and the chip."""
-
-    def add(describe: Describe) -> Describe:
-        _describers.update(dict.fromkeys(operator_names, describe))
-        return describe
-
-    return add
-
-
-def saved_form(operator: Operator, rank: int, chip: str | None) -> SavedForm:
-    """An operator that nothing describes can be saved and compared, but no program runs it."""
-    describe = _describers.get(operator.name)
-    return describe(operator, rank, chip) if describe else SavedForm()

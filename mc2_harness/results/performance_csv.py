@@ -10,20 +10,17 @@ INPUT_COLUMNS = ("input_tensor_shape", "input_tensor_range", "input_tensor_dtype
 
 # The established files differ by operator and chip, and scripts index their columns by position.
 CHIPS_WITHOUT_MASK_RATE = ("910B", "910C", "310P")
-MASK_RATE_ON_EVERY_CHIP = "aclnnAlltoAllAllGatherBatchMatMul"
-PHASES_ON_EVERY_CHIP = "aclnnQuantMatmulAllReduceV4"
-WITHOUT_MATMUL = ("aclnnQuantReduceScatter", "aclnnQuantAllReduce")
 
 
 def performance_rows(record: CaseRecord, tag: str) -> Iterator[Rows]:
     timing = record.timing
     if timing is None:
         return
-    op = record.op
-    has_mask_rate = op == MASK_RATE_ON_EVERY_CHIP or timing.chip not in CHIPS_WITHOUT_MASK_RATE
-    has_phases = op not in WITHOUT_MATMUL and (has_mask_rate or op == PHASES_ON_EVERY_CHIP)
+    op, layout = record.op, timing.csv_layout
+    has_mask_rate = layout == "always_mask_rate" or timing.chip not in CHIPS_WITHOUT_MASK_RATE
+    has_phases = layout != "no_matmul" and (has_mask_rate or layout == "always_phases")
     phases = [timing.communication_us, timing.compute_us] if has_phases else []
-    columns = _comparison(record, timing) | (_masking(op, timing) if has_mask_rate else {})
+    columns = _comparison(record, timing) | (_masking(timing) if has_mask_rate else {})
     yield Rows(f"{op}{tag}_performance_result.csv", [list(columns.values())], header=list(columns))
     for prefix, measured, extra in (("mc2", timing.fused, []), ("hccl_mm", timing.cascade, phases)):
         row = [record.case_name, measured.slowest_rank, *extra, measured.memory_mb, measured.median_us]
@@ -47,19 +44,19 @@ def _comparison(record: CaseRecord, timing: Timing) -> dict[str, object]:
     }
 
 
-def _masking(op: str, timing: Timing) -> dict[str, object]:
+def _masking(timing: Timing) -> dict[str, object]:
     cells: dict[str, object] = {
         "avg_hccl": timing.communication_us,
         "avg_matmul": timing.compute_us,
         "mask_rate": timing.mask_rate,
-        "result": "PASS" if timing.mask_rate > _required_mask_rate(op, timing) else "FAIL",
+        "result": "PASS" if timing.mask_rate > _required_mask_rate(timing) else "FAIL",
     }
-    if op in WITHOUT_MATMUL:
+    if timing.csv_layout == "no_matmul":
         cells = dict.fromkeys(cells, "")
     return cells if timing.valid else cells | {"mask_rate": "nan", "result": "INVALID"}
 
 
-def _required_mask_rate(op: str, timing: Timing) -> float:
-    if op == MASK_RATE_ON_EVERY_CHIP:
+def _required_mask_rate(timing: Timing) -> float:
+    if timing.csv_layout == "always_mask_rate":
         return 0.1 if timing.cascade.median_us <= 2000 else 0.2
     return 0.7

@@ -10,6 +10,10 @@ from mc2_harness.results.stored import Stored
 SMALLEST_EFFECT = 0.05
 TIME_BUDGET_SECONDS = 3.0
 
+# Which columns an operator's established performance files have. Usually only some chips get the mask rate
+# and the cascade's phases.
+CsvLayout = Literal["usual", "always_mask_rate", "always_phases", "no_matmul"]
+
 
 class Measurement(Stored):
     """One contender: the fused kernel or the cascade. Each sample is the slowest rank's time."""
@@ -70,6 +74,7 @@ class Timing(Stored):
     # The row's input_tensor_shape, _range and _dtype as Python prints them; empty if it has no such columns.
     input_cells: list[str] = []
     chip: str | None = None
+    csv_layout: CsvLayout = "usual"
 
     @property
     def speed_up(self) -> float:

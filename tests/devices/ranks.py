@@ -14,10 +14,10 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_flatten
 
 from mc2_harness.devices.cpu_kernels import tiling
-from mc2_harness.devices.cpu_kernels.library import kernels
 from mc2_harness.devices.groups import process_group, register_group
 from tests.devices import expert_examples, matmul_examples  # noqa: F401 (they fill EXAMPLES)
 from tests.devices.examples import EXAMPLES, RANKS, W
+from tests.shipped_kernels import kernels
 
 COMPILED = [
     *("all_reduce-fp16", "all_gather-bf16-True", "reduce_scatter-fp16", "int8_communication"),

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from mc2_harness.devices.cpu_kernels import tiling
-from mc2_harness.devices.cpu_kernels.library import kernels
 from mc2_harness.devices.groups import process_group
 from tests.devices.examples import RANKS
 from tests.devices.matmul_examples import quantised, scale_keywords
 from tests.devices.ranks import RUNS
+from tests.shipped_kernels import kernels
 from tests.standin.build import wheel
 
 

@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_map_only
 
 from mc2_harness.devices import groups
 from mc2_harness.devices.cpu_kernels.checks import enforce_documented_limits
-from mc2_harness.devices.cpu_kernels.library import kernels
 from mc2_harness.results.ascend_logs.codes import is_refusal
+from tests.shipped_kernels import kernels
 
 GROUP = SimpleNamespace(size=lambda: 2, rank=lambda: 0)
 

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
-from mc2_harness.devices.cpu_kernels.library import kernels
 from mc2_harness.devices.groups import process_group, register_group
+from tests.shipped_kernels import kernels
 
 MODULES = {
     "npu_alltoall_allgather_bmm": "mindspeed/ops/npu_all_to_all_all_gather_bmm.py",

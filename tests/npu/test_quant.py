@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from op_class.modes import Mode
+from op_class.gather_scatter.v2_base import MX, PER_BLOCK, PER_TENSOR, W8A8
+from op_class.parts.modes import Mode
 from op_class.registry import operators
-from op_class.two_scale_op import MX, PER_BLOCK, PER_TENSOR, W8A8
 from tests.npu.sweeps import row, sweep, tensor
 from tests.operators.quant_rows import (
     BATCH,

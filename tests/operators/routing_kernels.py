@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 from mc2_harness import process_group
-from mc2_harness.devices.cpu_kernels.library import kernels
+from tests.shipped_kernels import kernels
 
 _CORRECT = kernels()
 

@@ -6,9 +6,9 @@ from mc2_harness.cases.columns import ColumnError
 from mc2_harness.op_interface.placement import validate
 from mc2_harness.op_interface.points import filled
 from mc2_harness.tensors.formats import PACKED_SCALE
-from op_class.modes import Mode
+from op_class.gather_scatter.v2_base import MX, PER_BLOCK, PER_TENSOR, W8A8
+from op_class.parts.modes import Mode
 from op_class.registry import operators
-from op_class.two_scale_op import MX, PER_BLOCK, PER_TENSOR, W8A8
 from tests.operators.quant_rows import (
     BATCH,
     E4M3,

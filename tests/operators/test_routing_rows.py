@@ -8,8 +8,8 @@ from mc2_harness.cases.columns import ColumnError
 from mc2_harness.op_interface.layout import Layout
 from mc2_harness.op_interface.placement import layout_of, placed, validate
 from mc2_harness.op_interface.points import row_of
+from op_class.all_to_all_v.routing import ROUTINGS
 from op_class.registry import operators
-from op_class.routing import ROUTINGS
 from tests.operators.routing_rows import (
     BATCHED,
     COMBINE,

@@ -8,10 +8,10 @@ import torch.distributed as dist
 
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.cpu import Cpu
-from mc2_harness.devices.cpu_kernels.library import kernels
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.verdict.rank_case import Rank, RankCase
+from tests.shipped_kernels import kernels
 
 # Old releases of torch demand them, and new ones take none.
 _OPTIONS = [dist.ProcessGroup.Options("gloo")] if hasattr(dist.ProcessGroup, "Options") else []

@@ -3,6 +3,7 @@ from datetime import datetime
 import pytest
 
 from mc2_harness.results.performance_csv import performance_rows
+from op_class.registry import operators
 from tests.performance.samples import record, steady_timing
 
 CELLS = ["[[8, 4], [4, 2]]", "[(-1, 1), (-1, 1)]", "['fp16', 'fp16']"]
@@ -14,7 +15,8 @@ HEADER = (
 
 def rows(op="aclnnMatmulAllReduce", fused_us=200.0, cascade_us=300.0, **fields):
     defaults = {"communication_us": 175.0, "compute_us": 125.0, "input_cells": CELLS, "chip": "910D"}
-    timing = steady_timing(fused_us, cascade_us, **defaults | fields)
+    layout = operators()[op].performance_layout
+    timing = steady_timing(fused_us, cascade_us, csv_layout=layout, **defaults | fields)
     return list(performance_rows(record(timing, op=op, finished=datetime(2030, 1, 2, 3, 4, 5)), ""))
 
 

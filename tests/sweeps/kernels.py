@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from mc2_harness import process_group
-from mc2_harness.devices.cpu_kernels.library import kernels
+from tests.shipped_kernels import kernels
 from tests.sweeps.books import DEEDS, FIRST_M
 
 _all_reduce, _all_gather = kernels()["npu_mm_all_reduce_base"], kernels()["npu_all_gather_base_mm"]

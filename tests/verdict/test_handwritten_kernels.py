@@ -5,7 +5,7 @@ import torch
 
 from mc2_harness.cases.writer import write_workbook
 from mc2_harness.results.record import Status
-from op_class.aclnn_matmul_all_reduce import MatmulAllReduce
+from op_class.all_reduce.plain import MatmulAllReduce
 from tests.tool import launch, records_in
 from tests.verdict import handwritten_kernels
 from tests.verdict.handwritten_kernels import FIRST_N, KERNELS

@@ -1,1 +1,4 @@
-"""Fused kernels on gloo with torch_npu's schemas. They share no maths with the goldens."""
+"""The unfused cpu kernels, and the parts that the families build fused ones from.
+
+They have torch_npu's schemas, and share no code with the goldens.
+"""

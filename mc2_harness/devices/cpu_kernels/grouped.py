@@ -1,69 +1,13 @@
-"""Matmuls over lists of weights: GroupedMatMulAllReduce, and the unfused grouped matmul."""
+"""The unfused grouped matmul, and the steps that any matmul over a list of weights needs."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
-import torch
 from torch import Tensor
 
-from mc2_harness.devices.cpu_kernels import checks, tiling
-from mc2_harness.devices.cpu_kernels.checks import MAX_AXIS, documented_range, one_of, require
-from mc2_harness.devices.cpu_kernels.products import Product, expert_product, plain_product
-
-_Piece = tuple[Product, Tensor, slice]
-"""Some rows of one group's product, and the matrix that they go into."""
-
-
-def npu_grouped_mat_mul_all_reduce(
-    x: list[Tensor],
-    weight: list[Tensor],
-    hcomm: str,
-    *,
-    bias: list[Tensor] | None = None,
-    group_list: list[int] | None = None,
-    split_item: int = 0,
-    reduce_op: str = "sum",
-    comm_turn: int = 0,
-) -> Iterator[list[Tensor]]:
-    """Sums x[i] @ weight[i] + bias[i] over the ranks.
-
-    With split_item 1 or 3 a single x is cut at group_list. With 2 or 3 the results are stacked by rows.
-    """
-    group = checks.communicator(hcomm)
-    one_of("reduce_op", reduce_op, "sum")
-    one_of("comm_turn", comm_turn, 0)
-    one_of("split_item", split_item, 0, 1, 2, 3)
-    documented_range("the number of groups", len(weight), 1, 64)
-    if split_item in (1, 3):
-        x = _cut(_single(x), group_list or [])
-    else:
-        checks.absent(f"with split_item={split_item}", group_list=group_list or None)
-    products = [expert_product(*operands) for operands in _groups(x, weight, bias)]
-    for product in products:
-        documented_range("k", product.k, 0, MAX_AXIS)
-        documented_range("n", product.n, 0, MAX_AXIS)
-    outputs = _outputs(products, stacked=split_item >= 2)
-    yield outputs
-
-    pieces = [
-        (product, target, rows)
-        for product, target in zip(products, _targets(products, outputs), strict=True)
-        for rows in tiling.split(product.m, product.tile_count())
-    ]
-
-    def start(batch: list[_Piece]) -> tiling.Transfer:
-        terms = [product.rows(rows).to(target.dtype).flatten() for product, target, rows in batch]
-        return tiling.start_sum(torch.cat(terms), group)
-
-    def finish(batch: list[_Piece], total: Tensor) -> None:
-        places = [target[rows].view(-1) for _, target, rows in batch]
-        for place, part in zip(places, total.split([len(place) for place in places]), strict=True):
-            place.copy_(part)
-
-    # Small groups share a collective.
-    largest = (max(product.k for product in products), max(product.n for product in products))
-    batches = tiling.split(len(pieces), tiling.tile_count(sum(product.m for product in products), *largest))
-    tiling.overlap((pieces[batch] for batch in batches), start, finish)
+from mc2_harness.devices.cpu_kernels import checks
+from mc2_harness.devices.cpu_kernels.checks import one_of, require
+from mc2_harness.devices.cpu_kernels.products import Product, plain_product
 
 
 def npu_grouped_matmul(
@@ -86,36 +30,40 @@ def npu_grouped_matmul(
     one_of("split_item", split_item, *((0, 1) if group_type else (2, 3)))
     if group_type:
         checks.absent("with group_type=-1", group_list=group_list)
-        products = [plain_product(*operands, fp32_bias=True) for operands in _groups(x, weight, bias)]
-        outputs = _outputs(products, stacked=False)
+        products = [
+            plain_product(*operands, fp32_bias=True) for operands in operands_by_group(x, weight, bias)
+        ]
+        outputs = new_outputs(products, stacked=False)
         yield outputs
     else:
-        rows, counts = _single(x), checks.given("group_list", group_list, "with group_type=0")
+        rows, counts = single_x(x), checks.given("group_list", group_list, "with group_type=0")
         require(len(weight) == 1 and weight[0].dim() == 3, "group_type=0 needs one (groups, k, n) weight")
         checks.shaped("group_list", counts, weight[0].shape[:1])
         outputs = [rows.new_empty(rows.shape[0], weight[0].shape[2])]
         yield outputs
         ends = list(accumulate(counts.tolist())) if group_list_type else counts.tolist()
-        groups = _groups(_cut(rows, ends), weight[0].unbind(), bias[0].unbind() if bias else None)
+        groups = operands_by_group(
+            cut_rows(rows, ends), weight[0].unbind(), bias[0].unbind() if bias else None
+        )
         products = [plain_product(*operands, fp32_bias=True) for operands in groups]
-    for product, target in zip(products, _targets(products, outputs), strict=True):
+    for product, target in zip(products, output_parts(products, outputs), strict=True):
         product.fill(target)
 
 
-def _single(x: list[Tensor]) -> Tensor:
+def single_x(x: list[Tensor]) -> Tensor:
     require(len(x) == 1, f"x must be a single tensor when group_list cuts it, not {len(x)}")
     checks.dimensions("x", x[0], 2)
     return x[0]
 
 
-def _cut(x: Tensor, ends: list[int]) -> list[Tensor]:
+def cut_rows(x: Tensor, ends: list[int]) -> list[Tensor]:
     bounds = [0, *ends]
     ordered = bounds == sorted(bounds) and bounds[-1] == x.shape[0]
     require(ordered, f"group_list must be running totals that end at x's {x.shape[0]} rows, not {ends}")
     return [x[start:stop] for start, stop in pairwise(bounds)]
 
 
-def _groups(
+def operands_by_group(
     x: Sequence[Tensor], weight: Sequence[Tensor], bias: Sequence[Tensor] | None
 ) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
     require(len(x) == len(weight) > 0, f"there are {len(x)} groups of rows but {len(weight)} weights")
@@ -125,7 +73,7 @@ def _groups(
     return zip(x, weight, biases, strict=True)
 
 
-def _outputs(products: list[Product], stacked: bool) -> list[Tensor]:
+def new_outputs(products: list[Product], stacked: bool) -> list[Tensor]:
     first = products[0]
     if not stacked:
         return [product.new_output(first.x1.dtype) for product in products]
@@ -135,7 +83,7 @@ def _outputs(products: list[Product], stacked: bool) -> list[Tensor]:
     return [first.x1.new_empty(sum(product.m for product in products), first.n)]
 
 
-def _targets(products: list[Product], outputs: list[Tensor]) -> Sequence[Tensor]:
+def output_parts(products: list[Product], outputs: list[Tensor]) -> Sequence[Tensor]:
     """Each product's part of the outputs, as a matrix."""
     if len(outputs) == len(products):
         return [output.flatten(0, -2) for output in outputs]

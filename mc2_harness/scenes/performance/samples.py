@@ -8,6 +8,7 @@ import numpy as np
 
 from mc2_harness.cases.cells import CellError, parse_cell
 from mc2_harness.engine.plan import Planned
+from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.results.performance_csv import INPUT_COLUMNS
 from mc2_harness.results.record import Result, Status
 from mc2_harness.results.timing import Measurement, Timing
@@ -81,6 +82,7 @@ class CaseSamples:
         # As a share, because on the CPU the profiled calls are not the timed ones.
         compute_share = float(np.median(computing.max(axis=1) / calls.max(axis=1)))
         slow_ranks = (steadily_slow_rank(computing, calls), steadily_slow_rank(*self._profiled(_fused)))
+        assert self.case.operator is not None
         return Timing(
             fused=fused,
             cascade=cascade,
@@ -91,6 +93,7 @@ class CaseSamples:
             slow_rank=next((rank for rank in slow_ranks if rank is not None), None),
             input_cells=_input_cells(self.case),
             chip=chip,
+            csv_layout=extras_of(self.case.operator).performance_layout,
         )
 
     def _measurement(self, side: Side) -> Measurement:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from mc2_harness.cases.names import folder_name
 from mc2_harness.golden.values import Outputs, Value
+from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.op_interface.placement import layout_of
-from mc2_harness.op_interface.saved_form import saved_form
 from mc2_harness.results.files import writing
 from mc2_harness.scenes.saved import manifest
 from mc2_harness.scenes.saved.manifest import BadFile, Line, Manifest, checksum, element_shape, write_tensor
@@ -32,7 +32,7 @@ class CaseFolder:
         self.case = case
         operator, self.rank = case.operator, case.group.rank
         self._chip = case.device.chip or settings.soc
-        self.form = saved_form(operator, self.rank, self._chip)
+        self.form = extras_of(operator).saved_form(self.rank, self._chip)
         self.path = settings.out / BIN_PATH / folder_name(operator.case_name)
         self.inputs = self.path / "input" / str(self.rank)
         self.outputs = self.path / "output" / str(self.rank)

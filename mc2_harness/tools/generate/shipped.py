@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from mc2_harness.cases.writer import Sheets, holds, write_workbook
+from mc2_harness.op_interface.extras import class_extras_of
 from mc2_harness.op_interface.operator import Operator, Operators
 from mc2_harness.op_interface.points import WORLD_SIZES, Cells, cells_of, example_cells, legal
 from mc2_harness.op_interface.space import Example
@@ -13,9 +14,6 @@ from mc2_harness.tools.generate.draws import Draws, Scope, named_apart
 
 FOLDERS = {"excel": ("910B", "910C"), "david_excel": ("910D",)}
 SMALL_CASE_MB = 1
-FEWEST_CASES = 20
-# Established command lines run cases 1 to 50 of this workbook.
-FEWEST_CASES_OF = {"aclnnMatmulAllReduce": 50}
 # Keeps Sheet1 quick. `mc2-test generate` covers the pairs of options that are left.
 MOST_PAIR_CASES = 32
 
@@ -44,7 +42,7 @@ def sheets_of(op: type[Operator], chips: Sequence[str] = ()) -> Sheets:
     scope = Scope(SMALL_CASE_MB, chips=chips)
     draws = Draws(op, scope)
     small = [*_declared(op, op.examples, scope), *islice(draws.pairs(), MOST_PAIR_CASES)]
-    small += islice(draws.endless(), max(FEWEST_CASES_OF.get(op.name, FEWEST_CASES) - len(small), 0))
+    small += islice(draws.endless(), max(class_extras_of(op).fewest_shipped_cases - len(small), 0))
     return {
         "Sheet1": named_apart(small),
         "models": _declared(op, op.models, scope),

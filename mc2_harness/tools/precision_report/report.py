@@ -131,7 +131,7 @@ def _ours(folder: Path, identity: manifest.Line) -> _Read:
 def _established(folder: Path, dtype: torch.dtype) -> _Read:
     cascade = read_tensor(folder / "output_hccl.bin", dtype)
     path = folder / "output_cpu.bin"
-    # QuantReduceScatter's reference has the output dtype, and nothing here names the operator.
+    # Some references have the output dtype, and nothing here names the operator.
     is_narrow = path.is_file() and path.stat().st_size == cascade.nbytes
     reference = read_tensor(path, dtype if is_narrow else torch.float32, cascade.shape)
     if standards.are_unrelated(cascade, reference):

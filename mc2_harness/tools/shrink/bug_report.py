@@ -12,7 +12,7 @@ import torch
 from mc2_harness.cases.case import Case
 from mc2_harness.cases.names import folder_name
 from mc2_harness.cases.writer import write_workbook
-from mc2_harness.devices.npu import OTHER_MODULES
+from mc2_harness.devices.entries import npu_module_of
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.results.files import printable, replace_file, writing
@@ -52,7 +52,7 @@ def write_script(folder: Path, operator: Operator, failure: Result, settings: Se
         "tp": list(map(list, layout.tp)),
         "device": settings.device,
         "kernels": str(settings.kernels.resolve()) if settings.kernels else None,
-        "modules": {name: module for name, module in OTHER_MODULES.items() if name == entry},
+        "modules": {entry: npu_module_of(entry)},
         "timeout": settings.timeout,
     }
     heading = [

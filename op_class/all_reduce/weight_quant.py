@@ -1,0 +1,223 @@
+"""Matmul with a quantised weight, then all-reduce."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import ceil
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+from torch import Tensor
+
+from mc2_harness.cases.columns import OneOf, Switch, Word
+from mc2_harness.golden.small_ops import SmallOps
+from mc2_harness.golden.values import Inputs, Value
+from mc2_harness.op_interface.saved_form import SavedForm
+from mc2_harness.op_interface.space import Example, Size
+from mc2_harness.tensors.formats import INT4, INT8
+from mc2_harness.tensors.specs import Role, TensorSpec, swapped
+from op_class.all_reduce.base import AllReduceOp, X3Columns
+from op_class.common import BATCHES, HALF, NzColumn, require
+from op_class.parts.model_layers import decoding, row_parallel
+from op_class.parts.modes import OFF_OFF_ON_ON, OFF_ON, Mode, rounded_up
+from op_class.parts.named_tensors import (
+    SpareDtype,
+    SpareInteger,
+    SpareRange,
+    SpareShape,
+    dtype_codes,
+    named,
+    named_cells,
+    require_dtype,
+    require_shape,
+)
+from op_class.parts.saved_forms import (
+    OUTPUT,
+    REDUCE,
+    integers,
+    listed_form,
+    tensors,
+)
+from op_class.parts.scaled import (
+    SCALE_FORMS,
+    column_scale_shapes,
+    form_of,
+    operand_range,
+    require_whole_bytes,
+)
+from op_class.registry import register
+
+_FLOAT_WEIGHTS = ("fp8_e4m3fn", "hif8")
+_GROUP_MULTIPLE = 32
+_SMALL = {"m": 33, "k": 288, "n": 160}
+_GROUPED = Mode.of(dtype2="int8", group=32, offset=True)
+_W8 = Mode.of(dtype2="int8", form="channel", transposed=True)
+_W4 = Mode.of(dtype2="int4", group=128, offset=True, transposed=True)
+
+
+def _alignment(weight: str) -> int:
+    """What K and N are multiples of on 910D."""
+    return 64 if weight == "int4" else 32
+
+
+@register("aclnnWeightQuantMatmulAllReduce")
+class WeightQuantMatmulAllReduce(NzColumn, X3Columns, AllReduceOp):
+    """Sums x1 @ ((x2 + offset) * scale) + bias + x3 over the ranks."""
+
+    sizes: ClassVar = {"m": Size(), "k": Size(1, 65535), "n": Size(1, 65535)}
+    options: ClassVar = {
+        "mode": (
+            *Mode.cycling(dtype2="int8", form=SCALE_FORMS * 2, offset=OFF_ON, transposed=OFF_OFF_ON_ON),
+            *Mode.cycling(
+                dtype2="int8", group=(32, 64, 128, 96), offset=OFF_ON[::-1], transposed=OFF_OFF_ON_ON
+            ),
+            *Mode.cycling(dtype2="int4", form=SCALE_FORMS, offset=OFF_ON, transposed=True),
+            *Mode.cycling(dtype2="int4", group=(32, 128), offset=OFF_ON, transposed=True),
+            *Mode.cycling(dtype2=_FLOAT_WEIGHTS, form=SCALE_FORMS[:2], transposed=OFF_OFF_ON_ON),
+        ),
+        "dtype": HALF,
+        **dict.fromkeys(("bias", "x3", "nz"), OFF_ON),
+        "batch": BATCHES,
+    }
+    examples = (
+        Example("one_token", {"m": 1, "k": 1024, "n": 512}),
+        Example("short_last_group", {"mode": _GROUPED, "m": 33, "k": 257, "n": 129}),
+        Example("positive", _SMALL | {"mode": _GROUPED}, {"input_tensor_range": [(0, 1), (0, 128), (0, 1)]}),
+        Example("nan", _SMALL, {"input_tensor_range": [("nan", "nan"), (-128, 128), (-1, 1)]}),
+    )
+    models = (*row_parallel(mode=_W8, dtype="bf16"), *decoding(row_parallel("_w4", mode=_W4, dtype="bf16")))
+    illegal = (
+        Example("k_differs", _SMALL, {"input_tensor_shape": [[33, 256], [512, 160], [160]]}),
+        Example("k_above_65535", {"m": 1, "k": 65536, "n": 32}),
+        Example("short_scale", _SMALL, {"antiquant_scale_shape": [64]}),
+        Example("scale_dtype_differs", _SMALL, {"antiquant_scale_dtype": "bf16"}),
+        Example("offset_unlike_scale", _SMALL | {"mode": _GROUPED}, {"antiquant_offset_shape": [160]}),
+        Example("group_of_48", _SMALL | {"mode": Mode.of(dtype2="int8", group=48)}),
+    )
+
+    quant_mode: Annotated[Word, OneOf("a16w8", "a16w4")] = Field(
+        "a16w8", description="a16w4 makes x2 int4, whatever its dtype entry says."
+    )
+    is_antiquant_scale: Switch = Field(True, description="No effect: the scale always applies.")
+    antiquant_scale_shape: SpareShape = Field(
+        None, description="[N], [1,N], [1], or [ceil(K/g),N] with groups. is_trans_b swaps two axes."
+    )
+    antiquant_scale_dtype: SpareDtype = Field(None, description="x1's dtype.")
+    antiquant_scale_range: SpareRange = Field((-1, 1), description="(low, high) of the scale.")
+    is_antiquant_offset: Switch = Field(False, description="Add an offset to x2 before its scale.")
+    antiquant_offset_shape: SpareShape = Field(None, description="The scale's shape.")
+    antiquant_offset_dtype: SpareDtype = Field(None, description="x1's dtype.")
+    antiquant_offset_range: SpareRange = Field((-1, 1), description="(low, high) of the offset.")
+    is_group_size: Switch = Field(False, description="Each group of rows of x2 has its own scales.")
+    antiquant_group_size: SpareInteger = Field(None, description="g, the rows in a group: a multiple of 32.")
+
+    @property
+    def x2(self) -> TensorSpec:
+        listed = super().x2
+        return replace(listed, format=INT4) if self.quant_mode == "a16w4" else listed
+
+    @property
+    def group_rows(self) -> int:
+        """0 without groups."""
+        rows = self.antiquant_group_size if self.is_group_size else 0
+        require(rows is not None, "antiquant_group_size", "is_group_size is on: expected a number of rows")
+        return rows or 0
+
+    @property
+    def factors(self) -> list[TensorSpec]:
+        """The scale, and the offset if there is one."""
+        roles = {"antiquant_scale": Role.SCALE, "antiquant_offset": Role.OFFSET}
+        return [
+            named(self, name, role, self.is_trans_b, weight=True, applies_to="x2", block=(self.group_rows, 1))
+            for name, role in list(roles.items())[: 1 + self.is_antiquant_offset]
+        ]
+
+    def inputs(self, rank: int) -> Iterator[TensorSpec]:
+        yield from (*super().inputs(rank), *self.factors)
+
+    def check_dtypes(self) -> None:
+        column = "input_tensor_dtype"
+        require_dtype(self.x1, HALF, column)
+        require_dtype(self.x2, ("int8", "int4", *_FLOAT_WEIGHTS), column)
+        require_whole_bytes(self.x2)
+        if self.bias:
+            require_dtype(self.bias, [self.x1.format.name], column, ", x1's dtype")
+        for factor in self.factors:
+            require_dtype(factor, [self.x1.format.name], hint=", x1's dtype")
+        takes_offset = not self.x2.format.is_float or not self.is_antiquant_offset
+        require(takes_offset, "is_antiquant_offset", f"an x2 of {self.x2.format.name} takes no offset")
+
+    def check_shapes(self) -> None:
+        super().check_shapes()
+        (k, n), rows = self.x2.shape, self.group_rows
+        require(rows >= 0, "antiquant_group_size", f"found {rows}, expected a number of rows")
+        shapes = [(ceil(k / rows), n)] if rows else [*column_scale_shapes(n).values(), (1, 1)]
+        hint = f" for groups of {rows}" if rows else " without is_group_size"
+        if self.is_trans_b:
+            shapes, hint = [swapped(shape) for shape in shapes], f"{hint}, as is_trans_b swaps its axes too"
+        scale, *offsets = self.factors
+        require_shape(self, scale.name, *shapes, hint=hint)
+        for offset in offsets:
+            require_shape(self, offset.name, scale.stored_shape, hint=", the scale's shape")
+
+    def warnings(self) -> Iterator[str]:
+        yield from super().warnings()
+        (k, n), rows, weight = self.x2.shape, self.group_rows, self.x2.format
+        if rows and (rows % _GROUP_MULTIPLE or rows >= k):
+            yield f"a group of {rows} rows is not a multiple of {_GROUP_MULTIPLE} below K={k}"
+        if weight.is_float and (rows or self.factors[0].shape[-1] != n):
+            yield f"an x2 of {weight.name} takes one scale for each column"
+        if weight is INT4 and not self.is_trans_b:
+            yield "torch_npu takes an int4 x2 only with is_trans_b"
+
+    def runs_on(self, chip: str) -> bool:
+        """On 910B only a direct C call reaches int4."""
+        if chip != "910D":
+            return self.x2.format is INT8
+        is_aligned = not any(size % _alignment(self.x2.format.name) for size in self.x2.shape)
+        return is_aligned and (self.is_trans_b or self.x2.format is not INT4)
+
+    def symbol(self, chip: str | None) -> str:
+        return self.name
+
+    def product(self, x: Inputs[Value], ops: SmallOps) -> Value:
+        product = ops.weight_quant_matmul(x.x1, x.x2, x.antiquant_scale, x.get("antiquant_offset"))
+        return ops.add(product, x.get("bias"))
+
+    def keywords(self, x: Inputs[Tensor]) -> dict[str, object]:
+        keywords = (
+            super().keywords(x) | x.given("antiquant_scale", "antiquant_offset") | dtype_codes(x2=self.x2)
+        )
+        return keywords | ({"antiquant_group_size": self.group_rows} if self.group_rows else {})
+
+    @classmethod
+    def cells_of(cls, choices: dict[str, Any]) -> dict[str, Any]:
+        dtype, weight, rows = choices["dtype"], choices["dtype2"], choices["group"] or 0
+        multiple = 1 if weight == "int8" else _alignment(weight)
+        k = choices["k"] = rounded_up(max(choices["k"], rows + 1), multiple)
+        n = choices["n"] = rounded_up(choices["n"], multiple)
+        shape = (ceil(k / rows), n) if rows else column_scale_shapes(n)[choices["form"]]
+        shape = swapped(shape) if choices["transposed"] else shape
+        return super().cells_of(choices) | {
+            "input_tensor_dtype": [dtype, weight, dtype],
+            "input_tensor_range": [(-1, 1), operand_range(weight), (-1, 1)],
+            "quant_mode": "a16w4" if weight == "int4" else "a16w8",
+            "is_antiquant_scale": True,
+            **named_cells(
+                "antiquant_scale", shape, dtype, (0.002, 0.02) if weight == "int8" else (0.05, 0.2)
+            ),
+            "is_antiquant_offset": bool(choices["offset"]),
+            **named_cells("antiquant_offset", shape, dtype, (-8, 8)),
+            "is_group_size": bool(rows),
+            "antiquant_group_size": rows,
+        }
+
+    def choices(self) -> dict[str, Any]:
+        form = None if self.group_rows else form_of(self.factors[0].shape, self.x2.shape[1])
+        weight = {"dtype2": self.x2.format.name, "group": self.group_rows, "offset": self.is_antiquant_offset}
+        return super().choices() | weight | {"form": form}
+
+    def saved_form(self, rank: int, chip: str | None) -> SavedForm:
+        names = "x1", "x2", "bias", "antiquant_scale", "antiquant_offset", "x3"
+        arguments = [*tensors(*names), *REDUCE, *integers(self.group_rows), OUTPUT]
+        copies = {"x1_golden.bin": "x1", "bias_fp32.bin": "bias"}
+        return listed_form(self, {"family": "all_reduce"}, arguments, copies=copies)

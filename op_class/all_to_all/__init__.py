@@ -1,0 +1,8 @@
+"""A matmul before or after an even all-to-all."""
+
+from mc2_harness.devices.entries import declare_entries
+from op_class.all_to_all import operators
+
+__all__ = ["operators"]
+
+declare_entries("npu_matmul_all_to_all", "npu_all_to_all_matmul", cpu_module=f"{__name__}.cpu_kernels")

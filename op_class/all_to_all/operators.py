@@ -1,0 +1,169 @@
+"""A matmul beside an even all-to-all, in half precision."""
+
+from typing import ClassVar
+
+from pydantic import Field
+from torch import Tensor
+
+from mc2_harness.cases.columns import Switch
+from mc2_harness.devices.communicators import Group
+from mc2_harness.devices.kernels import Kernels
+from mc2_harness.golden.small_ops import SmallOps, column_blocks
+from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.saved_form import SavedForm
+from mc2_harness.op_interface.space import Example, Point, Size
+from mc2_harness.tensors.specs import Role, TensorSpec
+from op_class.common import HALF, MatmulOp, require, world_sizes
+from op_class.parts.expert_checks import bias_dtype, require_bias_dtype, require_one_dtype
+from op_class.parts.model_layers import COLUMN_PARALLEL, DECODE_TOKENS, PREFILL_TOKENS, RANKS, ROW_PARALLEL
+from op_class.parts.saved_forms import (
+    listed_form,
+)
+from op_class.registry import register
+
+_SMALL = {"m": 48, "k": 65, "n": 144}
+_MODEL = {"ranks": RANKS, "dtype": "bf16", "transposed": True}
+_STAGES = {"decode": DECODE_TOKENS, "prefill": PREFILL_TOKENS}
+
+
+class _EvenExchange(MatmulOp):
+    """Sequence parallelism: an exchange turns a share of the tokens into a share of the heads, or back."""
+
+    chips: ClassVar = {"910B": world_sizes(2, 8), "910C": world_sizes(2, 16), "910D": world_sizes(2, 16)}
+    options: ClassVar = {"dtype": HALF, "transposed": (False, True), "bias": (False, True)}
+    examples = (
+        Example("inf_nan", _SMALL, {"input_tensor_range": [("inf", "nan"), (-1, 1), (-1, 1)]}),
+        Example("positive", _SMALL | {"bias": True}, {"input_tensor_range": [(0, 1), (0, 1), (0, 10)]}),
+        Example("bf16_bias", _SMALL | {"dtype": "bf16", "bias": True}),
+    )
+    illegal: ClassVar[tuple[Example, ...]] = (
+        Example("k_differs", _SMALL, {"input_tensor_shape": [[32, 64], [100, 128], [128]]}),
+        Example("x1_has_3_axes", _SMALL, {"input_tensor_shape": [[2, 32, 64], [64, 128], [128]]}),
+        Example("dtypes_differ", _SMALL, {"input_tensor_dtype": ["fp16", "bf16", "fp16"]}),
+        Example("empty_x2", _SMALL | {"n": 0}),
+    )
+
+    is_bias: Switch = Field(False, description="Add the third input, in x1's dtype or fp32, to the product.")
+
+    @property
+    def bias(self) -> TensorSpec | None:
+        return self.listed(2, "bias", Role.ADDEND) if self.is_bias else None
+
+    def check_dtypes(self) -> None:
+        require_one_dtype(self.x1, self.x2)
+        if self.bias:
+            require_bias_dtype(self.x1, self.bias)
+
+    @classmethod
+    def x2_rows(cls, point: Point) -> int:
+        return int(point["k"])
+
+    @classmethod
+    def cells(cls, point: Point) -> dict[str, object]:
+        rows, n, dtype = cls.x2_rows(point), point["n"], point["dtype"]
+        return super().cells(point) | {
+            "input_tensor_shape": [
+                [point["m"], point["k"]],
+                [n, rows] if point["transposed"] else [rows, n],
+                [n],
+            ],
+            "input_tensor_dtype": [dtype, dtype, bias_dtype(dtype)],
+            "input_tensor_range": [(-1, 1)] * 3,
+            "is_bias": point["bias"],
+        }
+
+    def point(self) -> Point:
+        return {**super().point(), "bias": self.is_bias}
+
+
+@register("aclnnMatmulAlltoAll")
+class MatmulAlltoAll(_EvenExchange):
+    """Rank r stacks column block r of every rank's x1 @ x2 + bias."""
+
+    entry = "npu_matmul_all_to_all"
+    sizes: ClassVar = {"m": Size(), "k": Size(), "n": Size(divides_by_ranks=True)}
+    models = tuple(
+        Example(f"{layer}_{stage}", _MODEL | {"m": tokens // RANKS, "k": k, "n": n * RANKS})
+        for layer, (k, n) in COLUMN_PARALLEL.items()
+        if not layer.endswith("mlp")
+        for stage, tokens in _STAGES.items()
+    )
+    illegal = (*_EvenExchange.illegal, Example("n_does_not_divide", _SMALL | {"n": 129}))
+
+    def check_shapes(self) -> None:
+        super().check_shapes()
+        n = self.x2.shape[1]
+        require(n % self.ranks == 0, "input_tensor_shape", f"N={n} does not divide by {self.ranks} ranks")
+
+    def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
+        bias = x.bias.map(lambda row: column_blocks(row[None], self.ranks)) if self.is_bias else None
+        blocks = ops.all_to_all(ops.add(ops.split_matmul(x.x1, x.x2, self.ranks), bias))
+        return {"output": blocks.map(lambda by_source: by_source.flatten(0, 1))}
+
+    def fused(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> dict[str, Tensor]:
+        y = kernels.npu_matmul_all_to_all(x.x1, x.x2, group.hcom, group.size, **x.given("bias"))
+        return {"output": y}
+
+    def saved_form(self, rank: int, chip: str | None) -> SavedForm:
+        return listed_form(self, {"family": "matmul_all_to_all"})
+
+
+@register("aclnnAlltoAllMatmul")
+class AlltoAllMatmul(_EvenExchange):
+    """Rank r joins row block r of every rank's x1 [M,K] side by side, and multiplies that by x2 [W*K,N]."""
+
+    entry = "npu_all_to_all_matmul"
+    sizes: ClassVar = {"m": Size(divides_by_ranks=True), "k": Size(), "n": Size()}
+    options: ClassVar = {**_EvenExchange.options, "exchanged_out": (True, False)}
+    models = tuple(
+        Example(f"{layer}_{stage}", _MODEL | {"m": tokens, "k": k, "n": n})
+        for layer, (k, n) in ROW_PARALLEL.items()
+        if not layer.endswith("mlp")
+        for stage, tokens in _STAGES.items()
+    )
+    illegal = (*_EvenExchange.illegal, Example("m_does_not_divide", _SMALL | {"m": 33}))
+
+    all2all_out_flag: Switch = Field(True, description="Also return and check the exchanged x1.")
+
+    @property
+    def inner_size(self) -> int:
+        return self.ranks * self.x1.shape[-1]
+
+    def check_shapes(self) -> None:
+        x1, x2, ranks, column = self.x1.shape, self.x2.shape, self.ranks, "input_tensor_shape"
+        if len(x1) == len(x2) == 2:
+            message = (
+                f"{ranks} ranks join their x1 of K={x1[1]}, so x2 needs K={self.inner_size}, not {x2[0]}"
+            )
+            require(self.inner_size in x2, column, message)
+        super().check_shapes()
+        require(x1[0] % ranks == 0, column, f"M={x1[0]} does not divide by {ranks} ranks")
+
+    def workload(self) -> tuple[int, int, int]:
+        input_bytes, outputs, multiplications = super().workload()
+        return input_bytes, outputs // self.ranks, multiplications
+
+    def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
+        by_source = ops.all_to_all(x.x1.map(lambda x1: x1.unflatten(0, (self.ranks, len(x1) // self.ranks))))
+        joined = by_source.map(lambda blocks: blocks.transpose(0, 1).flatten(1))
+        output = ops.add(ops.matmul(joined, x.x2), x.get("bias"))
+        return {"output": output} | ({"all_to_all_out": joined} if self.all2all_out_flag else {})
+
+    def fused(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> dict[str, Tensor]:
+        keywords = {**x.given("bias"), **({} if self.all2all_out_flag else {"all2all_out_flag": False})}
+        y, joined = kernels.npu_all_to_all_matmul(x.x1, x.x2, group.hcom, group.size, **keywords)
+        return {"output": y} | ({"all_to_all_out": joined} if self.all2all_out_flag else {})
+
+    @classmethod
+    def x2_rows(cls, point: Point) -> int:
+        return int(point["k"] * point["ranks"])
+
+    @classmethod
+    def cells(cls, point: Point) -> dict[str, object]:
+        return super().cells(point) | {"all2all_out_flag": point["exchanged_out"]}
+
+    def point(self) -> Point:
+        return {**super().point(), "exchanged_out": self.all2all_out_flag}
+
+    def saved_form(self, rank: int, chip: str | None) -> SavedForm:
+        return listed_form(self, {"family": "all_to_all_matmul"})

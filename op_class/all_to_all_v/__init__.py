@@ -1,0 +1,8 @@
+"""A grouped matmul before or after an uneven all-to-all."""
+
+from mc2_harness.devices.entries import declare_entries
+from op_class.all_to_all_v import operators
+
+__all__ = ["operators"]
+
+declare_entries("npu_alltoallv_gmm", "npu_gmm_alltoallv", cpu_module=f"{__name__}.cpu_kernels")

@@ -1,0 +1,280 @@
+"""What the two all-to-all-v operators share: their columns, the shared expert, and each rank's route."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from math import prod
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from pydantic import Field
+from torch import Tensor
+
+from mc2_harness.cases.columns import ColumnError, Dtypes, Integers, OneOf, Shapes, Switch, Word
+from mc2_harness.devices.communicators import Group
+from mc2_harness.devices.kernels import Kernels
+from mc2_harness.golden.small_ops import SmallOps
+from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.placement import layout_of
+from mc2_harness.op_interface.saved_form import Argument, OutputFiles, SavedForm
+from mc2_harness.op_interface.space import Example, Point, Size
+from mc2_harness.tensors.specs import Role, TensorSpec
+from op_class.all_to_all_v.routing import ROUTINGS, Counts, Route
+from op_class.common import HALF, MC2_OP, require
+from op_class.parts.expert_checks import MAX_AXIS, dtype_warnings, require_axes, require_one_dtype
+from op_class.parts.saved_forms import (
+    NULL,
+    integers,
+    listed_form,
+)
+
+MOST_EXPERTS = 256
+TOP_K = 4
+# Far past CANN's limits. Routing more would exhaust memory before any rank starts.
+_ROUTABLE_ROWS, _ROUTABLE_EXPERTS = 2**31, 2**12
+SMALL = {"m": 512, "e": 2, "k": 65, "n": 33, "k2": 48, "n2": 17}
+
+
+class RoutedMatmul(MC2_OP):
+    """Each rank holds some tokens and hosts some experts. Every EP group runs by itself."""
+
+    uses_groups = True
+    linear_in_columns = True
+    sizes: ClassVar = {
+        "m": Size(high=52428799),
+        "e": Size(high=32),
+        "k": Size(high=MAX_AXIS),
+        "n": Size(high=MAX_AXIS),
+        "k2": Size(high=12288),
+        "n2": Size(high=MAX_AXIS),
+    }
+    options: ClassVar = {
+        "dtype": HALF,
+        "transposed": (False, True),
+        "routing": ROUTINGS,
+        "shared": (False, True),
+        "shared_transposed": (False, True),
+        "zero_rank": (False, True),
+    }
+    examples = (
+        *(Example(routing, SMALL | {"routing": routing, "e": 4}) for routing in ROUTINGS),
+        Example("one_expert", SMALL | {"e": 1, "dtype": "bf16"}),
+        Example("16_experts", SMALL | {"e": 16, "shared": True}),
+        Example("17_experts", SMALL | {"e": 17, "transposed": True}),
+        Example("32_experts", SMALL | {"e": 32, "routing": "skewed"}),
+        Example("rank_1_gets_nothing", SMALL | {"zero_rank": True}),
+        Example("inf_nan", SMALL, {"input_tensor_range": [("inf", "nan"), (-1, 1)]}),
+    )
+    illegal = (
+        Example("33_experts", SMALL | {"e": 33}),
+        Example("k_differs", SMALL, {"input_tensor_shape": [[512, 64], [2, 128, 32]]}),
+        Example("weight_has_2_axes", SMALL, {"input_tensor_shape": [[512, 64], [64, 32]]}),
+        Example("dtypes_differ", SMALL, {"input_tensor_dtype": ["fp16", "bf16"]}),
+        Example("k2_above_12288", SMALL | {"shared": True, "k2": 12289}),
+    )
+
+    input_tensor_shape: Shapes = Field(
+        description="gmm_x [A,H], gmm_weight [e,H,N], two count vectors, mm_x [BS,H2] and mm_weight [H2,N2]. "
+        "The counts follow the EP size, so their entries may be []."
+    )
+    output_tensor_shape: Shapes = Field((), description="No effect: the shapes follow from the routing.")
+    output_tensor_dtype: Dtypes = Field((), description="If given, the dtype of gmm_x for each output.")
+    input_tensor_format: str | None = Field(None, description="No effect: every tensor is ND.")
+    output_tensor_format: str | None = Field(None, description="No effect: every tensor is ND.")
+    trans_gmm_weight_flag: Switch = Field(False, description="gmm_weight is stored and written as [e,N,H].")
+    trans_mm_weight_flag: Switch = Field(False, description="mm_weight is stored and written as [N2,H2].")
+    mm_out_flag: Switch = Field(False, description="Also compute the shared expert, mm_x @ mm_weight.")
+    recv_count_zero_rank_list: Integers = Field((), description="Ranks that receive no rows, such as [1,3].")
+    routing: Annotated[Word, OneOf(*ROUTINGS)] = Field(
+        "random",
+        description="How tokens choose experts, from the seed. skewed: a few experts get most. "
+        "empty_experts, empty_ranks: half of the experts, or those of half of the ranks, get none.",
+    )
+
+    @abstractmethod
+    def draw_counts(self, ranks: int, receivers: Sequence[int], random: np.random.Generator) -> Counts:
+        """For an EP group of so many ranks. `receivers` are the places in it that may receive rows."""
+
+    @abstractmethod
+    def counts(self, rank: int) -> tuple[list[int], list[int]]:
+        """send_counts and recv_counts."""
+
+    def route(self, rank: int) -> Route:
+        return _route(self, rank)
+
+    @property
+    def gmm_x(self) -> TensorSpec:
+        """As its cell has it."""
+        return self.listed(0, "gmm_x", Role.LEFT)
+
+    @property
+    def gmm_weight(self) -> TensorSpec:
+        return self.listed(1, "gmm_weight", Role.RIGHT, self.trans_gmm_weight_flag)
+
+    @property
+    def rows(self) -> int:
+        return prod(self.gmm_x.shape[:1])
+
+    @property
+    def experts(self) -> int:
+        """On each rank. A row that has none still needs counts, to reach the kernel in a DFX scene."""
+        return max(prod(self.gmm_weight.shape[:-2]), 1)
+
+    def shared_expert(self, rank: int) -> tuple[TensorSpec, ...]:
+        """mm_x and mm_weight, or nothing."""
+        if not self.mm_out_flag:
+            return ()
+        weight = self.listed(5, "mm_weight", Role.RIGHT, self.trans_mm_weight_flag, product="mm")
+        return self.listed(4, "mm_x", Role.LEFT, product="mm"), weight
+
+    def inputs(self, rank: int) -> Iterator[TensorSpec]:
+        x = self.gmm_x
+        yield replace(x, shape=(sum(self.counts(rank)[0]), *x.shape[1:]))
+        yield self.gmm_weight
+        yield from self.shared_expert(rank)
+
+    def check(self) -> None:
+        x, weight = self.gmm_x, self.gmm_weight
+        _check_product(x, "A,H", weight, "e,H,N", "trans_gmm_weight_flag")
+        require(weight.shape[0] > 0, "input_tensor_shape", "gmm_weight has no experts")
+        if shared := self.shared_expert(0):
+            _check_product(shared[0], "BS,H2", shared[1], "H2,N2", "trans_mm_weight_flag")
+        require_one_dtype(x, weight, *shared)
+        for dtype in self.output_tensor_dtype[: 1 + self.mm_out_flag]:
+            message = f"found {dtype}, but the outputs have the dtype of gmm_x, {x.format.name}"
+            require(dtype == x.format.name, "output_tensor_dtype", message)
+
+    def warnings(self) -> Iterator[str]:
+        point = {**self.point(), **({} if self.mm_out_flag else {"k2": 1, "n2": 1})}
+        yield from filter(None, (size.objection(name, point[name]) for name, size in self.sizes.items()))
+        yield from dtype_warnings(self.gmm_x)
+        if (experts := len(self.route(0).held)) > MOST_EXPERTS:
+            yield f"an EP group has {experts} experts, and the limit is {MOST_EXPERTS}"
+        for rank in range(self.ranks):
+            route, shared = self.route(rank), self.shared_expert(rank)
+            if not (tokens := sum(route.held)) and not any(route.hosted):
+                yield f"rank {rank} neither sends nor receives a row"
+                return
+            if shared and not 2 * (batch := shared[0].shape[0]) <= tokens <= 8 * batch:
+                yield f"top-k is outside 2 to 8: rank {rank} routes {tokens} rows, and mm_x has {batch}"
+                return
+
+    def workload(self) -> tuple[int, int, int]:
+        input_bytes, outputs, multiplications = super().workload()
+        k, n = prod(self.gmm_x.shape[1:]), prod(self.gmm_weight.shape[-1:])
+        routes = map(self.route, range(self.ranks))
+        busiest = max(max(sum(route.held), sum(route.hosted)) for route in routes)
+        more = busiest - sum(self.counts(0)[0])
+        element_bytes = self.gmm_x.format.host.itemsize
+        return input_bytes + more * k * element_bytes, outputs + more * n, multiplications + more * k * n
+
+    def shared_output(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
+        return {"mm_out": ops.matmul(x.mm_x, x.mm_weight)} if self.mm_out_flag else {}
+
+    def prepare(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> tuple[list[int], list[int]]:
+        return x.prepared or self.counts(group.rank)
+
+    def call(self, kernel: Any, x: Inputs[Tensor], group: Group, **keywords: object) -> tuple[Tensor, ...]:
+        """Both entries take a transposed weight as it is stored, with a flag."""
+        weight = x.gmm_weight
+        if self.trans_gmm_weight_flag:
+            weight, keywords["trans_gmm_weight"] = weight.mT, True
+        keywords.update(x.given("mm_x", "mm_weight"))
+        if self.mm_out_flag and self.trans_mm_weight_flag:
+            keywords["mm_weight"], keywords["trans_mm_weight"] = x.mm_weight.mT, True
+        return tuple(kernel(x.gmm_x, weight, group.ep.hcom, group.ep.size, *x.prepared, **keywords))
+
+    @classmethod
+    def cells(cls, point: Point) -> dict[str, object]:
+        m, e, k, n, k2, n2 = (point[name] for name in cls.sizes)
+        weight = [e, n, k] if point["transposed"] else [e, k, n]
+        shared = [-(-m // TOP_K), k2], [n2, k2] if point["shared_transposed"] else [k2, n2]
+        return {
+            "input_tensor_shape": [[m, k], weight, [], [], *shared],
+            "input_tensor_dtype": [*[point["dtype"]] * 2, "int64", "int64", *[point["dtype"]] * 2],
+            "input_tensor_range": [(-1, 1), (-1, 1), [], [], (-1, 1), (-1, 1)],
+            "trans_gmm_weight_flag": point["transposed"],
+            "trans_mm_weight_flag": point["shared_transposed"],
+            "mm_out_flag": point["shared"],
+            "recv_count_zero_rank_list": [1] if point["zero_rank"] else None,
+            "routing": point["routing"],
+        }
+
+    def point(self) -> Point:
+        e, k, n = self.gmm_weight.shape
+        stored = next((shape for shape in self.input_tensor_shape[5:6] if len(shape) == 2), (1, 1))
+        k2, n2 = stored[::-1] if self.trans_mm_weight_flag else stored
+        return {
+            "m": self.rows,
+            "e": e,
+            "k": k,
+            "n": n,
+            "k2": k2,
+            "n2": n2,
+            "dtype": self.gmm_x.format.name,
+            "transposed": self.trans_gmm_weight_flag,
+            "routing": self.routing,
+            "shared": self.mm_out_flag,
+            "shared_transposed": self.trans_mm_weight_flag,
+            "zero_rank": bool(self.recv_count_zero_rank_list),
+        }
+
+    def routed_form(
+        self, rank: int, golden: str, outputs: list[Argument], program_files: tuple[str, str]
+    ) -> SavedForm:
+        """`outputs` end the C symbol's arguments. `program_files` are the runner's out and mm_out."""
+        layout, (send, receive), (out, mm_out) = layout_of(self), self.counts(rank), program_files
+        arguments = [
+            *(Argument("stored", name) for name in ("gmm_x", "gmm_weight")),
+            *(NULL, NULL),
+            *(Argument("stored", name) for name in ("mm_x", "mm_weight")),
+            Argument("group", "ep" if layout.ep else "world"),
+            *integers(len(layout.ep_group(rank))),
+            *(Argument("integers", counts) for counts in (send, receive)),
+            *integers(self.trans_gmm_weight_flag, self.mm_out_flag and self.trans_mm_weight_flag),
+            *outputs,
+        ]
+        files = {
+            "out": OutputFiles("cpu_out.bin", "output_hccl.bin", out, "output.bin"),
+            "mm_out": OutputFiles("cpu_mm_out.bin", "mm_out_hccl.bin", mm_out, "mm_out.bin"),
+            "permute_out": OutputFiles(
+                "cpu_permute_out.bin", "permute_out_hccl.bin", "npu_permute_out.bin", "permute_out.bin"
+            ),
+        }
+        counts = {"send_counts": send, "recv_counts": receive}
+        count_dtype = "int32" if self.input_tensor_dtype[2:3] == ("int32",) else "int64"
+        return listed_form(
+            self, {"family": golden}, arguments, files=files, counts=counts, count_dtype=count_dtype
+        )
+
+
+@lru_cache(maxsize=64)
+def _route(row: RoutedMatmul, rank: int) -> Route:
+    members = layout_of(row).ep_group(rank)
+    return Route(_counts(row, members), members.index(rank))
+
+
+@lru_cache(maxsize=16)
+def _counts(row: RoutedMatmul, members: tuple[int, ...]) -> Counts:
+    require(
+        row.rows <= _ROUTABLE_ROWS and row.experts <= _ROUTABLE_EXPERTS,
+        "input_tensor_shape",
+        f"A={row.rows} and e={row.experts} are too many to route",
+    )
+    column, excluded = "recv_count_zero_rank_list", row.recv_count_zero_rank_list
+    for rank in excluded:
+        require(0 <= rank < row.ranks, column, f"there is no rank {rank} among {row.ranks}")
+    for group in layout_of(row).ep or [members]:
+        require(not set(group) <= set(excluded), column, f"one of the ranks {list(group)} must receive rows")
+    receivers = [place for place, rank in enumerate(members) if rank not in excluded]
+    return row.draw_counts(len(members), receivers, np.random.default_rng([row.seed or 0, members[0]]))
+
+
+def _check_product(x: TensorSpec, x_axes: str, weight: TensorSpec, weight_axes: str, flag: str) -> None:
+    require_axes(x, x_axes)
+    require_axes(weight, weight_axes)
+    (k, n), inner = weight.shape[-2:], x.shape[1]
+    if inner != k:
+        hint = f" Is {flag} meant to be {int(not weight.transposed)}?" if inner == n else ""
+        raise ColumnError("input_tensor_shape", f"{x.name} has H={inner} but {weight.name} has H={k}.{hint}")

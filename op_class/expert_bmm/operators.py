@@ -1,0 +1,256 @@
+"""An all-to-all over EP and an all-gather over TP, then a batched matmul and an activation."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import gcd, prod
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+from torch import Tensor
+
+from mc2_harness.cases.columns import Integer, OneOf, Switch, Word
+from mc2_harness.devices.communicators import Group
+from mc2_harness.devices.kernels import Kernels
+from mc2_harness.golden.small_ops import ACTIVATIONS, SmallOps
+from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.placement import layout_of
+from mc2_harness.op_interface.saved_form import Argument, SavedForm
+from mc2_harness.op_interface.space import Example, Point, Size
+from mc2_harness.tensors.specs import Role, TensorSpec
+from op_class.common import HALF, MC2_OP, require, world_sizes
+from op_class.parts.expert_checks import (
+    MAX_AXIS,
+    bias_dtype,
+    dtype_warnings,
+    require_axes,
+    require_bias_dtype,
+    require_one_dtype,
+)
+from op_class.parts.expert_layers import expert_layers
+from op_class.parts.model_layers import RANKS
+from op_class.parts.saved_forms import (
+    integers,
+    listed_form,
+    tensors,
+    with_outer_reference,
+)
+from op_class.registry import register
+
+_GROUP_SIZES = world_sizes(2, 32)
+_MOST_EXPERTS = 512
+_SMALL = {"ranks": 4, "e": 2, "m": 9, "k": 33, "n": 17}
+
+
+def _models() -> Iterator[Example]:
+    for label, layer, tokens in expert_layers():
+        if (experts := layer.experts // (RANKS // 2)) <= 32:
+            capacity = -(-tokens * layer.top_k // layer.experts)
+            sizes = {"e": experts, "m": capacity, "k": layer.hidden, "n": layer.intermediate}
+            yield Example(label, {"ranks": RANKS, "dtype": "bf16", "shard_type": 1, **sizes})
+
+
+@register("aclnnAlltoAllAllGatherBatchMatMul")
+class AlltoAllAllGatherBatchMatMul(MC2_OP):
+    """Sends each expert its tokens over EP, joins the TP shards, multiplies, adds the bias and activates."""
+
+    entry = "npu_alltoall_allgather_bmm"
+    chips: ClassVar = {"910C": _GROUP_SIZES}
+    established_rule = "A'"
+    result_stem = "alltoall_allgather_bmm"
+    performance_layout = "always_mask_rate"
+    uses_groups = True
+    keeps_own_groups = True
+    # Local experts, the last two axes of x1, and M/tp.
+    sizes: ClassVar = {"e": Size(high=32), "m": Size(), "k": Size(high=MAX_AXIS), "n": Size(high=MAX_AXIS)}
+    options: ClassVar = {
+        "dtype": HALF,
+        "shard_type": (0, 1),
+        "transposed": (False, True),
+        "bias_axes": (None, 2, 3),
+        "activation": (None, *ACTIVATIONS),
+        "gather_out": (False, True),
+        "feature": (False, True),
+        "tp": (2, 4),
+    }
+    examples = (
+        Example("hidden_sharded", _SMALL | {"gather_out": True}),
+        Example("tokens_sharded", _SMALL | {"shard_type": 1, "gather_out": True, "bias_axes": 3}),
+        *(Example(name, _SMALL | {"activation": name, "feature": True}) for name in ACTIVATIONS),
+        *(Example(f"{experts}_experts", _SMALL | {"e": experts}) for experts in (16, 17, 32)),
+        Example("inf_nan", _SMALL, {"input_tensor_range": [("inf", "nan"), (-1, 1)]}),
+        Example(
+            "consecutive_ep", _SMALL, {"ep_ranks_list": [[0, 1], [2, 3]], "tp_ranks_list": [[0, 2], [1, 3]]}
+        ),
+    )
+    models = tuple(_models())
+    illegal = (
+        Example("33_experts", _SMALL | {"e": 33}),
+        Example("e_does_not_divide", _SMALL, {"input_tensor_shape": [[5, 8, 32], [2, 64, 16]]}),
+        Example("h_differs", _SMALL, {"input_tensor_shape": [[4, 8, 32], [2, 32, 16]]}),
+        Example("dtypes_differ", _SMALL, {"input_tensor_dtype": ["fp16", "bf16"]}),
+        Example("feature_without_activation", _SMALL, {"need_activation_feature": True}),
+    )
+
+    shard_type: Annotated[Integer, OneOf(0, 1)] = Field(
+        description="0: x1 is [E,C,H/tp]. 1: x1 is [E,C/tp,H]. x2 is [E/ep,H,M/tp]."
+    )
+    act_type: Annotated[Word, OneOf("none", *ACTIVATIONS)] = Field("none", description="The activation.")
+    is_bias: Switch = Field(False, description="Add the third input, [E/ep,M/tp] or [E/ep,1,M/tp].")
+    is_trans: Switch = Field(False, description="x2 is stored transposed. Its shape is written as before.")
+    need_allgather_out: Switch = Field(False, description="Also return and check the gathered x1.")
+    need_activation_feature: Switch = Field(
+        False, description="Also return and check the values before the activation."
+    )
+
+    @property
+    def linear_in_columns(self) -> bool:  # type: ignore[override]
+        return self.act_type == "none"
+
+    @property
+    def x1(self) -> TensorSpec:
+        return self.listed(0, "x1", Role.LEFT)
+
+    @property
+    def x2(self) -> TensorSpec:
+        return replace(self.listed(1, "x2", Role.RIGHT), transposed=self.is_trans)
+
+    @property
+    def bias(self) -> TensorSpec | None:
+        return self.listed(2, "bias", Role.ADDEND) if self.is_bias else None
+
+    @property
+    def group_sizes(self) -> tuple[int, int]:
+        for column in ("ep_size", "tp_size"):
+            require(getattr(self, column), column, "give ep_size and tp_size, or --ep and --tp")
+        return self.ep_size or 0, self.tp_size or 0
+
+    def inputs(self, rank: int) -> Iterator[TensorSpec]:
+        yield from filter(None, (self.x1, self.x2, self.bias))
+
+    def check(self) -> None:
+        (ep, tp), x1, x2, column = self.group_sizes, self.x1, self.x2, "input_tensor_shape"
+        require_axes(x1, "E,C/tp,H" if self.shard_type else "E,C,H/tp")
+        require_axes(x2, "E/ep,H,M/tp")
+        local, hidden, n = x2.shape
+        require(local > 0, column, "x2 has no experts")
+        message = f"x1 has E={x1.shape[0]}, but {ep} EP ranks with {local} experts each have {ep * local}"
+        require(x1.shape[0] == ep * local, column, message)
+        brought = x1.shape[2] * (1 if self.shard_type else tp)
+        message = (
+            f"with shard_type {self.shard_type} and tp_size {tp}, x1 makes H={brought}, but x2 has H={hidden}"
+        )
+        require(brought == hidden, column, message)
+        require_one_dtype(x1, x2)
+        if bias := self.bias:
+            message = f"the bias is {list(bias.shape)}, expected {[local, n]} or {[local, 1, n]}"
+            require(bias.shape in ((local, n), (local, 1, n)), column, message)
+            require_bias_dtype(x1, bias)
+
+    def warnings(self) -> Iterator[str]:
+        yield from super().warnings()
+        yield from dtype_warnings(self.x1, self.bias)
+        if not set(self.group_sizes) <= set(_GROUP_SIZES):
+            yield "ep_size and tp_size must be powers of two from 2 to 32"
+        if self.x1.shape[0] > _MOST_EXPERTS or self.x2.shape[1] > MAX_AXIS:
+            yield f"E may be {_MOST_EXPERTS} at most, and H {MAX_AXIS}"
+        if self.need_activation_feature and self.act_type == "none":
+            yield "need_activation_feature needs an act_type"
+        if not layout_of(self).is_grid:
+            yield "the ranks of a TP group have different places in their EP groups, and so different experts"
+
+    def workload(self) -> tuple[int, int, int]:
+        rows = prod(self.x1.shape[:2]) * ((self.tp_size or 1) if self.shard_type else 1)
+        hidden, n = prod(self.x2.shape[1:2]), prod(self.x2.shape[2:])
+        return super().workload()[0], rows * n * (1 + self.need_activation_feature), rows * hidden * n
+
+    def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
+        local = x.x2.shape[0]
+        received = ops.ep.all_to_all(x.x1.map(lambda x1: x1.unflatten(0, (-1, local))))
+        shards = ops.tp.all_gather(received.map(lambda blocks: blocks[None]))  # [tp, ep, expert, token, H]
+        if self.shard_type:
+            gathered = shards.map(lambda rows: rows.permute(2, 1, 0, 3, 4).flatten(1, 3))
+        else:
+            gathered = shards.map(lambda rows: rows.permute(2, 1, 3, 0, 4).flatten(3).flatten(1, 2))
+        bias = x.bias.map(lambda rows: rows.flatten(1)[:, None]) if self.is_bias else None
+        feature = ops.add(ops.matmul(gathered, x.x2), bias)
+        return {
+            "output": feature if self.act_type == "none" else ops.activation(feature, self.act_type),
+            **({"gather_out": gathered} if self.need_allgather_out else {}),
+            **({"bmm_out": feature} if self.need_activation_feature else {}),
+        }
+
+    def fused(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> dict[str, Tensor]:
+        settings = {
+            "shard_type": self.shard_type,
+            "act_type": "" if self.act_type == "none" else self.act_type,
+            "need_allgather_out": self.need_allgather_out,
+            "need_activation_feature": self.need_activation_feature,
+        }
+        keywords = {**x.given("bias"), **{name: value for name, value in settings.items() if value}}
+        ep, tp = group.ep, group.tp
+        y, gathered, feature = kernels.npu_alltoall_allgather_bmm(
+            x.x1, x.x2, ep.hcom, ep.size, tp.hcom, tp.size, **keywords
+        )
+        return {
+            "output": y,
+            **({"gather_out": gathered} if self.need_allgather_out else {}),
+            **({"bmm_out": feature} if self.need_activation_feature else {}),
+        }
+
+    @classmethod
+    def cells(cls, point: Point) -> dict[str, object]:
+        # Where the ranks are too few for both groups, TP gives way.
+        tp = gcd(2 * point["tp"], point["ranks"]) // 2 or 1
+        ep, e, k, n, dtype = point["ranks"] // tp, point["e"], point["k"], point["n"], point["dtype"]
+        bias = [e, 1, n] if point["bias_axes"] == 3 else [e, n]
+        return {
+            "ep_size": ep,
+            "tp_size": tp,
+            "input_tensor_shape": [
+                [ep * e, point["m"], k],
+                [e, k if point["shard_type"] else tp * k, n],
+                bias,
+            ],
+            "input_tensor_dtype": [dtype, dtype, bias_dtype(dtype)],
+            "input_tensor_range": [(-1, 1)] * 3,
+            "shard_type": point["shard_type"],
+            "act_type": point["activation"],
+            "is_bias": bool(point["bias_axes"]),
+            "is_trans": point["transposed"],
+            "need_allgather_out": point["gather_out"],
+            "need_activation_feature": bool(point["feature"] and point["activation"]),
+        }
+
+    def point(self) -> Point:
+        (_, m, k), (e, _, n) = self.x1.shape, self.x2.shape
+        return {
+            "e": e,
+            "m": m,
+            "k": k,
+            "n": n,
+            "dtype": self.x1.format.name,
+            "shard_type": self.shard_type,
+            "transposed": self.is_trans,
+            "bias_axes": len(self.bias.shape) if self.bias else None,
+            "activation": None if self.act_type == "none" else self.act_type,
+            "gather_out": self.need_allgather_out,
+            "feature": self.need_activation_feature,
+            "tp": max(self.group_sizes[1], 2),
+        }
+
+    def saved_form(self, rank: int, chip: str | None) -> SavedForm:
+        activation = ("none", "gelu", "silu", "relu", "fastgelu").index(self.act_type)
+        arguments = [
+            *tensors("x1", "x2", "bias"),
+            *(Argument("group", name) for name in ("ep", "tp")),
+            *integers(*self.group_sizes, self.shard_type, activation),
+            *tensors("output", "gather_out", "bmm_out"),
+        ]
+        files = {
+            "output": with_outer_reference("cpu_output", "output"),
+            "gather_out": with_outer_reference("cpu_gatherout", "gatherout"),
+            "bmm_out": with_outer_reference("cpu_bmmout", "bmmout"),
+        }
+        family = "all_to_all_all_gather_batch_matmul"
+        golden = {"family": family, "shard_type": self.shard_type, "activation": self.act_type}
+        return listed_form(self, golden, arguments, files=files)

@@ -1,0 +1,108 @@
+"""All-gather, then matmul, plain or quantised."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from pydantic import Field
+from torch import Tensor
+
+from mc2_harness.cases.columns import Switch
+from mc2_harness.devices.communicators import Group
+from mc2_harness.devices.kernels import Kernels
+from mc2_harness.golden.small_ops import SmallOps
+from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.saved_form import SavedForm
+from mc2_harness.op_interface.space import Example, Point, Size
+from op_class.gather_scatter.all_gather import GATHERED_FILES, gathered_argument
+from op_class.gather_scatter.v2_base import (
+    EXAMPLES,
+    FLOAT_MODES,
+    HALF_MODES,
+    ILLEGAL,
+    INT8_CHOICES,
+    MX,
+    PER_BLOCK,
+    W8A8,
+    TwoScaleOp,
+)
+from op_class.parts.model_layers import column_parallel, decoding
+from op_class.parts.modes import OFF_ON, Mode
+from op_class.parts.saved_forms import (
+    GATHER,
+    NULL,
+    OUTPUT,
+    listed_form,
+)
+from op_class.registry import register
+
+
+@register("aclnnAllGatherMatmulV2")
+class AllGatherMatmulV2(TwoScaleOp):
+    """Stacks the ranks' x1, with the scales of their rows, and multiplies that by the rank's own x2."""
+
+    entry = "npu_all_gather_quant_mm"
+    gathers_rows = True
+    sizes: ClassVar = {"m": Size(), "k": Size(256, 65534), "n": Size()}
+    options: ClassVar = {
+        "mode": (
+            *HALF_MODES,
+            *Mode.cycling(dtype="int8", **INT8_CHOICES),
+            *Mode.cycling(dtype="int4", out=("fp16", "bf16"), scale="fp32", pertoken=OFF_ON, transposed=True),
+            *FLOAT_MODES,
+        ),
+        "gather_output": OFF_ON,
+    }
+    examples = (
+        Example("one_token", {"m": 1, "k": 1024, "n": 512}),
+        Example("two_blocks", {"mode": PER_BLOCK, "m": 256, "k": 300, "n": 130, "gather_output": True}),
+        *EXAMPLES,
+    )
+    models = (*column_parallel("_mx", mode=MX), *decoding(column_parallel("_w8a8", mode=W8A8)))
+    illegal = ILLEGAL
+
+    gather_output: Switch = Field(False, description="Also return and check the gathered x1.")
+
+    def warnings(self) -> Iterator[str]:
+        yield from super().warnings()
+        if self.blocking == "per_block" and self.rows % self.block[0]:
+            yield f"M={self.rows} is not a multiple of {self.block[0]}, so gathered scales may not line up"
+
+    def runs_on(self, chip: str) -> bool:
+        return super().runs_on(chip) and (chip == "910D" or not self.is_bias)
+
+    def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
+        def by_rank(own: Value) -> Value:
+            return ops.all_gather(own.map(lambda tensor: tensor[None]))
+
+        def stacked(value: Value) -> Value:
+            return value.map(lambda tensor: tensor.flatten(0, 1))
+
+        gathered, scale = by_rank(x.x1), x.get("x1scale")
+        # A block ends with its rank's rows, so the ranks are batches until the product is made.
+        output = self.product(x, ops, gathered, by_rank(scale) if scale and not self.per_tensor else scale)
+        return {"output": stacked(output)} | ({"gather_out": stacked(gathered)} if self.gather_output else {})
+
+    def fused(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> dict[str, Tensor]:
+        keywords = self.keywords(x)
+        if kernels.chip in ("910B", "910C"):
+            # These have only this mode, which always returns what it gathers.
+            keywords["comm_mode"] = "aiv"
+        elif not self.gather_output:
+            keywords["gather_output"] = False
+        y, gathered, _ = kernels.npu_all_gather_quant_mm(x.x1, x.x2, group.hcom, group.size, **keywords)
+        return {"output": y} | ({"gather_out": gathered} if self.gather_output else {})
+
+    @classmethod
+    def cells(cls, point: Point) -> dict[str, object]:
+        return super().cells(point) | {"gather_output": point["gather_output"]}
+
+    def choices(self) -> dict[str, Any]:
+        return super().choices() | {"gather_output": self.gather_output}
+
+    def saved_form(self, rank: int, chip: str | None) -> SavedForm:
+        rows, depth = self.x1.shape
+        # The "aiv" mode always returns what it gathers.
+        scratch_shape = (0,) if chip == "910D" else (rows * self.ranks, depth)
+        gathered = gathered_argument(self.x1, self.gather_output, scratch_shape)
+        arguments = [*self.c_inputs(GATHER, chip), OUTPUT, gathered, NULL]
+        return listed_form(self, {"family": "all_gather_matmul"}, arguments, files=GATHERED_FILES)

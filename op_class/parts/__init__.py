@@ -1,0 +1,1 @@
+"""Columns, checks and cases that several families use. No operator is here."""
