@@ -10,7 +10,7 @@ from collections import Counter
 from mc2_harness.cases.case import Case
 from mc2_harness.engine.workers import open_ranks
 from mc2_harness.launch.topology import Topology
-from mc2_harness.op_interface.operator import load_operators
+from mc2_harness.op_interface.loading import load_operators
 from mc2_harness.op_interface.points import cells_of, legal
 from mc2_harness.results.record import Status
 from mc2_harness.scenes.settings import Settings
@@ -45,7 +45,7 @@ def awkward_cells(op, ranks, draw):
 
 
 def main(runs):
-    operators, draw = load_operators("op_class"), random.Random(runs)
+    operators, draw = load_operators(), random.Random(runs)
     alarms, done = Counter(), 0
     with open_ranks(Topology(), Settings("cpu"), operators, run_trial) as cluster:
         for ranks, share in SHARE_BY_RANKS.items():

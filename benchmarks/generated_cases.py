@@ -10,7 +10,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from mc2_harness.cases.writer import write_workbook
-from mc2_harness.op_interface.operator import load_operators, operator_called
+from mc2_harness.op_interface.loading import load_operators, operator_called
 from mc2_harness.results.record import Status
 from mc2_harness.results.store import load_run
 from mc2_harness.tools.generate.draws import Scope, generate
@@ -26,7 +26,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--world_size", type=int, default=2, help="for rows that do not fix their ranks")
     args = parser.parse_args()
-    operators = load_operators("op_class")
+    operators = load_operators()
     names = args.names or list(operators)
     with tempfile.TemporaryDirectory() as out:
         for name in names:

@@ -7,7 +7,7 @@ from pathlib import Path
 # A checkout need not be installed.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from mc2_harness.op_interface.operator import load_operators, operator_called
+from mc2_harness.op_interface.loading import load_operators, operator_called
 from mc2_harness.tools.catalogue.facts import manual_page
 from mc2_harness.tools.generate.shipped import shipped_workbooks
 
@@ -18,7 +18,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="OP", help="only these operators' workbooks")
     names = parser.parse_args().names
-    operators = load_operators("op_class")
+    operators = load_operators()
     chosen = {name: operator_called(name, operators) for name in names or operators}
     for workbook in shipped_workbooks(chosen, ROOT):
         if not workbook.is_current():

@@ -7,15 +7,15 @@ from mc2_harness.cli.flags import rank_count
 from mc2_harness.devices.choice import CHIPS, import_torch
 
 if TYPE_CHECKING:
-    from mc2_harness.op_interface.operator import Operators
+    from mc2_harness.op_interface.loading import Operators
 
 
 def declared_operators(args: argparse.Namespace) -> "Operators":
     """Imports torch, without torch_npu. Import whatever needs torch only after this."""
     import_torch("cpu", "")
-    from mc2_harness.op_interface.operator import load_operators
+    from mc2_harness.op_interface.loading import load_operators
 
-    return load_operators(args.operators)
+    return load_operators()
 
 
 def add_scope_flags(parser: argparse.ArgumentParser, ranks: str) -> None:

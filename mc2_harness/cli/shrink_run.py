@@ -11,7 +11,8 @@ from mc2_harness.engine.memory import available_bytes, memory_objection
 from mc2_harness.engine.workers import open_ranks
 from mc2_harness.errors import InputError
 from mc2_harness.launch.topology import Topology
-from mc2_harness.op_interface.operator import Operator, Operators, load_operators
+from mc2_harness.op_interface.loading import Operators, load_operators
+from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.points import label_of
 from mc2_harness.results.files import printable
 from mc2_harness.results.record import Result, Status
@@ -22,7 +23,7 @@ from mc2_harness.tools.shrink.search import Search
 
 
 def shrink(args: argparse.Namespace, topology: Topology, settings: Settings) -> int:
-    operators = load_operators(args.operators)
+    operators = load_operators()
     operator, row = _the_case(args, topology, settings, operators)
     with open_ranks(topology, settings, operators, handle_task) as cluster:
         if not topology.is_leader:
@@ -63,7 +64,7 @@ def _write_script(
 ) -> None:
     operator, cluster = search.operator, candidates.cluster
     local_ranks = topology.local_size(operator.ranks)
-    if settings.device == "cpu" and operator.entry not in cluster.worker_infos[0]["replaced"]:
+    if settings.device == "cpu" and operator.entry not in ["", *cluster.worker_infos[0]["replaced"]]:
         return warn("no script is written: the kernel is the cpu device's own, which needs this tool")
     if local_ranks < operator.ranks:
         return warn("no script is written: the smallest case needs several servers")

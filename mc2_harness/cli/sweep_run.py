@@ -28,7 +28,7 @@ from mc2_harness.errors import InputError
 from mc2_harness.launch.channel import Json
 from mc2_harness.launch.topology import MOST_RANKS, Topology
 from mc2_harness.op_interface.extras import class_extras_of
-from mc2_harness.op_interface.operator import Operators, load_operators
+from mc2_harness.op_interface.loading import Operators, load_operators
 from mc2_harness.results.csv_files import CsvFiles
 from mc2_harness.results.junit import junit_of_run
 from mc2_harness.results.record import Purpose, Result, RunInfo, Status
@@ -43,7 +43,7 @@ _CASE_FLAGS = ("scene", "standard", "stress", "weight_same", "ep", "tp")
 
 
 def sweep(args: argparse.Namespace, topology: Topology, settings: Settings, books: Books) -> int:
-    operators = load_operators(args.operators)
+    operators = load_operators()
     cases, world_size = plan_cases(args, topology, settings, operators, books) if books else ([], 0)
     purpose = settings.scene.purpose
     handle = _handler(purpose)

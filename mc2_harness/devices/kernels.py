@@ -1,58 +1,67 @@
-"""The kernels that operators call by name: the device's, unless a --kernels file replaces them."""
+"""The kernels that operators call by name: those of a --kernels file first, and then the device's."""
 
-import importlib.util
-import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 
 from mc2_harness.devices.device import Device, Kernel, MissingEntry
+from mc2_harness.devices.python_files import import_file
 from mc2_harness.errors import InputError, did_you_mean
 
 
-class Kernels:
+class KernelSource:
+    """Finds a kernel when it is first asked for, since some packages compile on import."""
+
     def __init__(self, device: Device, replacements: dict[str, Kernel]) -> None:
-        self.chip = device.chip
         self.replaced = frozenset(replacements)
         self._device = device
-        self._compile: Callable[[Kernel], Kernel] = lambda kernel: kernel
-        vars(self).update(replacements)
+        self._found = dict(replacements)
 
-    def load(self, entry: str) -> None:
-        """Makes an entry an attribute. Some packages compile on import, so none is loaded early."""
-        if entry not in vars(self):
-            setattr(self, entry, self._device.find_kernel(entry))
+    def find(self, name: str) -> Kernel:
+        if name not in self._found:
+            try:
+                self._found[name] = self._device.find_kernel(name)
+            except MissingEntry as missing:
+                hint = did_you_mean(name, self.replaced)
+                raise MissingEntry(f"{missing}.{hint}" if hint else missing) from None
+        return self._found[name]
 
-    def compiled_by(self, compile_: Callable[[Kernel], Kernel], entry: str) -> "Kernels":
-        """These kernels for a graph scene."""
-        kernels = Kernels(self._device, {})
-        vars(kernels).update(vars(self), _compile=compile_)
-        if not isinstance(kernel := getattr(self, entry), type):
-            setattr(kernels, entry, compile_(kernel))
-        return kernels
+
+class Kernels:
+    """What an operator's `fused` is given: each kernel is an attribute."""
+
+    def __init__(
+        self,
+        find: Callable[[str], Kernel],
+        chip: str | None,
+        compile_: Callable[[Kernel], Kernel] | None = None,
+    ) -> None:
+        self.chip = chip
+        self._find = find
+        self._compile = compile_
 
     def in_graph(self, function: Kernel) -> Kernel:
-        """For an entry that is a class: marks the calls of its methods that graph scenes compile."""
-        return self._compile(function)
+        """For a kernel that is a class: marks the calls of its methods that graph scenes compile."""
+        return self._compile(function) if self._compile else function
 
-    def __getattr__(self, entry: str) -> Kernel:
-        raise MissingEntry(f"{entry} is not the operator's entry")
+    def __getattr__(self, name: str) -> Kernel:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        found = self._find(name)
+        vars(self)[name] = kernel = found if isinstance(found, type) else self.in_graph(found)
+        return kernel
 
 
 def read_replacements(path: Path, entries: Collection[str]) -> dict[str, Kernel]:
-    """The functions of a --kernels file that bear an entry's name."""
-    spec = importlib.util.spec_from_file_location("mc2_user_kernels", path)
-    if spec is None or spec.loader is None:
+    """The functions of a --kernels file. An empty entry stands for an operator that may call any name."""
+    if path.suffix != ".py":
         raise InputError(f"--kernels {path}: expected a Python file")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.resolve().parent))
     try:
-        spec.loader.exec_module(module)
+        module = import_file(path)
     except (Exception, SystemExit) as error:
         raise InputError(f"--kernels {path} does not load: {type(error).__name__}: {error}") from error
     functions = {name: value for name, value in vars(module).items() if callable(value)}
-    replacements = {name: function for name, function in functions.items() if name in entries}
-    if not replacements:
+    if all(entries) and functions.keys().isdisjoint(entries):
         # Otherwise the device's own kernels would pass in the user's name.
         hint = next(filter(None, (did_you_mean(name, entries) for name in functions)), "")
         raise InputError(f"--kernels {path} defines no kernel that an operator calls.{hint}")
-    return replacements
+    return functions

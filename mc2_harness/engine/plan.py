@@ -12,7 +12,8 @@ from mc2_harness.engine.books import Books, read_books
 from mc2_harness.errors import InputError
 from mc2_harness.launch.topology import MOST_RANKS
 from mc2_harness.op_interface.layout import Layout
-from mc2_harness.op_interface.operator import Operator, Operators, operator_called
+from mc2_harness.op_interface.loading import Operators, operator_called
+from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of, placed, ranks_wanted, validate
 from mc2_harness.results.record import Result, Status
 

@@ -33,12 +33,16 @@ def run_case(worker: Worker, task: Json) -> Json:
     case = _lookahead.case_of(worker, task)
     try:
         if settings.scene.calls_kernel:
-            worker.rank.kernels.load(case.operator.entry)
+            case.load_entry()
         result: Result = importlib.import_module(f"mc2_harness.scenes.{settings.scene.action}").run(
             case, settings
         )
     except MissingEntry as missing:
         result = Result(status=Status.SKIP, message=str(missing))
+    if settings.kernels and (called := case.kernels_called) and not called & worker.rank.kernels.replaced:
+        result.notes.append(
+            f"{settings.kernels} has no {' or '.join(sorted(called))}, so the device's own ran"
+        )
     result.seconds.device = case.device_seconds
     return result.model_dump(exclude_defaults=True)
 
@@ -74,7 +78,7 @@ def explained(text: str) -> str:
 
 def undocumented(operator: Operator, chip: str | None, is_illegal: bool = False) -> str | None:
     """Why the chip tables do not expect this case to run. They drift, so this never forbids it."""
-    if chip is None or chip not in CHIPS:
+    if chip is None or chip not in CHIPS or not operator.chips:
         return None
     if chip not in operator.chips:
         return f"{operator.name} is not documented for {chip}"

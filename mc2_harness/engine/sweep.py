@@ -93,8 +93,6 @@ class Sweep:
             result.notes.append(
                 f"this scene calls no Python kernel, so {self.settings.kernels} was not tested"
             )
-        elif self.settings.kernels and operator.entry not in self.cluster.worker_infos[0]["replaced"]:
-            result.notes.append(f"{self.settings.kernels} has no {operator.entry}, so the device's own ran")
         if not self._is_dfx:
             result.notes += [
                 f"outside CANN's documented limits: {warning}" for warning in operator.warnings()

@@ -14,14 +14,15 @@ from mc2_harness.devices.cpu import Cpu
 from mc2_harness.devices.device import Device
 from mc2_harness.devices.graph import import_compiler
 from mc2_harness.devices.host_memory import keep_freed_memory
-from mc2_harness.devices.kernels import Kernels, read_replacements
+from mc2_harness.devices.kernels import KernelSource, read_replacements
 from mc2_harness.devices.npu import Npu
 from mc2_harness.launch.channel import Json
 from mc2_harness.launch.cluster import Cluster
 from mc2_harness.launch.rank_context import RankContext
 from mc2_harness.launch.topology import Topology
 from mc2_harness.op_interface.layout import Layout
-from mc2_harness.op_interface.operator import Operator, Operators
+from mc2_harness.op_interface.loading import Operators
+from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import placed
 from mc2_harness.results.ascend_logs.codes import is_refusal
 from mc2_harness.scenes.settings import Settings
@@ -94,7 +95,7 @@ def _join(context: RankContext, layout: Layout, settings: Settings, operators: O
     context.watch(group.on_host)
     context.phase("loading kernels")
     entries = {operator.entry for operator in operators.values()}
-    kernels = Kernels(device, read_replacements(settings.kernels, entries) if settings.kernels else {})
+    kernels = KernelSource(device, read_replacements(settings.kernels, entries) if settings.kernels else {})
     context.announce(
         {"chip": device.chip, "versions": device.versions(), "replaced": sorted(kernels.replaced)}
     )

@@ -1,6 +1,5 @@
-"""What an operator declares. Its class is the operator; an instance is one row of its workbook."""
+"""What an operator's author writes. The class is the operator, and an instance is one case of it."""
 
-import importlib
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
@@ -11,29 +10,33 @@ from torch import Tensor
 from mc2_harness.cases.columns import Columns
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
-from mc2_harness.errors import InputError, did_you_mean
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.parameters import Choice
 from mc2_harness.op_interface.space import Example, Point, Size
 from mc2_harness.tensors.specs import Role, TensorSpec
 
 
 class Operator(Columns):
+    """Subclass it, declare the parameters as fields, and write `inputs`, `golden` and `fused`."""
+
     name: ClassVar[str]
-    entry: ClassVar[str]
-    """The name of the kernel that `fused` calls."""
-    chips: ClassVar[Mapping[str, Sequence[int]]]
-    """The world sizes that each chip is documented to take."""
+    """Set by `register`."""
+    entry: ClassVar[str] = ""
+    """The name of the main kernel, if it should be looked up before a case starts."""
+    chips: ClassVar[Mapping[str, Sequence[int]]] = {}
+    """The world sizes that each chip is documented to take. Empty: any chip and any size."""
     uses_groups: ClassVar[bool] = False
     """Whether EP and TP sizes mean anything to it."""
+    opaque_outputs: ClassVar[Sequence[str]] = ()
+    """Outputs that `fused` returns and nothing compares."""
     gathers_rows: ClassVar[bool] = False
-    """Whether it multiplies every rank's rows, and not only as many as it holds."""
     linear_in_columns: ClassVar[bool] = False
-    """Whether each output column depends linearly on that column of the weight and addends, and no other."""
 
     sizes: ClassVar[Mapping[str, Size]] = {}
+    """Filled from the `size` fields."""
     options: ClassVar[Mapping[str, Sequence[object]]] = {}
-    """The values of each option, plainest first."""
+    """Filled from the `choice` fields."""
     examples: ClassVar[Sequence[Example]] = ()
     """Small cases that its workbook's Sheet1 starts with."""
     models: ClassVar[Sequence[Example]] = ()
@@ -41,22 +44,15 @@ class Operator(Columns):
 
     @abstractmethod
     def inputs(self, rank: int) -> Iterable[TensorSpec]:
-        """As the cells give them, even if they make no sense: DFX scenes skip `check`."""
+        """This rank's input tensors. DFX scenes call it without `check`, so the sizes may be illegal."""
 
     @abstractmethod
-    def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs: ...
+    def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
+        """The outputs by name, computed from the inputs with the steps of `ops` alone."""
 
     @abstractmethod
-    def fused(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> dict[str, Tensor]: ...
-
-    @classmethod
-    @abstractmethod
-    def cells(cls, point: Point) -> dict[str, object]:
-        """The row of a point, without case_name, world_size and seed."""
-
-    @abstractmethod
-    def point(self) -> Point:
-        """The sizes and options of a row that passed `check`: the inverse of `cells`."""
+    def fused(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> dict[str, Tensor]:
+        """Calls the kernels under test, and returns their outputs under the golden's names."""
 
     def check(self) -> None:
         """Raises ColumnError if the cells contradict each other or the number of ranks."""
@@ -69,17 +65,27 @@ class Operator(Columns):
         return None
 
     def runs_on(self, chip: str) -> bool:
-        """Whether this row's mode is documented for a chip of `chips`."""
+        """Whether this case's mode is documented for a chip of `chips`."""
         return True
 
     def warnings(self) -> Iterator[str]:
-        """What lies outside CANN's documented limits."""
+        """What lies outside the documented limits."""
         point = self.point()
         yield from filter(None, (size.objection(name, point[name]) for name, size in self.sizes.items()))
 
+    @classmethod
+    def cells(cls, point: Point) -> dict[str, object]:
+        """The row of a point, without case_name, world_size and seed."""
+        return {name: point[name] for name in (*cls.sizes, *cls.options)}
+
+    def point(self) -> Point:
+        """The sizes and options of a case that passed `check`: the inverse of `cells`."""
+        return {name: getattr(self, name) for name in (*self.sizes, *self.options)}
+
     @property
     def ranks(self) -> int:
-        assert self.world_size is not None, "place the row first"
+        """The number of ranks that this case runs on."""
+        assert self.world_size is not None, "place the case first"
         return self.world_size
 
     def workload(self) -> tuple[int, int, int]:
@@ -94,18 +100,29 @@ class Operator(Columns):
             multiplications += elements * prod(left.shape[-1:])
         return sum(prod(spec.shape) * spec.format.host.itemsize for spec in specs), outputs, multiplications
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        # pydantic would raise here, and so stop the other operators of the file. Loading reports it instead.
+        annotations = vars(cls).get("__annotations__", {})
+        cls.__reserved_fields__ = reserved = [
+            name for name, kind in annotations.items() if _is_reserved(name) and "ClassVar" not in str(kind)
+        ]
+        for name in reserved:
+            del annotations[name]
+            if name in vars(cls):
+                delattr(cls, name)
+        super().__init_subclass__(**keywords)
 
-Operators = Mapping[str, type[Operator]]
+    @classmethod
+    def __pydantic_init_subclass__(cls, **keywords: Any) -> None:
+        marks = [(name, mark) for name, field in cls.model_fields.items() for mark in field.metadata]
+        cls.sizes = {**cls.sizes, **{name: mark for name, mark in marks if isinstance(mark, Size)}}
+        cls.options = {
+            **cls.options,
+            **{name: mark.values for name, mark in marks if isinstance(mark, Choice)},
+        }
+
+    __reserved_fields__: ClassVar[Sequence[str]] = ()
 
 
-def load_operators(package: str) -> Operators:
-    """Those of a package whose `registry` module has an `operators()` function."""
-    operators: Operators = importlib.import_module(f"{package}.registry").operators()
-    return operators
-
-
-def operator_called(name: str, operators: Operators) -> type[Operator]:
-    if name not in operators:
-        hint = did_you_mean(name, operators) or " `mc2-test ops` lists them."
-        raise InputError(f"no operator is called {name!r}.{hint}")
-    return operators[name]
+def _is_reserved(name: str) -> bool:
+    return name == "name" or name in Columns.model_fields or (name[0] != "_" and name in dir(Operator))

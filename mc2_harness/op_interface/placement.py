@@ -4,11 +4,15 @@ from math import isfinite
 from typing import TypeVar
 
 from mc2_harness.cases.columns import ColumnError
+from mc2_harness.golden.values import Inputs
 from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.op_interface.layout import Layout
+from mc2_harness.op_interface.mistakes import blaming
 from mc2_harness.op_interface.operator import Operator
+from mc2_harness.tensors.specs import TensorSpec
 
 _Operator = TypeVar("_Operator", bound=Operator)
+_RESERVED_INPUT_NAMES = frozenset(dir(Inputs({})))
 
 
 def ranks_wanted(operator: Operator) -> int | None:
@@ -32,9 +36,28 @@ def layout_of(operator: Operator) -> Layout:
     return Layout.of(operator) if operator.uses_groups else Layout(operator.ranks)
 
 
+def specs_of(operator: Operator, rank: int) -> dict[str, TensorSpec]:
+    """One rank's inputs by name."""
+    specs: dict[str, TensorSpec] = {}
+    with blaming(type(operator), "inputs"):
+        for spec in operator.inputs(rank):
+            if not isinstance(spec, TensorSpec):
+                raise TypeError(f"it gave a {type(spec).__name__}, expected an input such as left(...)")
+            if spec.name in specs:
+                raise ValueError(f"two inputs are called {spec.name}")
+            if spec.name in _RESERVED_INPUT_NAMES:
+                raise ValueError(f"{spec.name} is a reserved name: call the input something else")
+            specs[spec.name] = spec
+    return specs
+
+
 def validate(operator: Operator) -> None:
     """The operator's own `check`, and what holds for every operator. Raises ColumnError."""
-    operator.check()
-    for spec in operator.inputs(0):
+    for name, size in operator.sizes.items():
+        if size.divides_by_ranks and (value := vars(operator).get(name, 0)) % operator.ranks:
+            raise ColumnError(name, f"{name}={value} does not divide by {operator.ranks} ranks")
+    with blaming(type(operator), "check"):
+        operator.check()
+    for spec in specs_of(operator, 0).values():
         if not spec.format.is_float and not all(map(isfinite, spec.range)):
             raise ColumnError(None, f"{spec.name} is {spec.format.name}, which has no nan or inf")

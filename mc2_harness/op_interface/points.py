@@ -5,14 +5,19 @@ from collections.abc import Mapping
 
 from mc2_harness.cases.case import Case
 from mc2_harness.errors import InputError
+from mc2_harness.op_interface.mistakes import OperatorError
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of, placed, validate
-from mc2_harness.op_interface.space import Example, Point
+from mc2_harness.op_interface.space import Example, Point, Size
 
 Cells = dict[str, object]
 
 # A row with an empty world_size fits each of these.
 WORLD_SIZES = (2, 4, 8, 16)
+_MODEST_SIZES = {"k": 300, "n": 72}
+_OTHER_SIZES = 24
+# A size that cannot pass this counts things, such as experts or groups.
+_COUNT_LIMIT, _COUNT = 64, 2
 
 
 def filled(op: type[Operator], point: Point) -> Point:
@@ -20,6 +25,18 @@ def filled(op: type[Operator], point: Point) -> Point:
     ranks = point.get("ranks") or WORLD_SIZES[-1]
     sizes = {name: size.least(ranks) for name, size in op.sizes.items()}
     return {**sizes, **{name: values[0] for name, values in op.options.items()}, **point, "ranks": ranks}
+
+
+def modest_point(op: type[Operator], ranks: int) -> Point:
+    """A small case that is still large enough to show a fault."""
+    sizes = {name: _modest(name, size, ranks) for name, size in op.sizes.items()}
+    return filled(op, {"ranks": ranks, **sizes})
+
+
+def _modest(name: str, size: Size, ranks: int) -> int:
+    wanted = _COUNT if size.high <= _COUNT_LIMIT else _MODEST_SIZES.get(name, _OTHER_SIZES)
+    step = size.step(ranks)
+    return min(max(-(-wanted // step) * step, size.least(ranks)), size.most(ranks))
 
 
 def fixes_ranks(op: type[Operator], point: Point) -> bool:
@@ -50,6 +67,8 @@ def legal(op: type[Operator], cells: Mapping[str, object], ranks: int) -> Operat
         operator = placed(op.from_row(Case.of(cells)), ranks)
         _ = layout_of(operator)
         validate(operator)
+    except OperatorError:
+        raise
     except InputError:
         return None
     return operator
@@ -57,7 +76,7 @@ def legal(op: type[Operator], cells: Mapping[str, object], ranks: int) -> Operat
 
 def case_name(op: type[Operator], label: str) -> str:
     """It starts with the operator's initials, because some output folders bear only the case's name."""
-    return f"{re.sub('[^A-Z0-9]', '', op.name).lower()}_{label}"
+    return f"{re.sub('[^A-Z0-9]', '', op.name).lower() or op.name}_{label}"
 
 
 def label_of(op: type[Operator], point: Point) -> str:
@@ -68,7 +87,7 @@ def label_of(op: type[Operator], point: Point) -> str:
         if value != values[0] or (index == 0 and isinstance(value, str)):
             words.append(_word(name, value))
     words += [_word(name, point[name]) for name in op.sizes]
-    return re.sub(r"\W+", "_", "_".join(words)).strip("_")
+    return re.sub(r"\W+", "_", "_".join(words)).strip("_") or "plain"
 
 
 def _word(name: str, value: object) -> str:

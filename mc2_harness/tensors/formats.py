@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from mc2_harness.cases.values import dtype as dtype_name
 from mc2_harness.tensors import codecs
 
 MX_BLOCK = 32
@@ -102,6 +103,8 @@ FORMATS = {
     for fmt in (FP16, BF16, FP32, INT4, INT8, INT32, INT64, E4M3, E5M2, E8M0, HIF8, E2M1, E1M2, PACKED_SCALE)
 }
 
+Dtype = str | torch.dtype | Format
+
 # A torch dtype reaches an `int` argument as its ScalarType number. torch_npu's own codes are ACL's plus 256.
 _BY_CODE = {
     1: INT8,
@@ -123,6 +126,11 @@ _BY_CODE = {
     **{fmt.code: fmt for fmt in FORMATS.values() if fmt.code is not None},
 }
 _BY_DTYPE = {fmt.stored: fmt for fmt in (FP16, BF16, FP32, INT8, INT32, INT64, E4M3, E5M2)}
+
+
+def as_format(dtype: Dtype) -> Format:
+    """Takes every spelling that a workbook may use. Raises ValueError for another."""
+    return dtype if isinstance(dtype, Format) else FORMATS[dtype_name(str(dtype))]
 
 
 def format_named_by(dtype: torch.dtype | int) -> Format:

@@ -80,7 +80,7 @@ def _plain(spec: TensorSpec, seeds: Seeds, recipe: Recipe) -> Tensor:
     if spec.role is Role.SCALE:
         values = (values + 3) // 2
         # Even a single scale has an effect, and differs from its neighbour's.
-        values.view(-1)[:1] = 2 if spec.weight and seeds.weight_same else 2 - seeds.rank % 2
+        values.view(-1)[:1] = 2 - seeds.rank_of(spec) % 2
     elif spec.role is Role.ADDEND:
         values *= torch.from_numpy(stream.integers(4, size=spec.shape, dtype=np.int8) == 0)
         values.view(-1)[:1] = 1

@@ -26,7 +26,11 @@ class Seeds:
     weight_same: bool = False
 
     def of(self, spec: TensorSpec) -> np.random.Generator:
-        return self._stream(spec.name, 0 if spec.weight and self.weight_same else self.rank)
+        return self._stream(spec.name, self.rank_of(spec))
+
+    def rank_of(self, spec: TensorSpec) -> int:
+        """The rank whose values this rank gets."""
+        return 0 if spec.shared or (spec.weight and self.weight_same) else self.rank
 
     def shared(self, topic: str) -> np.random.Generator:
         """The same on all ranks."""
@@ -70,7 +74,9 @@ def _uniform(spec: TensorSpec, number_format: Format, seeds: Seeds) -> Tensor:
         piece.copy_(number_format.round(drawn))
     if not finite and len(flat):
         positions = torch.from_numpy(stream.integers(len(flat), size=NON_FINITE_POSITIONS))
-        flat[positions] = number_format.round(torch.tensor([float(spec.range[seeds.rank % 2])]))
+        flat[positions] = number_format.round(
+            torch.tensor([float(spec.range[0 if spec.shared else seeds.rank % 2])])
+        )
     return stored.mT if spec.transposed else stored
 
 

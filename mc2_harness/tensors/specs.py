@@ -41,6 +41,8 @@ class TensorSpec:
     """Stored with its last two axes swapped. The kernel gets a view in the logical shape."""
     weight: bool = False
     """Equal on all ranks under --weight_same."""
+    shared: bool = False
+    """Always equal on all ranks."""
     product: str = ""
     """Tells which LEFT meets which RIGHT, when an operator has several products."""
     applies_to: str = ""

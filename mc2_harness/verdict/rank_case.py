@@ -12,15 +12,18 @@ from typing import Any
 from torch import Tensor
 
 from mc2_harness.devices.communicators import Group
-from mc2_harness.devices.device import Device
+from mc2_harness.devices.device import Device, Kernel, MissingEntry
 from mc2_harness.devices.graph import Graph
-from mc2_harness.devices.kernels import Kernels
+from mc2_harness.devices.kernels import Kernels, KernelSource
 from mc2_harness.golden.cascade import Cascade
 from mc2_harness.golden.truth import Truth
 from mc2_harness.golden.values import Inputs, Outputs
 from mc2_harness.golden.views import EVERYTHING, View
 from mc2_harness.op_interface.extras import extras_of
+from mc2_harness.op_interface.loading import is_shipped
+from mc2_harness.op_interface.mistakes import OperatorError
 from mc2_harness.op_interface.operator import Operator
+from mc2_harness.op_interface.placement import specs_of
 from mc2_harness.tensors.probe import Recipe, probe_inputs
 from mc2_harness.tensors.random_inputs import Seeds, random_inputs
 from mc2_harness.tensors.specs import HostInputs, Role
@@ -33,7 +36,7 @@ class Rank:
 
     device: Device
     group: Group
-    kernels: Kernels
+    kernels: KernelSource
     phase: Callable[[str], None]
     """Names what the rank is doing, for the report of a hang or a crash."""
     pause_clock: Callable[[], AbstractContextManager[None]]
@@ -50,12 +53,18 @@ class RankCase:
         self.rank = rank
         self.device = rank.device
         self.group = rank.group
-        self.specs = {spec.name: spec for spec in operator.inputs(self.group.rank)}
+        self.specs = specs_of(operator, self.group.rank)
+        self.kernels_called: set[str] = set()
         self.device_seconds = 0.0
         self._weight_same = weight_same
         self._prepared: Any = None
         self._prepared_for: weakref.ref[Upload] | None = None
         self._drawn_ahead: dict[int, Future[HostInputs]] = {}
+
+    def load_entry(self) -> None:
+        """Raises MissingEntry now, and not in the middle of the case, if the main kernel is missing."""
+        if self.operator.entry:
+            self._find_kernel(self.operator.entry)
 
     def draw_ahead(self, executor: Executor) -> None:
         """Starts on the first call's inputs. It does not communicate."""
@@ -83,17 +92,17 @@ class RankCase:
         """What the operator's `fused` takes. Only the latest that this gave may be used."""
         if not self._prepared_for or self._prepared_for() is not upload:
             given = Inputs(upload.tensors, self._prepared)
-            self._prepared = self.operator.prepare(given, self.rank.kernels, self.group)
+            self._prepared = self.operator.prepare(given, self._kernels, self.group)
             self._prepared_for = weakref.ref(upload)
         return Inputs(upload.tensors, self._prepared)
 
     def fused(self, upload: Upload) -> dict[str, Tensor]:
         """Launches the kernel, and does not wait for it."""
-        inputs, kernels = self.arguments(upload), self.rank.kernels
+        inputs = self.arguments(upload)
         if not self.rank.graph:
-            return self.operator.fused(inputs, kernels, self.group)
+            return self.operator.fused(inputs, self._kernels, self.group)
         with self._graph.required(nz=[upload.tensors[name] for name in self.specs if self.specs[name].nz]):
-            kernels = kernels.compiled_by(self._graph.compiled, self.operator.entry)
+            kernels = Kernels(self._find_kernel, self.device.chip, self._graph.compiled)
             return self.operator.fused(inputs, kernels, self.group)
 
     def cascade(self, upload: Upload, with_magnitude: bool = False) -> Outputs:
@@ -112,6 +121,21 @@ class RankCase:
         self.device.synchronize()
         self.device_seconds += time.perf_counter() - start
         self.rank.phase("checking")
+
+    @cached_property
+    def _kernels(self) -> Kernels:
+        return Kernels(self._find_kernel, self.device.chip)
+
+    def _find_kernel(self, name: str) -> Kernel:
+        """A server may lack a shipped operator's package. A plug-in's user has asked for its kernel."""
+        try:
+            kernel = self.rank.kernels.find(name)
+        except MissingEntry as missing:
+            if is_shipped(op := type(self.operator)):
+                raise
+            raise OperatorError(f"{op.__name__} calls kernels.{name}, but {missing}") from None
+        self.kernels_called.add(name)
+        return kernel
 
     @cached_property
     def _graph(self) -> Graph:

@@ -8,10 +8,9 @@ import torch.distributed as dist
 
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.cpu import Cpu
-from mc2_harness.devices.kernels import Kernels
+from mc2_harness.devices.kernels import KernelSource
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.verdict.rank_case import Rank, RankCase
-from tests.shipped_kernels import kernels
 
 # Old releases of torch demand them, and new ones take none.
 _OPTIONS = [dist.ProcessGroup.Options("gloo")] if hasattr(dist.ProcessGroup, "Options") else []
@@ -40,7 +39,7 @@ def _side_by_side(work, items):
 @cache
 def _ranks(layout):
     store, device = dist.HashStore(), _Threads()
-    entries = Kernels(device, kernels())
+    entries = KernelSource(device, {})
 
     def group_of(rank, name, groups):
         [members] = [group for group in groups if rank in group]

@@ -30,14 +30,19 @@ def run(args: argparse.Namespace) -> int:
     if not 0 < args.budget < math.inf:
         raise InputError(f"--budget {args.budget:g}: expected a positive number of megabytes")
     operators = declared_operators(args)
-    from mc2_harness.op_interface.operator import operator_called
+    from mc2_harness.op_interface.loading import operator_called
     from mc2_harness.tools.generate.draws import Scope, generate
 
     op = operator_called(args.op, operators)
     documented = [sizes for chip, sizes in op.chips.items() if chip in (args.soc or op.chips)]
-    if not documented:
+    if op.chips and not documented:
         raise InputError(f"{op.name} is not documented for {args.soc[0]}, only for {', '.join(op.chips)}")
-    if args.world_size and not op.uses_groups and not any(args.world_size in sizes for sizes in documented):
+    if (
+        op.chips
+        and args.world_size
+        and not op.uses_groups
+        and not any(args.world_size in sizes for sizes in documented)
+    ):
         raise InputError(
             f"{op.name} is not documented for {args.world_size} ranks; see `mc2-test ops {op.name}`"
         )

@@ -13,11 +13,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     operators = declared_operators(args)
     from mc2_harness.cases.columns import list_columns
-    from mc2_harness.op_interface.operator import operator_called
+    from mc2_harness.op_interface.loading import operator_called
     from mc2_harness.tools.catalogue.facts import facts, meaning, summary, when_empty
 
     if args.op is None:
-        _print_aligned([(name, " ".join(op.chips), summary(op)) for name, op in operators.items()])
+        _print_aligned([(name, " ".join(op.chips) or "any", summary(op)) for name, op in operators.items()])
         return 0
     op = operator_called(args.op, operators)
     print(f"{op.name}: {summary(op)}\n")

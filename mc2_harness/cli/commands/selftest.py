@@ -28,11 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     topology, settings = flags.topology_of(args), flags.choose_device(args)
     from mc2_harness.engine.workers import open_ranks
-    from mc2_harness.op_interface.operator import load_operators, operator_called
+    from mc2_harness.op_interface.loading import load_operators, operator_called
     from mc2_harness.tools.selftest.subjects import subjects
     from mc2_harness.tools.selftest.trials import Tally, run_trial, trials
 
-    operators = load_operators(args.operators)
+    operators = load_operators()
     chosen = [operator_called(name, operators) for name in args.names or operators]
     ranks = topology.fixed_world_size or args.world_size or DEFAULT_RANKS
     with open_ranks(topology, settings, operators, run_trial, {"version": __version__}) as cluster:

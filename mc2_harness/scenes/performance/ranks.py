@@ -30,7 +30,7 @@ class PerformanceTasks:
     def _take_turn(self, worker: Worker, task: Json) -> None:
         out, name = worker.settings.out, folder_name(task["name"])
         case = RankCase(worker.operator_of(task), worker.rank, worker.settings.weight_same)
-        worker.rank.kernels.load(case.operator.entry)
+        case.load_entry()
         self._timer = self._timer or timer_for(case.device, out)
         traces = out / f"Profiling_Result_mc2_{name}", out / f"Profiling_Result_hccl_mm_{name}"
         self._turns[task["turn"]] = take_turn(case, self._timer, traces, **task["sampling"])

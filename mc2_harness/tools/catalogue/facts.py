@@ -1,10 +1,10 @@
 """Describes the operators from their declarations, for `mc2-test ops` and the manual."""
 
-import inspect
 from collections.abc import Iterable, Sequence
 
 from mc2_harness.cases.columns import DTYPES, ColumnInfo, Columns, list_columns
-from mc2_harness.op_interface.operator import Operator, Operators
+from mc2_harness.op_interface.loading import Operators
+from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.space import Size
 
 _PREFACE = """# Operators
@@ -18,13 +18,15 @@ are the modes that `mc2-test generate` combines.
 
 
 def summary(op: type[Operator]) -> str:
-    return " ".join((inspect.getdoc(op) or "").split())
+    return " ".join(
+        (next(filter(None, (base.__doc__ for base in op.__mro__[: op.__mro__.index(Operator)])), "")).split()
+    )
 
 
 def facts(op: type[Operator]) -> dict[str, str]:
     return {
-        "Entry": op.entry,
-        "Chips": "; ".join(f"{chip} on {_listed(ranks)} ranks" for chip, ranks in op.chips.items()),
+        "Entry": op.entry or "the kernels that its `fused` calls",
+        "Chips": "; ".join(f"{chip} on {_listed(ranks)} ranks" for chip, ranks in op.chips.items()) or "any",
         "Sizes": "; ".join(f"{name} {_limits(size)}" for name, size in op.sizes.items()),
         "Options": "; ".join(f"{name}: {_listed(values)}" for name, values in op.options.items()) or "none",
     }

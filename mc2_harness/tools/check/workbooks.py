@@ -8,7 +8,8 @@ from mc2_harness.cases.case import Case
 from mc2_harness.cases.workbook import read_sheets
 from mc2_harness.engine import plan
 from mc2_harness.errors import InputError
-from mc2_harness.op_interface.operator import Operator, Operators
+from mc2_harness.op_interface.loading import Operators
+from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import ranks_wanted
 from mc2_harness.tools.generate.draws import Scope
 

@@ -54,7 +54,7 @@ class Scope:
 
     def takes(self, operator: Operator, any_ranks: bool = False) -> bool:
         """Whether one of the chips has this row's mode and its number of ranks."""
-        return any(
+        return not operator.chips or any(
             operator.runs_on(chip) and (any_ranks or operator.uses_groups or operator.ranks in sizes)
             for chip, sizes in operator.chips.items()
             if chip in (self.chips or operator.chips)
@@ -128,7 +128,7 @@ class Draws:
             yield found[1]
         scope = self._scope
         ranks = f" on {scope.world_size} ranks" if scope.world_size else ""
-        chips = " or ".join(scope.chips or self._op.chips)
+        chips = " or ".join(scope.chips or self._op.chips) or "any chip"
         raise InputError(
             f"found no legal case of {self._op.name} for {chips}{ranks} in {scope.budget_mb:g} MB"
         )

@@ -1,13 +1,14 @@
 """The workbooks that come with the tool, made from the operators' declarations."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from mc2_harness.cases.writer import Sheets, holds, write_workbook
+from mc2_harness.devices.choice import CHIPS
 from mc2_harness.op_interface.extras import class_extras_of
-from mc2_harness.op_interface.operator import Operator, Operators
+from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.points import WORLD_SIZES, Cells, cells_of, example_cells, legal
 from mc2_harness.op_interface.space import Example
 from mc2_harness.tools.generate.draws import Draws, Scope, named_apart
@@ -31,10 +32,10 @@ class Shipped:
         write_workbook(self.path, self.sheets, self.op)
 
 
-def shipped_workbooks(operators: Operators, root: Path) -> Iterator[Shipped]:
+def shipped_workbooks(operators: Mapping[str, type[Operator]], root: Path) -> Iterator[Shipped]:
     for folder, chips in FOLDERS.items():
         for op in operators.values():
-            if op.chips.keys() & chips:
+            if set(op.chips or [CHIPS[0]]) & set(chips):
                 yield Shipped(op, root / folder / f"{op.name}.xlsx", sheets_of(op, chips))
 
 

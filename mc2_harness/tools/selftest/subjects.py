@@ -4,16 +4,12 @@ from collections.abc import Iterator
 
 from mc2_harness.cases.case import Case
 from mc2_harness.op_interface.operator import Operator
-from mc2_harness.op_interface.points import Cells, cells_of, filled, label_of, legal
-from mc2_harness.op_interface.space import Point, Size
+from mc2_harness.op_interface.points import Cells, cells_of, label_of, legal, modest_point
+from mc2_harness.op_interface.space import Point
 from mc2_harness.tensors.specs import Role
 
 # Positive data lets sums grow, and the last range is subnormal in fp16.
 RANGES = ((0, 1), (0, 10), (-0.001, 0.001))
-_SIZES = {"k": 300, "n": 72}
-_OTHER_SIZES = 24
-# A size that cannot pass this counts things, such as experts or groups.
-_COUNT_LIMIT, _COUNT = 64, 2
 
 
 def subjects(op: type[Operator], ranks: int, thorough: bool) -> Iterator[tuple[Operator, Case]]:
@@ -47,24 +43,11 @@ def _is_unquantised(op: type[Operator], cells: Cells, ranks: int) -> bool:
 
 
 def _points(op: type[Operator], ranks: int) -> list[Point]:
-    sizes = {name: _modest(name, size, ranks) for name, size in op.sizes.items()}
+    plain = modest_point(op, ranks)
     return [
-        filled(
-            op,
-            {
-                "ranks": ranks,
-                **sizes,
-                **{name: values[turn % len(values)] for name, values in op.options.items()},
-            },
-        )
+        {**plain, **{name: values[turn % len(values)] for name, values in op.options.items()}}
         for turn in range(max([2, *map(len, op.options.values())]))
     ]
-
-
-def _modest(name: str, size: Size, ranks: int) -> int:
-    wanted = _COUNT if size.high <= _COUNT_LIMIT else _SIZES.get(name, _OTHER_SIZES)
-    step = size.step(ranks)
-    return min(max(-(-wanted // step) * step, size.least(ranks)), size.most(ranks))
 
 
 def _cells(op: type[Operator], point: Point) -> Cells:

@@ -71,11 +71,11 @@ class Tally:
 def run_trial(worker: Worker, task: Json) -> Json:
     """None if the case cannot have this fault."""
     operator, wrapper = worker.operator_of(task), WRAPPERS[task["wrapper"]]
+    injector = FaultInjector(operator, worker.rank, wrapper)
     try:
-        worker.rank.kernels.load(operator.entry)
+        injector.load_entry()
     except MissingEntry as missing:
         return Result(status=Status.SKIP, message=str(missing)).model_dump()
-    injector = FaultInjector(operator, worker.rank, wrapper)
     if not wrapper.applies(injector) or (wrapper.fault and not injector.rows):
         return None
     method = Method.SAMPLED if task["sampled"] and operator.linear_in_columns else Method.FULL

@@ -45,14 +45,14 @@ def write_row(folder: Path, operator: Operator, row: Case) -> Path:
 def write_script(folder: Path, operator: Operator, failure: Result, settings: Settings) -> Path:
     """The ranks' recordings are in the folder already."""
     steps = torch.load(folder / "rank0.pt", weights_only=True)["steps"]
-    layout, entry = layout_of(operator), operator.entry
+    layout, called = layout_of(operator), {step["on"].get("kernel") for step in steps}
     case = {
         "ranks": layout.size,
         "ep": list(map(list, layout.ep)),
         "tp": list(map(list, layout.tp)),
         "device": settings.device,
         "kernels": str(settings.kernels.resolve()) if settings.kernels else None,
-        "modules": {entry: npu_module_of(entry)},
+        "modules": {name: npu_module_of(name) for name in called if name},
         "timeout": settings.timeout,
     }
     heading = [

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2_harness.devices.groups import process_group
-from mc2_harness.devices.kernels import Kernels
+from mc2_harness.devices.kernels import KernelSource
 from mc2_harness.engine.workers import Worker
 from mc2_harness.launch.channel import Json
 from mc2_harness.tools.shrink.expectations import expectations
@@ -24,10 +24,9 @@ Node = dict[str, Any]
 def record_calls(worker: Worker, task: Json) -> Json:
     """Makes the verdict's two calls. Returns the names of the outputs that the recording cannot point to."""
     operator = worker.operator_of(task)
-    worker.rank.kernels.load(operator.entry)
-    recording = Recording(worker, operator.entry, Path(task["recording"], f"rank{worker.context.rank}.pt"))
+    recording = Recording(worker, Path(task["recording"], f"rank{worker.context.rank}.pt"))
     case = RankCase(
-        operator, replace(worker.rank, kernels=cast(Kernels, recording)), worker.settings.weight_same
+        operator, replace(worker.rank, kernels=cast(KernelSource, recording)), worker.settings.weight_same
     )
     uploads = [case.upload(case.random_inputs()), case.upload(case.probe_inputs())]
     expected = [expectations(case, upload, is_probe=bool(index)) for index, upload in enumerate(uploads)]
@@ -47,19 +46,17 @@ def record_calls(worker: Worker, task: Json) -> Json:
 class Recording:
     """Stands in for the kernels, and notes each call before making it, since it may never return."""
 
-    def __init__(self, worker: Worker, entry: str, path: Path) -> None:
+    def __init__(self, worker: Worker, path: Path) -> None:
         self.checks: list[Node] = []
-        self._worker, self._entry, self._path = worker, entry, path
+        self._worker, self._path = worker, path
         self._steps: list[Node] = []
         self._results: list[tuple[object, Node]] = []
 
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self._worker.rank.kernels, name)
-        # The cpu device's own helpers are not there to replay, so what they return counts as data.
-        is_replayable = name == self._entry or self._worker.settings.device == "npu"
-        if hasattr(Kernels, name) or not callable(found) or not is_replayable:
-            return found
-        return _Watched(self, found, {"kernel": name})
+    def find(self, name: str) -> Any:
+        kernels = self._worker.rank.kernels
+        # The cpu device's own kernels are not there to replay, so what they return counts as data.
+        is_replayable = name in kernels.replaced or self._worker.settings.device == "npu"
+        return _Watched(self, kernels.find(name), {"kernel": name}) if is_replayable else kernels.find(name)
 
     def call(self, function: Callable[..., Any], target: Node, /, *args: Any, **keywords: Any) -> Any:
         described = {name: self._describe(value) for name, value in keywords.items()}

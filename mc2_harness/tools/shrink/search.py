@@ -6,7 +6,7 @@ from itertools import takewhile
 from mc2_harness.cases.case import Case
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of
-from mc2_harness.op_interface.points import Cells, cells_of, legal
+from mc2_harness.op_interface.points import WORLD_SIZES, Cells, cells_of, legal
 from mc2_harness.op_interface.space import Point
 from mc2_harness.tools.generate.draws import landmarks
 
@@ -54,7 +54,7 @@ class Search:
     def _fewer_ranks(self) -> Iterator[tuple[int, Cells]]:
         """Each number without EP and TP groups, and then with smaller ones if the case has any."""
         current = self.operator
-        documented = {ranks for sizes in self._op.chips.values() for ranks in sizes}
+        documented = {ranks for sizes in self._op.chips.values() for ranks in sizes} or {1, *WORLD_SIZES}
         for ranks in sorted(ranks for ranks in documented | {current.ranks} if ranks <= current.ranks):
             if ranks < current.ranks or self._groups:
                 yield ranks, {}

@@ -15,7 +15,7 @@ from mc2_harness.devices.choice import CHIPS
 from mc2_harness.engine.plan import Planned, operator_of_workbook, parse
 from mc2_harness.engine.shards import estimated_cost, shard_of
 from mc2_harness.errors import InputError, did_you_mean
-from mc2_harness.op_interface.operator import Operators, operator_called
+from mc2_harness.op_interface.loading import Operators, operator_called
 from mc2_harness.scenes.table import scene_called
 
 if sys.version_info >= (3, 11):
@@ -118,7 +118,7 @@ def _sheets(
     named = [Path(normpath(folder / name)) for name in sweeps.workbooks]
     for path in dict.fromkeys(find_workbooks(named)):
         op = operator_of_workbook(path, operators)
-        if chip in op.chips or path in named:
+        if chip in (op.chips or CHIPS) or path in named:
             for sheet in sweeps.sheets:
                 if rows := read_rows(path, sheet):
                     yield path, sheet, [parse(op, row) for row in rows]
