@@ -8,7 +8,7 @@ from mc2_harness import engine, scenes
 from mc2_harness.devices.choice import import_torch
 
 import_torch("cpu", "")
-importlib.import_module("torch._dynamo.backends.debugging")
+importlib.import_module("mc2_harness.torch_compat").import_dynamo()
 for package in (engine, scenes):
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         with suppress(ModuleNotFoundError):  # some need torch_npu

@@ -11,7 +11,7 @@ CHIPS = ("910B", "910C", "910D", "310P")
 
 
 def sign_of_ascend(soc: str | None) -> str | None:
-    """Why this looks like an Ascend server, where a pass on the cpu must not be taken for one on a card."""
+    """Why this looks like an Ascend server, where a cpu pass could be mistaken for an NPU pass."""
     signs = {
         "--soc is given": soc is not None,
         "torch_npu is installed": importlib.util.find_spec("torch_npu") is not None,
@@ -35,7 +35,7 @@ def chip_called(device_name: str) -> str:
 
 def import_torch(device: str, reason: str) -> None:
     """Imports what the workers will inherit. `reason` says why the device was chosen."""
-    # A torch_npu with no CANN behind it would otherwise break the import of torch itself.
+    # A torch_npu without CANN would otherwise break the import of torch itself.
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     # Threads that spin while they wait make a rank many times slower on a server that others use too.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, Store
 
 from mc2_harness.devices.device import Device
 from mc2_harness.devices.groups import register_group
@@ -66,9 +65,9 @@ class Group:
         """Waits for every rank."""
         self.anyone(False)
 
-    def anyone(self, holds: bool) -> bool:
-        """Whether it holds on any rank."""
-        return any(self._gather(torch.tensor([holds])).tolist())
+    def anyone(self, condition: bool) -> bool:
+        """Whether the condition is true on any rank."""
+        return any(self._gather(torch.tensor([condition])).tolist())
 
     def share(self, value: Any) -> list[Any]:
         """Every rank's value, sent as JSON."""

@@ -1,4 +1,4 @@
-"""The embedded device: real fused kernels on gloo."""
+"""The cpu device: real fused kernels on gloo."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.distributed_c10d import _get_process_group_name
 
+from mc2_harness import torch_compat
 from mc2_harness.devices.cpu_kernels.library import kernels
 from mc2_harness.devices.device import POISON_BYTE, Device, Kernel, MissingEntry
 from mc2_harness.devices.host_memory import allocations_filled_with
@@ -24,7 +24,7 @@ class Cpu(Device):
         return kernels()[entry]
 
     def communicator_name(self, group: ProcessGroup) -> str:
-        return f"gloo_{_get_process_group_name(group)}"
+        return f"gloo_{torch_compat.group_name(group)}"
 
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         # A kernels file may have allowed narrower arithmetic for the whole process.
@@ -40,7 +40,7 @@ class Cpu(Device):
         """Every cpu kernel has finished when it returns."""
 
     def graph_backend(self) -> Callable[..., Kernel]:
-        return torch._dynamo.backends.registry.lookup_backend("aot_eager")
+        return torch_compat.aot_eager_backend()
 
     @contextmanager
     def poisoned(self, sizes: Sequence[int]) -> Iterator[None]:

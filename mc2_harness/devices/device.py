@@ -54,7 +54,7 @@ class Device(ABC):
 
     @contextmanager
     def poisoned(self, sizes: Sequence[int]) -> Iterator[None]:
-        """Fills the free memory that allocations of these sizes will get, so that none inherits an answer."""
+        """Fills the free memory that allocations of these sizes will get, so that no old result is in it."""
         blocks = [
             torch.full((size,), POISON_BYTE, dtype=torch.uint8, device=self.torch_device) for size in sizes
         ]

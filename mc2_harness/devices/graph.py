@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from mc2_harness import torch_compat
 from mc2_harness.devices.device import Device, Kernel
 from mc2_harness.errors import InputError
+from mc2_harness.torch_compat import tree_flatten, tree_unflatten
 
 FRACTAL_NZ = 29
 
@@ -25,7 +26,7 @@ class RanEagerly(Exception):
 
 def import_compiler(device: str) -> None:
     """Takes seconds, so it is done once, before the workers are forked."""
-    importlib.import_module("torch._dynamo.backends.debugging")
+    torch_compat.import_dynamo()
     if device == "npu":
         try:
             # torch_npu loads it when asked for its spec, which Python 3.10's import_module does not do.
@@ -46,7 +47,7 @@ class Graph:
     ) -> None:
         """`meet` waits for the other ranks, so that none counts their compilation as its running time."""
         # Names and counts are frozen into a graph, and dynamo gives up at the ninth variant of a function.
-        torch._dynamo.reset()
+        torch.compiler.reset()
         self._device = device
         self._dynamic = dynamic
         self._compiling = compiling
@@ -87,9 +88,7 @@ class Graph:
             args, kwargs = tree_unflatten(given, structure)
             return kernel(*args, **kwargs)
 
-        # Sizes may be dynamic, and depend on the data, but a kernel's attributes may not.
-        tracing = torch._dynamo.config.patch(specialize_int=True, capture_dynamic_output_shape_ops=True)
-        with self._pause, tracing:
+        with self._pause, torch_compat.tracing_with_constant_ints():
             self._pause.enter_context(self._compiling())
             return torch.compile(traced, backend=self._backend, fullgraph=True, dynamic=self._dynamic)(
                 *stored

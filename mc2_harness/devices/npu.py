@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mc2_harness import torch_compat
 from mc2_harness.devices.ascend_versions import ascend_versions
 from mc2_harness.devices.choice import chip_called
 from mc2_harness.devices.device import Device, Kernel, MissingEntry
@@ -47,7 +47,7 @@ class Npu(Device):
 
     def find_kernel(self, entry: str) -> Kernel:
         if entry == "npu_format_cast" and self.chip != "910D":
-            # Otherwise a cast to NZ returns ND with a mere warning. 910D casts without it, and refuses it.
+            # Otherwise a cast to NZ returns ND with only a warning. 910D casts without it, and refuses it.
             self.runtime.config.allow_internal_format = True
         module = npu_module_of(entry)
         try:
@@ -57,8 +57,7 @@ class Npu(Device):
         return kernel
 
     def communicator_name(self, group: ProcessGroup) -> str:
-        backend = group._get_backend(torch.device("npu"))
-        return str(backend.get_hccl_comm_name(dist.get_rank()))  # type: ignore[attr-defined]
+        return torch_compat.hccl_communicator_name(group)
 
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         if left.dtype != torch.float32 or not self.runtime.matmul.allow_hf32:

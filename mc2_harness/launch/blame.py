@@ -1,4 +1,4 @@
-"""Reads the ranks' reports of a failed task, and tells the culprits from those that waited for them."""
+"""Reads the ranks' reports of a failed task, and separates the ranks at fault from those that waited."""
 
 import re
 import signal
@@ -31,10 +31,10 @@ class Blame(NamedTuple):
 def blame(reports: Reports, expired: str | None) -> Blame:
     """`expired` names the bound that ran out, if one did, as in "300 s"."""
     if dead := [report for report in reports if report.state == "died"]:
-        return _naming("crash", dead, [_death(report) for report in dead])
+        return _blame_ranks("crash", dead, [_death(report) for report in dead])
     raised = [report for report in reports if report.state == "raised"]
     if own := [report for report in raised if raised_by_itself(report)]:
-        return _naming("error", own, [_exception(report) for report in own])
+        return _blame_ranks("error", own, [_exception(report) for report in own])
     if expired:
         return _hang(reports, f"did not finish within {expired}")
     late = [report for report in raised if gave_up_waiting(report)]
@@ -86,7 +86,7 @@ def _hang(reports: Reports, what: str) -> Blame:
     behind = {rank for counts in groups for rank in counts if counts[rank] == min(counts.values())}
     ahead = {rank for counts in groups for rank in counts if counts[rank] > min(counts.values())}
     culprits = (
-        # When most ranks are silent, it is the waiting that silences them.
+        # When most ranks are silent, they are silent because they wait.
         (silent if 2 * len(silent) <= len(reports) else [])
         or [each.rank for each in unfinished if each.rank in behind - ahead and not _is_waiting(each)]
         or _minority(groups)
@@ -94,11 +94,11 @@ def _hang(reports: Reports, what: str) -> Blame:
     )
     if culprits:
         named = [reports[rank] for rank in culprits]
-        deeds = [
+        descriptions = [
             f"{what}{_in_phase(report)}" if report.is_unfinished else f"left the others waiting: they {what}"
             for report in named
         ]
-        return _naming("timeout", named, deeds)
+        return _blame_ranks("timeout", named, descriptions)
     waiting = unfinished or reports
     return Blame(
         "timeout", [], f"{name_ranks(_ranks(waiting))} {what}{_in_phases(waiting)}; no culprit is known"
@@ -113,34 +113,38 @@ def _is_waiting(report: RankReport) -> bool:
 def _out_of_step(reports: Reports) -> Blame:
     groups = list(uneven_groups(reports).values())
     counts = groups[0]
-    tally = " and ".join(
+    counts_text = " and ".join(
         f"{name_ranks(rank for rank in counts if counts[rank] == count)} began {count}"
         for count, _ in reversed(Counter(counts.values()).most_common())
     )
     return Blame(
-        "error", _minority(groups), f"an extra or missing collective broke the communicator: {tally}"
+        "error", _minority(groups), f"an extra or missing collective broke the communicator: {counts_text}"
     )
 
 
 def _minority(groups: list[dict[int, int]]) -> list[int]:
-    odd: set[int] = set()
+    unusual: set[int] = set()
     for counts in groups:
         (usual, most), (_, next_most) = Counter(counts.values()).most_common(2)
         if most == next_most:
-            return []  # either half may be holding up the other, and so look odd in every other group
+            return []  # either half may be blocking the other
         # A rank that is behind most, but ahead of the last, only waits for that one.
-        odd.update(
+        unusual.update(
             rank for rank, count in counts.items() if count > usual or usual > count == min(counts.values())
         )
-    return sorted(odd)
+    return sorted(unusual)
 
 
-def _naming(kind: Kind, culprits: Reports, deeds: list[str]) -> Blame:
-    """One sentence: the first culprit's deed and who shares it, then who else failed."""
-    alike = [report.rank for report, deed in zip(culprits, deeds, strict=True) if deed == deeds[0]]
+def _blame_ranks(kind: Kind, culprits: Reports, descriptions: list[str]) -> Blame:
+    """One sentence: what the first culprit did, which ranks did the same, and which others failed."""
+    alike = [
+        report.rank
+        for report, description in zip(culprits, descriptions, strict=True)
+        if description == descriptions[0]
+    ]
     others = [rank for rank in _ranks(culprits) if rank not in alike]
     also = f" (also {name_ranks(others)}, differently)" if others else ""
-    return Blame(kind, _ranks(culprits), f"{name_ranks(alike)} {deeds[0]}{also}")
+    return Blame(kind, _ranks(culprits), f"{name_ranks(alike)} {descriptions[0]}{also}")
 
 
 def _ranks(reports: Reports) -> list[int]:

@@ -1,4 +1,4 @@
-"""The ranks of one run, on however many servers: the leader gives them tasks, and other processes follow."""
+"""The ranks of one run, on one or more servers: the leader gives them tasks, and other processes follow."""
 
 import contextlib
 import gc
@@ -24,7 +24,7 @@ from mc2_harness.results.ascend_logs.codes import meaning
 
 _FAILED = 2
 _INTERRUPTED = 130
-_LAST_WORDS_SECONDS = 5.0
+_CLOSING_SECONDS = 5.0
 
 
 class Cluster:
@@ -48,8 +48,8 @@ class Cluster:
         self._links: list[Link] = []
         self._pool: WorkerPool
         self._setup = ""
-        # What ranks wrote outside any task. It travels with their next one.
-        self._unclaimed_output: dict[int, str] = defaultdict(str)
+        # What ranks wrote outside any task. It is reported with their next task.
+        self._output_between_tasks: dict[int, str] = defaultdict(str)
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> "Cluster":
@@ -71,14 +71,14 @@ class Cluster:
     ) -> None:
         with self._cleanup:
             if isinstance(error, KeyboardInterrupt):
-                self._dismiss(_INTERRUPTED, "interrupted")
+                self._end_followers(_INTERRUPTED, "interrupted")
             elif error:
-                self._dismiss(_FAILED, str(error) if isinstance(error, InputError) else repr(error))
+                self._end_followers(_FAILED, str(error) if isinstance(error, InputError) else repr(error))
             elif self._links:
                 self.finish(0)
 
     def start_workers(self, size: int, setup: Json) -> None:
-        """Has workers up on the first `size` ranks, started with `setup`."""
+        """Makes sure that the first `size` ranks have workers that were started with `setup`."""
         available = self._topology.fixed_world_size
         if size < 1 or size > (available or size):
             raise LaunchError(
@@ -96,7 +96,7 @@ class Cluster:
             raise LaunchError(refusals[0] if refusals else f"workers cannot start{again}: {_cause(outcome)}")
         self._setup, self.worker_infos = wanted, outcome.results
         for report in outcome.reports:
-            self._unclaimed_output[report.rank] += report.output
+            self._output_between_tasks[report.rank] += report.output
 
     def run(self, size: int, setup: Json, tasks: Sequence[Json], timeout: float) -> Iterator[Outcome]:
         """Runs each task on the first `size` ranks, when its outcome is asked for."""
@@ -104,12 +104,12 @@ class Cluster:
             if dead := self._pool.idle_deaths():
                 for report in dead:
                     note = f"[between tasks, {blame([report], None).message}]"
-                    self._unclaimed_output[report.rank] += f"{report.output}{report.stack}{note}\n"
+                    self._output_between_tasks[report.rank] += f"{report.output}{report.stack}{note}\n"
                 self._pool.halt()
             self.start_workers(size, setup)
             outcome = self._pool.run(task, tasks[index + 1] if index + 1 < len(tasks) else None, timeout)
             for report in outcome.reports:
-                report.output = self._unclaimed_output.pop(report.rank, "") + report.output
+                report.output = self._output_between_tasks.pop(report.rank, "") + report.output
             yield outcome
 
     def stop_workers(self) -> None:
@@ -120,7 +120,7 @@ class Cluster:
         """Lets the followers go. Under torchrun a follower's failure kills the leader, so call this last."""
         with contextlib.suppress(LaunchError):  # a server lost now changes no result
             self.stop_workers()
-        self._dismiss(exit_status, None)
+        self._end_followers(exit_status, None)
 
     def follow(self) -> int:
         """Serves the leader and returns its exit status. If it fails, one process per server raises."""
@@ -149,7 +149,7 @@ class Cluster:
                 raise LaunchError("lost the connection to server 0")
             if end["message"] and self._topology.server_index == 0:
                 # Exiting now would make torchrun kill the leader before it has said why.
-                readable([leader], _LAST_WORDS_SECONDS)
+                readable([leader], _CLOSING_SECONDS)
             return end
 
     def _lead(self) -> None:
@@ -170,7 +170,7 @@ class Cluster:
         self._cleanup.callback(_await_closing, Channel(ours.dup()))
         self._links.append(Link(Channel(ours), 0, 0))
 
-    def _dismiss(self, status: int, message: str | None) -> None:
+    def _end_followers(self, status: int, message: str | None) -> None:
         while self._links:
             link = self._links.pop()
             link.channel.send("end", status=status, message=message)
@@ -181,9 +181,9 @@ class Cluster:
 
 
 def _await_closing(supervisor: Channel) -> None:
-    """Gives a dismissed supervisor the time to see its workers gone."""
+    """Gives a supervisor the time to end its workers."""
     with contextlib.closing(supervisor):
-        while supervisor.is_open and readable([supervisor], _LAST_WORDS_SECONDS):
+        while supervisor.is_open and readable([supervisor], _CLOSING_SECONDS):
             supervisor.receive()
 
 

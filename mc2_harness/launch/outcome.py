@@ -1,4 +1,4 @@
-"""What became of one task, and of each rank in it."""
+"""The result of one task, and of each rank in it."""
 
 from dataclasses import dataclass, field
 from typing import Literal

@@ -1,4 +1,4 @@
-"""Child processes that die with their parent, and signals that unwind."""
+"""Child processes that die with their parent, and signal handlers that raise."""
 
 import contextlib
 import ctypes
@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import NoReturn
 
-LIBC = ctypes.CDLL(None)
+_LIBC = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
 _REPEAT_SECONDS = 2
 _private_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -21,7 +21,7 @@ _interrupted_at = -float("inf")
 
 
 def private(connection: socket.socket) -> socket.socket:
-    """Keeps a socket from forked children, whose copies would hide its closing from the peer."""
+    """Forked children close this socket. With their copies open, the peer would not see it close."""
     _private_sockets.add(connection)
     return connection
 
@@ -32,7 +32,7 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 def die_with(parent_pid: int) -> None:
-    LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent_pid:
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -41,7 +41,7 @@ def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
-    LIBC.fflush(None)
+    _LIBC.fflush(None)
 
 
 class Child:
@@ -49,13 +49,13 @@ class Child:
 
     def __init__(self, body: Callable[[], None], keep: Collection[socket.socket]) -> None:
         self.exit_code: int | None = None
-        self._lifeline, far_end = socket_pair()
+        self._parent_socket, child_end = socket_pair()
         parent_pid = os.getpid()
         flush_output()
         self.pid = os.fork()
         if self.pid == 0:
-            _live(body, parent_pid, far_end, keep)
-        for connection in (far_end, *keep):
+            _run_child(body, parent_pid, child_end, keep)
+        for connection in (child_end, *keep):
             connection.close()
 
     def has_ended(self) -> bool:
@@ -80,11 +80,11 @@ class Child:
     def _signal_group(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
-        self._lifeline.close()
+        self._parent_socket.close()
 
 
-def _live(
-    body: Callable[[], None], parent_pid: int, lifeline: socket.socket, keep: Collection[socket.socket]
+def _run_child(
+    body: Callable[[], None], parent_pid: int, parent_socket: socket.socket, keep: Collection[socket.socket]
 ) -> NoReturn:
     status = 1
     try:
@@ -92,13 +92,13 @@ def _live(
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)
-        for connection in set(_private_sockets) - {lifeline, *keep}:
+        for connection in set(_private_sockets) - {parent_socket, *keep}:
             connection.close()
         # The death signal reaches this process only. The kernel kills its children too, by way of the
         # signal that it sends to a socket's owner when the other end closes.
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        fcntl.fcntl(parent_socket, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(parent_socket, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(parent_socket, fcntl.F_SETFL, os.O_ASYNC)
         die_with(parent_pid)
         body()
         status = 0

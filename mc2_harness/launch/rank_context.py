@@ -1,13 +1,13 @@
-"""What the code on a rank knows about its place, and can tell the launch."""
+"""What the code on a rank knows about the launch, and what it can report to it."""
 
 import contextlib
 import mmap
 from collections.abc import Callable, Iterator
 
-from torch._C._distributed_c10d import Store
-from torch.distributed import ProcessGroup, get_process_group_ranks
+from torch.distributed import ProcessGroup, Store, get_process_group_ranks
 
 from mc2_harness.launch.channel import Json
+from mc2_harness.torch_compat import collectives_begun
 
 
 class PhaseSlot:
@@ -53,7 +53,7 @@ class RankContext:
 
     @contextlib.contextmanager
     def pause_clock(self) -> Iterator[None]:
-        """The task's timeout stands still while any rank is in here."""
+        """The task's timeout does not count the time that any rank spends in here."""
         self._notify("paused")
         try:
             yield
@@ -70,21 +70,21 @@ class RankContext:
         ranks = str(get_process_group_ranks(group))
         earlier = sum(name.startswith(ranks) for name in self._group_names.values())
         self._group_names[group] = f"{ranks} #{earlier}"
-        with contextlib.suppress(RuntimeError):
-            self._counted_from[group] = _sequence_number(group)
+        if (count := collectives_begun(group)) is not None:
+            self._counted_from[group] = count
 
     def announce(self, worker_info: Json) -> None:
-        """Gives the leader this rank's entry in `Cluster.greetings`."""
+        """Gives the leader this rank's entry in `Cluster.worker_infos`."""
         self.worker_info = worker_info
 
     def on_exit(self, callback: Callable[[], object]) -> None:
-        """Runs when the worker is stopped in good order. The last one given runs first."""
+        """Runs when the worker stops normally. The last one given runs first."""
         self.exit_callbacks.callback(callback)
 
     def begin_task(self, upcoming: Json | None) -> None:
         self.upcoming = upcoming
         self.phase("")
-        self._counted_from = {group: _sequence_number(group) for group in self._counted_from}
+        self._counted_from = {group: collectives_begun(group) or 0 for group in self._counted_from}
 
     def meet_in(self, group_names: list[str]) -> None:
         for group, name in self._group_names.items():
@@ -94,10 +94,6 @@ class RankContext:
     def collectives(self) -> dict[str, int]:
         """How many collectives this rank has begun in this task, by watched group."""
         return {
-            self._group_names[group]: _sequence_number(group) - first
+            self._group_names[group]: (collectives_begun(group) or 0) - first
             for group, first in list(self._counted_from.items())
         }
-
-
-def _sequence_number(group: ProcessGroup) -> int:
-    return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]

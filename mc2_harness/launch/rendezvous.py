@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 
 import psutil
-from torch._C._distributed_c10d import TCPStore
+from torch.distributed import TCPStore
 
 from mc2_harness.launch.bounds import Bounds, LaunchError
 from mc2_harness.launch.channel import Channel, Json, Message, readable
@@ -22,7 +22,7 @@ from mc2_harness.results.wording import name_ranks
 
 _RETRY_SECONDS = 0.05
 _CONNECT_SECONDS = 5.0
-_REFUSAL_SECONDS = 5.0  # for the remaining servers to arrive and hear why the run is off
+_REFUSAL_SECONDS = 5.0  # for the remaining servers to arrive and learn why the run is refused
 _HELLO_BYTES = 1 << 26
 _SHOWN_LENGTH = 80
 _meeting_numbers = itertools.count()
@@ -50,7 +50,7 @@ class Rendezvous:
                 if topology.agent_key:
                     self._agent_store().set(self._port_key, str(listener.getsockname()[1]))
                 self._admit(listener, links)
-        # The master's name may mean loopback to the master itself, so go by where the others reached it.
+        # The master's name may mean loopback to the master itself, so use the address that others reached.
         remote = [link.channel.socket.getsockname()[0] for link in links if link.server_index]
         address = remote[0] if remote else LOOPBACK
         for link in links:
@@ -59,14 +59,14 @@ class Rendezvous:
             )
         for link in links:
             # No order may arrive in one read with the welcome.
-            if next(iter(link.channel), {}).get("kind") != "seated":
+            if next(iter(link.channel), {}).get("kind") != "joined":
                 raise LaunchError(f"lost the connection to {link}")
         return Network(address, store_port, _interface_with(address))
 
     def join(self) -> Channel:
         """A follower's side. The leader answers with a welcome or an end."""
         topology = self._topology
-        # The head speaks for its server, so it must give up first: torchrun kills the rest when one exits.
+        # The head prints its server's error, so it must give up first: torchrun kills all when one exits.
         deadline = time.monotonic() + self._bounds.join + (0 if topology.is_server_head else _REFUSAL_SECONDS)
         port = self._published_port(deadline) if topology.agent_key else topology.master_port
         while True:
@@ -92,42 +92,42 @@ class Rendezvous:
         topology, size = self._topology, self._topology.fixed_world_size or 0
         missing = set(range(size)) - set(topology.owned_ranks(size))
         deadline = time.monotonic() + self._bounds.join
-        door = Channel(listener)
-        strangers: list[Channel] = []
+        listening = Channel(listener)
+        unidentified: list[Channel] = []
         refusal = None
         while missing and (left := deadline - time.monotonic()) > 0:
-            for channel in readable([door, *strangers], left):
-                if channel is door:
-                    strangers.append(self._channel(listener.accept()[0]))
+            for channel in readable([listening, *unidentified], left):
+                if channel is listening:
+                    unidentified.append(self._channel(listener.accept()[0]))
                     continue
                 messages = channel.receive()
                 if not messages and channel.is_open and len(channel.unread) < _HELLO_BYTES:
                     continue
-                strangers.remove(channel)
+                unidentified.remove(channel)
                 match messages:
                     case [
                         {"server": int(server), "ranks": [int(first), *_] as ranks, "identity": dict(theirs)}
                     ]:
                         links.append(Link(channel, server, first))
-                        refusal = refusal or self._objection(server, theirs, first in missing)
+                        refusal = refusal or self._refusal_reason(server, theirs, first in missing)
                         missing -= set(range(first, first + len(ranks)))
                     case _:
                         channel.close()
             if refusal:
                 deadline = min(deadline, time.monotonic() + _REFUSAL_SECONDS)
-        for channel in strangers:
+        for channel in unidentified:
             channel.close()
         if refusal or missing:
-            raise LaunchError(refusal or self._absence(missing))
+            raise LaunchError(refusal or self._missing_ranks_text(missing))
 
-    def _objection(self, server: int, theirs: Message, is_expected: bool) -> str | None:
+    def _refusal_reason(self, server: int, theirs: Message, is_expected: bool) -> str | None:
         # A process leaves out what only its server's head knows.
         for key in (key for key in self._identity if key in theirs):
             if difference := _difference(theirs[key], self._identity[key]):
                 return f"server {server} and server 0 disagree on {key}{difference}"
         return None if is_expected else f"two servers were started with --server_index {server}"
 
-    def _absence(self, ranks: set[int]) -> str:
+    def _missing_ranks_text(self, ranks: set[int]) -> str:
         topology, who = self._topology, name_ranks(ranks)
         per_server = topology.ranks_on_server or 1
         if topology.server_num > 1 and topology.server_num * per_server == topology.fixed_world_size:
@@ -138,7 +138,7 @@ class Rendezvous:
     def _published_port(self, deadline: float) -> int:
         store = self._agent_store()
         try:
-            # A blocking wait would be deaf to Ctrl-C, and torch 2.1 has no `check`. An unset key counts as 0.
+            # A blocking wait would ignore Ctrl-C, and torch 2.1 has no `check`. An unset key counts as 0.
             while not (port := store.add(self._port_key, 0)):
                 self._wait_to_retry(deadline, "rank 0 has not started")
             return port
@@ -190,7 +190,7 @@ class Rendezvous:
 def follower_network(leader: Channel, welcome: Message) -> Network:
     address = welcome["address"] or leader.socket.getsockname()[0]
     network = Network(leader.socket.getpeername()[0], welcome["store_port"], _interface_with(address))
-    leader.send("seated")
+    leader.send("joined")
     return network
 
 

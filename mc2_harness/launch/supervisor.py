@@ -18,7 +18,7 @@ _DUMP_SECONDS = 0.5
 
 
 class _Capture:
-    """A nameless file that a worker appends to."""
+    """A temporary file that a worker appends to."""
 
     def __init__(self) -> None:
         self.file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
@@ -34,7 +34,7 @@ class _Capture:
         return f"[{skipped} earlier bytes left out]\n{tail}" if skipped else tail
 
 
-class _WorkerProcess:
+class _WorkerHandle:
     def __init__(self, job: Job, network: Network, rank: int, start: Message) -> None:
         self.rank = rank
         self.unanswered_probes = 0
@@ -71,40 +71,40 @@ class Supervisor:
         self._job = job
         self._network = network
         self._leader = leader
-        self._workers: list[_WorkerProcess] = []
-        alarm, self._bell = socket_pair()
-        self._alarm = Channel(alarm)
-        self._bell.setblocking(False)
+        self._workers: list[_WorkerHandle] = []
+        wakeup, self._wakeup_writer = socket_pair()
+        self._wakeup = Channel(wakeup)
+        self._wakeup_writer.setblocking(False)
 
     def serve(self) -> Message | None:
-        """Obeys the leader. Returns its last word, or None if it vanished."""
-        # A closed socket is no sign of death: the worker's own children may hold it open.
+        """Follows the leader's orders. Returns its last message, or None if the connection was lost."""
+        # A closed socket does not show that a worker died: the worker's own children may hold it open.
         with handling(signal.SIGCHLD, lambda *_: None):
-            previous = signal.set_wakeup_fd(self._bell.fileno(), warn_on_full_buffer=False)
+            previous = signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
             try:
                 return self._relay()
             finally:
                 self._kill_workers()
                 signal.set_wakeup_fd(previous)
-                self._alarm.close()
-                self._bell.close()
+                self._wakeup.close()
+                self._wakeup_writer.close()
 
     def _relay(self) -> Message | None:
         while self._leader.is_open:
             owners = {c: w for w in self._workers for c in (w.orders, w.probes) if c.is_open}
-            ready = readable([*owners, self._alarm, self._leader], None)
+            ready = readable([*owners, self._wakeup, self._leader], None)
             for channel in ready:
                 if channel in owners:
                     self._forward(owners[channel], channel)
-            if self._alarm in ready:
+            if self._wakeup in ready:
                 self._report_deaths()
             for order in self._leader.receive() if self._leader in ready else ():
                 if order["kind"] == "end":
                     return order
-                self._obey(order)
+                self._handle_order(order)
         return None
 
-    def _forward(self, worker: _WorkerProcess, channel: Channel) -> None:
+    def _forward(self, worker: _WorkerHandle, channel: Channel) -> None:
         for message in channel.receive():
             if message["kind"] == "report":
                 message = worker.evidence() | message
@@ -114,13 +114,13 @@ class Supervisor:
             self._leader.send(**message)
 
     def _report_deaths(self) -> None:
-        self._alarm.socket.recv(4096)
+        self._wakeup.socket.recv(4096)
         for worker in [worker for worker in self._workers if worker.child.has_ended()]:
             self._workers.remove(worker)
             self._leader.send("report", state="died", exit_code=worker.child.exit_code, **worker.evidence())
             worker.close()
 
-    def _obey(self, order: Message) -> None:
+    def _handle_order(self, order: Message) -> None:
         match order["kind"]:
             case "start":
                 self._start_workers(order)
@@ -141,7 +141,7 @@ class Supervisor:
     def _start_workers(self, order: Message) -> None:
         for rank in self._job.topology.owned_ranks(order["size"]):
             try:
-                self._workers.append(_WorkerProcess(self._job, self._network, rank, order))
+                self._workers.append(_WorkerHandle(self._job, self._network, rank, order))
             except OSError as error:
                 cause = {"exception_type": type(error).__name__, "exception_text": str(error)}
                 self._leader.send("report", rank=rank, state="raised", phase="fork", **cause)
@@ -156,9 +156,9 @@ class Supervisor:
         for worker in silent:
             os.kill(worker.child.pid, DUMP_AND_DIE)
         self._await_end(silent, _DUMP_SECONDS)
-        remains = [worker.evidence() for worker in self._workers]
+        evidence = [worker.evidence() for worker in self._workers]
         self._kill_workers()
-        self._leader.send("halted", remains=remains)
+        self._leader.send("halted", evidence=evidence)
 
     def _kill_workers(self) -> None:
         for worker in self._workers:
@@ -168,9 +168,9 @@ class Supervisor:
         while self._workers:
             self._workers.pop().close()
 
-    def _await_end(self, workers: Collection[_WorkerProcess], seconds: float) -> None:
+    def _await_end(self, workers: Collection[_WorkerHandle], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while not all([worker.child.has_ended() for worker in workers]):  # noqa: C419 (reaps every one)
-            if not readable([self._alarm], deadline - time.monotonic()):
+            if not readable([self._wakeup], deadline - time.monotonic()):
                 return
-            self._alarm.socket.recv(4096)
+            self._wakeup.socket.recv(4096)

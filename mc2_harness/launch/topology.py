@@ -110,7 +110,7 @@ def _check_ranges(server_num: int, server_index: int, dev_num: int, master_port:
     if dev_num < 0:
         raise InputError(f"--dev_num cannot be negative: {dev_num}")
     if server_num * dev_num > MOST_RANKS:
-        raise InputError(f"--server_num times --dev_num is past the limit of {MOST_RANKS} ranks")
+        raise InputError(f"--server_num times --dev_num is above the limit of {MOST_RANKS} ranks")
     if master_port is not None and not 0 < master_port < 65536:
         raise InputError(f"--master_port must be from 1 to 65535, not {master_port}")
 

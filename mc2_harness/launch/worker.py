@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch._C._distributed_c10d import PrefixStore
+from torch.distributed import PrefixStore
 
 from mc2_harness.errors import InputError
 from mc2_harness.launch.bounds import Bounds

@@ -1,4 +1,4 @@
-"""The leader's hold on all ranks: it gives one order at a time, and sees how it ends."""
+"""The leader's view of all workers: it gives one order at a time, and waits for the outcome."""
 
 import time
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from mc2_harness.launch.processes import interrupt
 _GRACE_SECONDS = 0.3  # after the first failure, for the others to fail or get stuck
 _CATCH_UP_SECONDS = 3.0  # for slower ranks to reach the same exception
 _PROBE_SECONDS = 1.0  # for a rank to say where it is
-_QUIET_SECONDS = 1.0  # between looks at ranks that outlast the others
+_QUIET_SECONDS = 1.0  # between probes of ranks that run longer than the others
 _MEET_SECONDS = 2.0  # for a barrier among idle ranks
 _IDLE_CPU_SHARE = 0.02
 
@@ -45,31 +45,31 @@ class WorkerPool:
         self._bounds = bounds
         self._serial = 0
         self._halting: set[Channel] = set()
-        self._forget()
+        self._reset()
 
     def start(self, size: int, setup: Json) -> Outcome:
         self.size = size
         self._serial += 1
-        return self._carry_out(self._bounds.start, "start", size=size, setup=setup, generation=self._serial)
+        return self._run_order(self._bounds.start, "start", size=size, setup=setup, generation=self._serial)
 
     def run(self, task: Json, upcoming: Json, timeout: float) -> Outcome:
-        return self._carry_out(timeout, "task", task=task, upcoming=upcoming)
+        return self._run_order(timeout, "task", task=task, upcoming=upcoming)
 
     def idle_deaths(self) -> list[RankReport]:
         """The workers that have died since their last task."""
-        while self._pump(0):
+        while self._receive(0):
             pass
         return [report for report in self._reports if report.state == "died"]
 
     def halt(self, gracefully: bool = False) -> None:
         self._halting = set(self._send("stop" if gracefully and not self._unfinished() else "halt"))
         patience = self._bounds.silence + self._bounds.stop * (2 if gracefully else 1)
-        if not self._pump_until(lambda: not self._halting, patience):
+        if not self._receive_until(lambda: not self._halting, patience):
             raise LaunchError(f"{self._links[self._halting.pop()]} has not answered for {patience:g} s")
         self.size = 0
-        self._forget()
+        self._reset()
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self._reports = [RankReport(rank) for rank in range(self.size)]
         self._results: list[Json] = [None] * self.size
         self._pauses = 0
@@ -77,18 +77,18 @@ class WorkerPool:
         self._cpu_marks: dict[int, tuple[float, float]] = {}
         self._computing: set[int] = set()
 
-    def _carry_out(self, timeout: float, kind: str, **fields: Json) -> Outcome:
-        self._forget()
+    def _run_order(self, timeout: float, kind: str, **fields: Json) -> Outcome:
+        self._reset()
         reports, results, began = self._reports, self._results, time.monotonic()
         self._send(kind, **fields)
         expired = self._await_ranks(timeout)
         if self._unfinished():
-            self._let_settle(expired)
+            self._locate_unfinished(expired)
         elif kind == "task" and all(report.state == "returned" for report in reports):
-            self._excuse_point_to_point()
+            self._allow_point_to_point()
         verdict = blame(reports, expired)
         seconds = time.monotonic() - began
-        if verdict.kind != "done" and not self._failed_in_step():
+        if verdict.kind != "done" and not self._all_failed_alike():
             self.halt()
             verdict = blame(reports, expired)  # now with the phases of silent ranks
         return Outcome(verdict.kind, results, verdict.culprits, verdict.message, seconds, reports)
@@ -100,36 +100,36 @@ class WorkerPool:
         while self._unfinished() and not self._in_state("raised", "died"):
             paused, before = self._pauses > 0, time.monotonic()
             left = bounds[paused] - spent[paused]
-            if not self._pump(min(left, _QUIET_SECONDS)):
+            if not self._receive(min(left, _QUIET_SECONDS)):
                 if left <= _QUIET_SECONDS:
                     return f"{bounds[paused]:g} s{' of compilation' if paused else ''}"
-                if self._are_stranded():
+                if self._waits_for_returned_rank():
                     break
             spent[paused] += time.monotonic() - before
         return None
 
-    def _excuse_point_to_point(self) -> None:
-        """gloo counts sends and receives too, which need not be even. A barrier tells if harm was done."""
+    def _allow_point_to_point(self) -> None:
+        """gloo counts sends and receives too, which need not be even. A barrier shows if it still works."""
         reports = self._reports
         if groups := list(uneven_groups(reports)):
-            self._forget()
+            self._reset()
             self._send("meet", groups=groups)
-            self._pump_until(lambda: not self._unfinished(), _MEET_SECONDS)
+            self._receive_until(lambda: not self._unfinished(), _MEET_SECONDS)
             if all(report.state == "returned" for report in self._reports):
                 for report in reports:
                     report.collectives = {}
 
-    def _are_stranded(self) -> bool:
+    def _waits_for_returned_rank(self) -> bool:
         if not self._in_state("returned"):
             return False
         self._probe()
         return not self._computing and waits_for_returned_rank(self._reports)
 
-    def _let_settle(self, expired: str | None) -> None:
-        """Finds out where the unfinished ranks are, once they have got as far as they will."""
+    def _locate_unfinished(self, expired: str | None) -> None:
+        """Finds out where the unfinished ranks are, after they have stopped making progress."""
         deadline = time.monotonic() + _CATCH_UP_SECONDS
         self._probe()
-        while not expired and not self._pump_until(lambda: not self._unfinished(), _GRACE_SECONDS):
+        while not expired and not self._receive_until(lambda: not self._unfinished(), _GRACE_SECONDS):
             self._probe()
             if time.monotonic() > deadline or not self._more_may_raise():
                 break
@@ -147,14 +147,14 @@ class WorkerPool:
         self._unanswered = self._unfinished()
         self._computing = set(self._unanswered)
         self._send("probe", serial=self._serial, ranks=sorted(self._unanswered))
-        self._pump_until(lambda: not self._unanswered & self._unfinished(), _PROBE_SECONDS)
+        self._receive_until(lambda: not self._unanswered & self._unfinished(), _PROBE_SECONDS)
         self._computing &= self._unfinished()
         for rank in self._unanswered & self._unfinished():
             self._reports[rank].state = "silent"
             self._reports[rank].collectives = {}
 
-    def _failed_in_step(self) -> bool:
-        """Whether all ranks raised alike, in a way that leaves their communicators fit for more."""
+    def _all_failed_alike(self) -> bool:
+        """Whether all ranks raised the same error, and their communicators can still be used."""
         alike = len({(report.exception_type, report.phase) for report in self._reports}) == 1
         harmless = all(report.state == "raised" and report.keeps_worker for report in self._reports)
         return alike and harmless and not uneven_groups(self._reports)
@@ -172,52 +172,52 @@ class WorkerPool:
             channel.send_encoded(line)
         return channels
 
-    def _pump_until(self, condition: Callable[[], bool], seconds: float) -> bool:
+    def _receive_until(self, condition: Callable[[], bool], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         while not condition() and (left := deadline - time.monotonic()) > 0:
-            self._pump(left)
+            self._receive(left)
         return condition()
 
-    def _pump(self, seconds: float) -> bool:
-        """Takes in what has arrived or first arrives. False when nothing did."""
+    def _receive(self, seconds: float) -> bool:
+        """Handles the messages that arrive first within `seconds`. False when there were none."""
         ready = readable(self._links, seconds)
         for channel in ready:
             for message in channel.receive():
-                self._take_in(channel, message)
+                self._handle_message(channel, message)
             if not channel.is_open:
                 raise LaunchError(f"lost the connection to {self._links[channel]}")
         return bool(ready)
 
-    def _take_in(self, channel: Channel, message: Message) -> None:
+    def _handle_message(self, channel: Channel, message: Message) -> None:
         match message.pop("kind"):
             case "interrupted":
                 interrupt()
             case "halted":
                 self._halting.discard(channel)
-                for remains in message["remains"]:
-                    self._take_remains(remains)
+                for evidence in message["evidence"]:
+                    self._add_evidence(evidence)
             case "report" if self._halting:
                 # Ending some workers makes others fail, which says nothing about the task.
-                self._take_remains(message | {"stack": ""})
+                self._add_evidence(message | {"stack": ""})
             case "report":
                 report = self._reports[message["rank"]]
                 self._results[report.rank] = message.pop("result", None)
                 vars(report).update(message, output=report.output + message.get("output", ""))
             case "answer" if message["serial"] == self._serial and not self._halting:
-                self._take_answer(message)
+                self._handle_answer(message)
             case "paused":
                 self._pauses += 1
             case "resumed":
                 self._pauses -= 1
 
-    def _take_remains(self, remains: Message) -> None:
-        report = self._reports[remains["rank"]]
-        report.pid = remains.get("pid", 0)
-        report.output += remains.get("output", "")
+    def _add_evidence(self, evidence: Message) -> None:
+        report = self._reports[evidence["rank"]]
+        report.pid = evidence.get("pid", 0)
+        report.output += evidence.get("output", "")
         if report.state == "silent":
-            report.phase, report.stack = remains["phase"], remains["stack"] or report.stack
+            report.phase, report.stack = evidence["phase"], evidence["stack"] or report.stack
 
-    def _take_answer(self, answer: Message) -> None:
+    def _handle_answer(self, answer: Message) -> None:
         report, now = self._reports[answer["rank"]], time.monotonic()
         self._unanswered.discard(report.rank)
         if not report.is_unfinished:

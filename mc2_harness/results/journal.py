@@ -1,9 +1,9 @@
 """Appends a case's text to several files exactly once, whenever the process is killed.
 
-Runs in one output folder share their CSV files, so they take turns under one lock. In its turn a run puts its
+Runs in one output folder share their CSV files, so they write under one lock. With the lock, a run puts its
 id in the lock file, notes in its journal what it will append and at which offsets, appends, and empties the
-lock file. Whoever finds an id there settles that run's journal before writing anything: torn text is cut
-off, and what is missing stays in the journal, owed, until that run resumes.
+lock file. A run that finds an id there first repairs the files of that interrupted run: partly written text
+is removed, and stays pending in that run's journal until it resumes.
 """
 
 import errno
@@ -19,7 +19,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from mc2_harness.results.files import replace_file, writing
 
 JOURNAL = "journal.json"
-ADVICE = " Finished cases are kept: mend that, then run again with --resume."
+ADVICE = " Finished cases are kept: fix that, then run again with --resume."
 
 
 class Append(BaseModel):
@@ -28,7 +28,7 @@ class Append(BaseModel):
     text: str
     # Comes first when the file is new.
     header: str = ""
-    # Where the text goes, and what precedes it there; no offset while the text is owed.
+    # Where the text goes, and what precedes it there; no offset while the text is pending.
     offset: int | None = None
     lead: str = ""
 
@@ -46,39 +46,39 @@ class Journal:
         self._out = run_folder.parent.parent
 
     def commit(self, appends: Sequence[Append]) -> None:
-        """Writes what this run still owes, then `appends`."""
-        with self._turn() as lock:
-            due = [append for append in self._load() if append.offset is None] + list(appends)
-            self._place(due)
+        """Writes this run's pending text, then `appends`."""
+        with self._locked() as lock:
+            to_write = [append for append in self._load() if append.offset is None] + list(appends)
+            self._assign_offsets(to_write)
             lock.write(self._folder.name.encode())
-            self._save(due)
-            for append in due:
+            self._save(to_write)
+            for append in to_write:
                 self._write(append)
             lock.truncate(0)
 
     def recover(self) -> None:
-        """Cuts off this run's torn text, so that the next commit writes it whole."""
-        with self._turn():
-            self._settle(interrupted=False)
+        """Removes this run's partly written text, so that the next commit writes it whole."""
+        with self._locked():
+            self._repair(interrupted=False)
 
     @contextmanager
-    def _turn(self) -> Iterator[BinaryIO]:
+    def _locked(self) -> Iterator[BinaryIO]:
         path = self._folder.parent / ".lock"
         with writing(path, ADVICE), path.open("a+b", buffering=0) as lock:
             fcntl.lockf(lock, fcntl.LOCK_EX)
             lock.seek(0)
             if interrupted_run := lock.read().decode():
-                Journal(path.with_name(interrupted_run))._settle(interrupted=True)
+                Journal(path.with_name(interrupted_run))._repair(interrupted=True)
                 lock.truncate(0)
             yield lock
 
-    def _settle(self, interrupted: bool) -> None:
+    def _repair(self, interrupted: bool) -> None:
         if appends := self._load():
-            owed = [append for append in appends if self._take_back(append, interrupted)]
-            self._save([append.model_copy(update={"offset": None}) for append in owed])
+            pending = [append for append in appends if self._remove_partial(append, interrupted)]
+            self._save([append.model_copy(update={"offset": None}) for append in pending])
 
-    def _take_back(self, append: Append, interrupted: bool) -> bool:
-        """Removes the part of `append` that was written, unless all of it was. True when it is owed."""
+    def _remove_partial(self, append: Append, interrupted: bool) -> bool:
+        """Removes the part of `append` that was written, unless all of it was. True if it is pending."""
         if append.offset is None:
             return True
         path = self._out / append.file
@@ -92,7 +92,7 @@ class Journal:
         # After a whole commit, only the user can have removed the text.
         return interrupted
 
-    def _place(self, appends: Sequence[Append]) -> None:
+    def _assign_offsets(self, appends: Sequence[Append]) -> None:
         ends: dict[str, int] = {}
         for append in appends:
             path = self._out / append.file
@@ -102,7 +102,7 @@ class Journal:
                 if size == 0:
                     append.lead = append.header
                 elif _read(path, size - 1, 1) != b"\n":
-                    # Another program left its last line open.
+                    # Another program did not end its last line.
                     append.lead = "\r\n" if append.text.endswith("\r\n") else "\n"
             append.offset = ends[append.file]
             ends[append.file] += len(append.content)
@@ -115,7 +115,7 @@ class Journal:
                 file.write(append.content)
         except BaseException:
             with suppress(Exception):
-                self._take_back(append, interrupted=True)
+                self._remove_partial(append, interrupted=True)
             raise
 
     def _load(self) -> list[Append]:

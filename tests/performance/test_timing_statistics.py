@@ -49,9 +49,9 @@ def test_other_collectives_cross_the_bus_once(collective):
 @pytest.mark.parametrize(
     ("samples", "noise", "settled"), [(19, 0.0, False), (20, 0.01, True), (20, 0.2, False), (1000, 0.2, True)]
 )
-def test_sampling_stops_when_the_interval_is_within_3_percent(samples, noise, early_result):
+def test_sampling_stops_when_the_interval_is_within_3_percent(samples, noise, settled):
     times = np.random.default_rng(1).lognormal(4, noise, (samples, 1))
-    assert is_settled(measurement(times, 0, Work())) == early_result
+    assert is_settled(measurement(times, 0, Work())) == settled
 
 
 def test_only_a_steadily_slow_rank_is_named():

@@ -1,1 +1,1 @@
-"""The link benchmark: how fast, and how faithfully, bytes travel between ranks."""
+"""The link benchmark: how fast bytes move between ranks, and whether they arrive unchanged."""

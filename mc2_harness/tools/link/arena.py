@@ -11,7 +11,7 @@ _PATTERN_BYTES = 4 * (2**19 + 1)
 
 
 class Arena:
-    """A block has the same offset on both sides, so a sound transfer leaves the sender's pattern behind."""
+    """A block has the same offset on both sides, so a correct transfer copies the sender's pattern."""
 
     def __init__(self, device: Device, size: int) -> None:
         self._device = device

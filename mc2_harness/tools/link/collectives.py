@@ -57,13 +57,13 @@ def measure_collective(device: Device, world: Group, name: Collective, size: int
             given.clone() if name == "all_reduce" else torch.zeros_like(expected) for _ in range(count)
         ]
         device.synchronize()
-        world.anyone(False)  # the ranks start together
+        world.meet()  # the ranks start together
         marks = [microseconds()]
         for output in outputs:
             _CALLS[name](output, given, group=world.on_device)
             device.synchronize()
             marks.append(microseconds())
-        world.anyone(False)  # and none checks while another is still being timed
+        world.meet()  # and none checks while another is still being timed
         for output in outputs:
             if difference := first_difference(output, expected):
                 raise CorruptData(f"{_place(name, size, world, difference.offset)}: {difference}")

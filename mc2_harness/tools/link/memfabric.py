@@ -100,7 +100,7 @@ class MemFabricTransport:
 
     @staticmethod
     def _await_registration(write: Write) -> None:
-        """The sender hears of the receiver's memory some seconds late, and until then its writes fail."""
+        """The sender learns of the receiver's memory some seconds late. Until then its writes fail."""
         deadline = time.monotonic() + _REGISTRATION_SECONDS
         while time.monotonic() < deadline:
             with contextlib.suppress(ConnectionError):

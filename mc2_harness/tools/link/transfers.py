@@ -41,7 +41,7 @@ class Transfer:
             for thread in range(self.threads)
         ]
         self._meet()
-        # The first thread to fail ends the burst, for the others may never return.
+        # The first thread to fail ends the burst, because the others may never return.
         threads = as_completed([self.pool.submit(self._time, each) for each in writes])
         spans = [span for thread in threads for span in thread.result()]
         self._meet()

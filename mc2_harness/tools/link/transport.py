@@ -13,7 +13,7 @@ from mc2_harness.devices.npu import Npu
 from mc2_harness.results.link import Route
 
 Write = Callable[[], None]
-"""One end's share of one call. On the sender it returns when the blocks have arrived."""
+"""One end's part of one call. On the sender it returns when the blocks have arrived."""
 
 
 class Transport(Protocol):
@@ -28,7 +28,7 @@ class Transport(Protocol):
 
 
 class TorchTransport:
-    """Sends and receives, then a receipt: a send alone may return while its bytes are still in a buffer."""
+    """Sends and receives, then confirms: a send alone may return while its bytes are still in a buffer."""
 
     def __init__(self, device: Device, memory: Tensor, threads: int) -> None:
         self._device = device

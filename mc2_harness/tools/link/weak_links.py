@@ -1,14 +1,14 @@
-"""The rule that tells a weak link from a noisy moment."""
+"""The rule that separates a weak link from short noise."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from statistics import median
 
 from mc2_harness.results.link import Route, WeakLink
 
-# Sound links inside one A3 pod differ by a factor of 1.33, and a link at half its width by 2.
+# Healthy links inside one A3 pod differ by a factor of 1.33, and a link at half its width by 2.
 SLOWER = 1.5
 SLOW_ROUNDS_TO_CONFIRM = 16
-FAIR_ROUNDS_TO_CLEAR = 4
+NORMAL_ROUNDS_TO_CLEAR = 4
 
 
 def weak_links(
@@ -18,7 +18,7 @@ def weak_links(
     measure: Callable[[Route], float],
     known: Collection[Route] = (),
 ) -> Iterator[WeakLink]:
-    """`times` only raises suspicion. Fresh measurements decide, so one bad moment convicts nobody."""
+    """`times` only selects the suspects. New measurements decide, so short noise marks no link as weak."""
     for kind in sorted({kind_of(route) for route in times}):
         routes = sorted((route for route in times if kind_of(route) == kind), key=times.__getitem__)
         # Not the median: one bad card or cable can slow most routes of a small launch.
@@ -33,10 +33,10 @@ def weak_links(
 def _confirming_rounds(
     suspect: Route, reference: Route, measure: Callable[[Route], float]
 ) -> list[tuple[float, float]] | None:
-    """The two take turns, so that a busy spell slows both. None clears the suspect."""
+    """The two take turns, so that other load slows both. None means that the suspect is normal."""
     rounds: list[tuple[float, float]] = []
     while (slow := sum(own > SLOWER * other for own, other in rounds)) < SLOW_ROUNDS_TO_CONFIRM:
-        if len(rounds) - slow == FAIR_ROUNDS_TO_CLEAR:
+        if len(rounds) - slow == NORMAL_ROUNDS_TO_CLEAR:
             return None
         rounds.append((measure(suspect), measure(reference)))
     return rounds
