@@ -26,7 +26,7 @@ def test_torchrun_survives_faults_and_lets_the_leader_explain_a_failure(tmp_path
         ("crash", [0]),
     ]
     assert totals(lines["fewer"][0]) == [1]
-    assert lines["fewer"][0]["greetings"] == [[0, 0, "lo", len(os.sched_getaffinity(0))]]
+    assert lines["fewer"][0]["worker_infos"] == [[0, 0, "lo", len(os.sched_getaffinity(0))]]
     assert totals(lines["all"][0]) == [3, 3]
     assert [line["message"] for line in lines["error"]] == ["cannot run 3 ranks: this launch has 2"]
     assert launch.status == 1

@@ -91,7 +91,7 @@ def test_tasks_run_in_order_on_every_rank(launch):
 
 def test_ranks_share_the_cores_and_greet_the_leader(first):
     threads = max(1, len(os.sched_getaffinity(0)) // 8)
-    assert first["sound"]["greetings"] == [[rank, rank, "lo", threads] for rank in range(8)]
+    assert first["sound"]["worker_infos"] == [[rank, rank, "lo", threads] for rank in range(8)]
 
 
 def test_workers_stay_up_until_the_size_changes_and_then_exit_in_good_order(launch, first):

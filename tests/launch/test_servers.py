@@ -71,7 +71,7 @@ def test_python_and_torchrun_servers_restart_together_and_share_the_exit_status(
     assert totals(lines["fewer"][0]) == [6] * 3
     [last] = lines["all"]
     assert totals(last) == [10] * 4
-    assert [worker_info[:3] for worker_info in last["greetings"]] == [
+    assert [worker_info[:3] for worker_info in last["worker_infos"]] == [
         [rank, rank % 2, "eth0"] for rank in range(4)
     ]
     assert [report["output"] for report in last["reports"]] == ["", "", "", "from python 你好\nfrom C\n"]
