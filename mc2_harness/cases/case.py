@@ -26,6 +26,8 @@ class Origin(BaseModel):
     header_row: int = 1
     letters: dict[str, str] = {}
     """Where each column is in the sheet."""
+    upper_headers: dict[str, str] = {}
+    """What is written above a column's header, as in a header of two rows."""
 
     def locate(self, column: str | None = None) -> str:
         """Such as `cases.xlsx, Sheet1!C7 (input_tensor_shape)`."""
@@ -47,6 +49,8 @@ class Case(BaseModel):
     """Whether its source says that the kernel must refuse it."""
     problems: dict[str, str] = {}
     """Why a column's cell cannot be used. It matters only to whoever reads that column."""
+    unnamed: dict[str, Raw] = {}
+    """The cells that are under no header, by their column's letter."""
     origin: Origin = Origin()
 
     @classmethod

@@ -1,6 +1,5 @@
 """Typed columns: an operator declares its own as fields of a `Columns` subclass."""
 
-import difflib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -12,12 +11,10 @@ from pydantic_core import CoreSchema, core_schema
 from mc2_harness.cases import values
 from mc2_harness.cases.case import Case
 from mc2_harness.cases.cells import MAX_LENGTH, Cell, CellError, excerpt, format_cell, parse_cell
+from mc2_harness.cases.headers import meant_column
 from mc2_harness.errors import InputError
 
 DTYPES = tuple(values.DTYPE_ALIASES)
-
-# Established workbooks hold these, to no effect.
-_IDLE_COLUMNS = {"golden_type", "save_rank", "op_name", "sheet_name", "bin_name", "is_dequant_scale"}
 
 # Most cells of a large sheet repeat. Validation copies the lists, so rows can share them.
 _parse_once = lru_cache(maxsize=4096)(parse_cell)
@@ -160,18 +157,6 @@ def _field_names(columns: type[Columns]) -> frozenset[str]:
     return frozenset(columns.model_fields)
 
 
-def header_typos(row: Case, columns: type[Columns]) -> dict[str, str]:
-    """Each header that is ignored but resembles a column that the sheet lacks, with that column."""
-    lacking = [name for name in columns.model_fields if name not in row.cells]
-    return {
-        header: near[0]
-        for header in row.cells
-        if header not in columns.model_fields
-        and header not in _IDLE_COLUMNS
-        and (near := difflib.get_close_matches(header, lacking, n=1, cutoff=0.8))
-    }
-
-
 def _choices(annotations: Sequence[Any]) -> Iterator[Sequence[object]]:
     """The choices that a type declares, the narrowest last."""
     for annotation in annotations:
@@ -213,7 +198,8 @@ def _explain(error: ValidationError, row: Case, columns: type[Columns]) -> Colum
     if first["type"] == "missing" and column and len(first["loc"]) == 1:
         if column in row.cells:
             return ColumnError(column, "found an empty cell, expected a value")
-        typos = [header for header, meant in header_typos(row, columns).items() if meant == column]
+        guesses = {header: meant_column(header, columns.model_fields) for header in row.cells}
+        typos = [header for header, meant in guesses.items() if meant and meant.column == column]
         hint = f". Is the header {typos[0]} meant to be {column}?" if typos else ""
         return ColumnError(column, f"found no such column, and this operator needs it{hint}")
     if first["type"] == "value_error":

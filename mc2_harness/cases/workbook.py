@@ -1,31 +1,47 @@
 """Finds the table of cases in a sheet and reads its rows."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from openpyxl.utils import get_column_letter
 
 from mc2_harness.cases.case import Case, Origin, name_of
 from mc2_harness.cases.cells import Raw, excerpt
+from mc2_harness.cases.headers import meant_column
 from mc2_harness.cases.names import column_name, operator_name
 from mc2_harness.cases.xlsx import Grid, Stored, Unreadable, read_grid, read_grids, sheet_names
 from mc2_harness.errors import InputError
 
 __all__ = [
     "NoHeaderError",
+    "Sheet",
     "find_workbooks",
     "operator_name",
     "read_rows",
+    "read_sheet",
     "read_sheets",
     "sheet_names",
+    "unread_files",
 ]
 
 MAX_COLUMNS = 256
 ILLEGAL_SHEET = "exception"
+# The shipped workbooks have these beside their first sheet. They run only when they are asked for.
+_OPTIONAL_SHEETS = {ILLEGAL_SHEET, "models", "huge"}
 
 
 class NoHeaderError(InputError):
     """The sheet holds no table of cases. It may be a page of notes."""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    cases: list[Case]
+    warnings: list[str]
+    """About what the file holds and the cases do not."""
 
 
 def find_workbooks(paths: Iterable[Path]) -> list[Path]:
@@ -35,21 +51,51 @@ def find_workbooks(paths: Iterable[Path]) -> list[Path]:
         if not path.is_dir():
             found.append(path)
             continue
-        # Excel's lock files start with ~$, and macOS's side files with a dot.
-        inside = sorted(path.glob("[!~.]*.[xX][lL][sS][xXmM]"))
+        inside = [file for file in _listed(path) if _is_workbook(file)]
         if not inside:
             raise InputError(f"the folder {path} holds no .xlsx workbook")
         found += inside
     return found
 
 
+def unread_files(paths: Sequence[Path]) -> list[Path]:
+    """What the folders among the paths hold, and `find_workbooks` leaves out."""
+    inside = [file for path in dict.fromkeys(paths) if path.is_dir() for file in _listed(path)]
+    return [file for file in inside if not _is_workbook(file) and file not in paths]
+
+
+def _listed(folder: Path) -> list[Path]:
+    # Excel's lock files start with ~$, and macOS's side files with a dot.
+    return sorted(folder.glob("[!~.]*"))
+
+
+def _is_workbook(file: Path) -> bool:
+    return file.suffix.lower() in (".xlsx", ".xlsm")
+
+
 def read_rows(path: Path, sheet: str | None, first: int | None = None, last: int | None = None) -> list[Case]:
-    """Cases `first` to `last` of a sheet, by default all of the first sheet's."""
+    return read_sheet(path, sheet, first, last).cases
+
+
+def read_sheet(path: Path, sheet: str | None, first: int | None = None, last: int | None = None) -> Sheet:
+    """Cases `first` to `last` of a sheet. The default is all the cases of the first visible sheet."""
     grid = read_grid(path, sheet)
-    rows = list(_Table(path, grid).rows())
+    whole = _Table(path, grid).read()
+    warnings = whole.warnings
+    passed_over = [
+        f"{name} (hidden)" if is_hidden else name
+        for name, is_hidden in grid.others.items()
+        if is_hidden or name.strip().casefold() not in _OPTIONAL_SHEETS
+    ]
+    if sheet is None and passed_over:
+        listed = ", ".join(passed_over)
+        warnings.append(f"{path.name}: only {grid.sheet} is read, and not {listed}. --sheet chooses a sheet")
+    return Sheet(_chosen(whole.cases, f"{path.name}, {grid.sheet}", first, last), warnings)
+
+
+def _chosen(rows: list[Case], where: str, first: int | None, last: int | None) -> list[Case]:
     if first is None and last is None:
         return rows
-    where = f"{path.name}, {grid.sheet}"
     if not rows:
         raise InputError(f"{where} has no cases under its header")
     first = 1 if first is None else first
@@ -64,15 +110,24 @@ def read_rows(path: Path, sheet: str | None, first: int | None = None, last: int
     return chosen
 
 
-def read_sheets(path: Path) -> dict[str, list[Case] | None]:
-    """Each sheet's cases; None for a sheet that has no header."""
-    sheets: dict[str, list[Case] | None] = {}
+def read_sheets(path: Path) -> dict[str, Sheet]:
+    """Every sheet. One that has no header gives a warning and no cases."""
+    sheets = {}
     for grid in read_grids(path):
         try:
-            sheets[grid.sheet] = list(_Table(path, grid).rows())
+            sheets[grid.sheet] = _Table(path, grid).read()
         except NoHeaderError:
-            sheets[grid.sheet] = None
+            sheets[grid.sheet] = Sheet([], [f"{path.name}, {grid.sheet} is left out: {_no_header(grid)}"])
     return sheets
+
+
+def _no_header(grid: Grid) -> str:
+    for line, stored in islice(grid.rows.items(), 20):
+        for index, value in stored.items():
+            if isinstance(value, str) and meant_column(column_name(value), ["case_name"]):
+                address = f"{get_column_letter(index)}{line}"
+                return f"no cell reads case_name and nothing else ({address} reads {excerpt(value)})"
+    return "no cell reads case_name"
 
 
 class _Table:
@@ -86,7 +141,7 @@ class _Table:
             (area.max_row for area in grid.merged if (area.min_row, area.min_col) == (top, self.name_index)),
             default=top,
         )
-        headers = self._headers(top)
+        self.headers = headers = self._headers(top)
         if len(headers) > MAX_COLUMNS:
             raise InputError(
                 f"{path}, {grid.sheet}: {len(headers)} columns are past the limit of {MAX_COLUMNS}"
@@ -100,7 +155,42 @@ class _Table:
                 both = " and ".join(f"{get_column_letter(each)}{top}" for each in (earlier, index))
                 self.problems[column] = f"found this header in both {both}; remove or rename one"
 
-    def rows(self) -> Iterator[Case]:
+    def read(self) -> Sheet:
+        where = f"{self.path.name}, {self.grid.sheet}"
+        unnamed = self._unnamed_columns()
+        cases = list(self._cases([index for index in unnamed if not self._is_aside(index, unnamed[index])]))
+        warnings = []
+        if self.grid.is_hidden:
+            warnings.append(f"{where} is a hidden sheet")
+        if not cases:
+            warnings.append(f"{where} has no cases under its header")
+        if unnamed:
+            letters = ", ".join(map(get_column_letter, sorted(unnamed)[:MAX_COLUMNS]))
+            warnings.append(f"{where}: these columns have no name, so their cells are not read: {letters}")
+        return Sheet(cases, warnings)
+
+    def _unnamed_columns(self) -> dict[int, list[Stored]]:
+        """The cells of each column that has no header, or whose header is not text."""
+        unnamed = defaultdict(list)
+        for line, stored in self.grid.rows.items():
+            if line > self.header_row:
+                for index in stored.keys() - self.headers.keys():
+                    unnamed[index].append(stored[index])
+        return unnamed
+
+    def _is_aside(self, index: int, cells: Sequence[Stored]) -> bool:
+        """Whether a column with no name is clearly no setting: it is dated, or it counts the rows."""
+        is_distinct = all(type(cell) is int for cell in cells) and len(set(cells)) == len(cells)
+        # pandas writes its row numbers left of the table, under an empty header.
+        is_dated = not isinstance(self.header_cells.get(index, ""), str)
+        return is_dated or (is_distinct and (len(cells) > 2 or index < min(self.headers)))
+
+    def _cases(self, unnamed: Sequence[int]) -> Iterator[Case]:
+        upper_headers = {
+            column: column_name(upper)
+            for column, index in self.indexes.items()
+            if isinstance(upper := self.grid.rows.get(self.header_row - 1, {}).get(index), str)
+        }
         letters = {column: get_column_letter(index) for column, index in self.indexes.items()}
         workbook, sheet = str(self.path), self.grid.sheet
         op, illegal = operator_name(self.path), sheet.strip().casefold() == ILLEGAL_SHEET
@@ -132,8 +222,22 @@ class _Table:
                 flags=("--xlsx", workbook, "--sheet", sheet, "--cases", str(number)),
                 header_row=self.header_row,
                 letters=letters,
+                upper_headers=upper_headers,
             )
-            yield Case(op=op, name=name, cells=cells, illegal=illegal, problems=problems, origin=origin)
+            stray = {
+                get_column_letter(index): value
+                for index in unnamed
+                if (value := stored.get(index)) is not None and not isinstance(value, Unreadable)
+            }
+            yield Case(
+                op=op,
+                name=name,
+                cells=cells,
+                illegal=illegal,
+                problems=problems,
+                unnamed=stray,
+                origin=origin,
+            )
 
     def _find_case_name(self) -> tuple[int, int]:
         for line, stored in self.grid.rows.items():
@@ -141,7 +245,7 @@ class _Table:
                 if isinstance(value, str) and column_name(value) == "case_name":
                     return line, index
         raise NoHeaderError(
-            f"{self.path.name}, {self.grid.sheet} has no header row: no cell reads case_name. "
+            f"{self.path.name}, {self.grid.sheet} has no header row: {_no_header(self.grid)}. "
             f"The workbook's sheets: {', '.join(sheet_names(self.path))}"
         )
 
@@ -155,7 +259,7 @@ class _Table:
         headers = {}
         for line, index in sorted(places):
             header = rows.get(line, {}).get(index)
-            if isinstance(header, str):
+            if isinstance(header, str) and column_name(header):
                 headers[index] = column_name(header)
             elif isinstance(header, Unreadable) and not header.is_date:
                 address = f"{self.grid.sheet}!{get_column_letter(index)}{line}"

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from openpyxl import Workbook, load_workbook
 from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+from openpyxl.cell.rich_text import CellRichText, TextBlock
+from openpyxl.cell.text import InlineFont
 from openpyxl.comments import Comment
 from openpyxl.styles import Font, PatternFill
 from openpyxl.utils import get_column_letter
@@ -20,8 +22,10 @@ from mc2_harness.cases.xlsx import MAX_ROWS
 from mc2_harness.errors import InputError
 
 _WIDEST = 70
-# Excel would show the _x1024_ of a name as the character U+1024.
-_LOOKS_ESCAPED = re.compile(r"_(?=x[0-9A-Fa-f]{4}_)")
+# Excel reads the _x1024_ of a name as the character U+1024, and LibreOffice does so even with _x3_.
+_INSIDE_ESCAPE = re.compile(r"(?<=_)(?!x000D_|x005F_)(?=x[0-9A-Fa-f]{1,4}_)")
+# Our own reader undoes these two after it has joined the runs.
+_READ_AS_ESCAPE = re.compile("_(?=x000D_|x005F_)")
 
 
 Sheets = Mapping[str, Sequence[Mapping[str, object]]]
@@ -51,11 +55,18 @@ def _content(book: Workbook) -> list[object]:
     return [
         (
             sheet.title,
-            [[(cell.value, cell.comment and cell.comment.text) for cell in line] for line in sheet.rows],
+            [
+                [(_plain(cell.value), cell.comment and cell.comment.text) for cell in line]
+                for line in sheet.rows
+            ],
             [(str(each.sqref), each.formula1) for each in sheet.data_validations.dataValidation],
         )
         for sheet in book.worksheets
     ]
+
+
+def _plain(value: object) -> object:
+    return str(value) if isinstance(value, CellRichText) else value
 
 
 def _book(sheets: Sheets, columns: type[Columns]) -> Workbook:
@@ -94,7 +105,11 @@ def _put(sheet: Worksheet, line: int, index: int, value: Raw) -> None:
     if isinstance(value, str):
         if len(value) > MAX_LENGTH or ILLEGAL_CHARACTERS_RE.search(value):
             raise InputError(f"{excerpt(value)} is too long for a cell or holds a control character")
-        cell = sheet.cell(line, index, _LOOKS_ESCAPED.sub("_x005F_", value))
+        text = _READ_AS_ESCAPE.sub("_x005F_", value)
+        # Text in several runs is the same text to every reader, and no escape reaches across two runs.
+        runs = [TextBlock(InlineFont(), run) for run in _INSIDE_ESCAPE.split(text)]
+        cell = sheet.cell(line, index)
+        cell.value = CellRichText(runs) if len(runs) > 1 else text
         if cell.data_type != "s" or value[0] in "+-@":
             cell.data_type = "s"
             cell.quotePrefix = True  # Still text after someone edits it.

@@ -50,6 +50,9 @@ class Grid:
     sheet: str
     rows: dict[int, dict[int, Stored]]
     merged: list[CellRange]
+    is_hidden: bool
+    others: dict[str, bool]
+    """The workbook's other sheets that hold anything, and whether each is hidden."""
 
 
 def sheet_names(path: Path) -> list[str]:
@@ -58,7 +61,7 @@ def sheet_names(path: Path) -> list[str]:
 
 
 def read_grid(path: Path, sheet: str | None) -> Grid:
-    """Reads the named sheet, or the first."""
+    """Reads the named sheet, or the first that is not hidden."""
     with _opened(path) as (book, archive):
         names = [each.title for each in book.worksheets]
         if sheet is not None and sheet not in names:
@@ -66,15 +69,28 @@ def read_grid(path: Path, sheet: str | None) -> Grid:
             raise InputError(
                 f"{path} has no sheet {sheet!r}. Its sheets: {listed}.{did_you_mean(sheet, names)}"
             )
-        return _grid(path, archive, book[names[0] if sheet is None else sheet])
+        chosen = min(book.worksheets, key=_is_hidden) if sheet is None else book[sheet]
+        others = {
+            each.title: _is_hidden(each) for each in book.worksheets if each is not chosen and _is_used(each)
+        }
+        return _grid(path, archive, chosen, others)
 
 
 def read_grids(path: Path) -> list[Grid]:
     with _opened(path) as (book, archive):
-        return [_grid(path, archive, sheet) for sheet in book.worksheets]
+        return [_grid(path, archive, sheet, {}) for sheet in book.worksheets]
 
 
-def _grid(path: Path, archive: ZipFile, sheet: Any) -> Grid:
+def _is_hidden(sheet: Any) -> bool:
+    return bool(sheet.sheet_state != "visible")
+
+
+def _is_used(sheet: Any) -> bool:
+    sheet.reset_dimensions()
+    return any(any(line) for line in sheet.iter_rows(max_row=MAX_ROWS, values_only=True))
+
+
+def _grid(path: Path, archive: ZipFile, sheet: Any, others: dict[str, bool]) -> Grid:
     markup = read_markup(archive, sheet.title)
     sheet.reset_dimensions()  # Some programs declare a wrong size.
     rows = {}
@@ -89,7 +105,7 @@ def _grid(path: Path, archive: ZipFile, sheet: Any) -> Grid:
             rows[line] = values
             if line > MAX_ROWS:
                 raise InputError(f"{path}, {sheet.title}: row {line} is past the limit of {MAX_ROWS:,}")
-    return Grid(sheet.title, rows, markup.merged)
+    return Grid(sheet.title, rows, markup.merged, _is_hidden(sheet), others)
 
 
 def _stored(value: object, data_type: str) -> Stored | None:

@@ -36,6 +36,7 @@ def read_markup(archive: ZipFile, sheet: str) -> Markup:
         each.get("fullCalcOnLoad") in ("1", "true") for each in book.iterfind("{*}calcPr")
     )
     markup, line = Markup(), 0
+    arrays: list[CellRange] = []
     with archive.open(sheet_part) as source:
         for _, element in iterparse(source):
             if element.tag == _MERGE:
@@ -45,8 +46,16 @@ def read_markup(archive: ZipFile, sheet: str) -> Markup:
                 if not previous < line <= MAX_ROW:
                     raise ValueError(f"row {line} is out of order")  # openpyxl would leave it out.
                 for column, cell in _cells(element):
-                    if _is_uncalculated(cell, zero_is_placeholder):
+                    formula = cell.find(_FORMULA)
+                    if formula is not None and formula.get("t") == "array":
+                        arrays.append(CellRange(formula.attrib["ref"]))
+                    # Only the first cell of an array holds its formula.
+                    is_formula = formula is not None or any(
+                        area.min_col <= column <= area.max_col for area in arrays
+                    )
+                    if is_formula and _lacks_value(cell, zero_is_placeholder):
                         markup.uncalculated.add((line, column))
+                arrays = [area for area in arrays if line < area.max_row]
                 element.clear()
     return markup
 
@@ -68,9 +77,7 @@ def _cells(row: Element) -> Iterator[tuple[int, Element]]:
         yield column, cell
 
 
-def _is_uncalculated(cell: Element, zero_is_placeholder: bool) -> bool:
-    if cell.find(_FORMULA) is None:
-        return False
+def _lacks_value(cell: Element, zero_is_placeholder: bool) -> bool:
     saved = cell.findtext(_VALUE)
     is_empty_text = saved == "" and cell.get("t") == "str"
     return (not saved and not is_empty_text) or (saved == "0" and zero_is_placeholder)

@@ -91,10 +91,10 @@ def case_numbers(args: argparse.Namespace) -> list[int]:
 
 def books_of(args: argparse.Namespace, topology: Topology) -> "Books":
     """One process of each server reads the workbooks, so that the servers can compare them."""
-    from mc2_harness.engine.books import read_books
+    from mc2_harness.engine.books import Books, read_books
 
     numbers = case_numbers(args)
-    return read_books(args.xlsx, args.sheet, numbers) if topology.is_server_head else {}
+    return read_books(args.xlsx, args.sheet, numbers) if topology.is_server_head else Books()
 
 
 def choose_device(args: argparse.Namespace, scene: Scene = SCENES["npu"]) -> Settings:

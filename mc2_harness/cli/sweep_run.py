@@ -108,9 +108,8 @@ def plan_cases(
     args: argparse.Namespace, topology: Topology, settings: Settings, operators: Operators, books: Books
 ) -> tuple[list[Planned], int]:
     cases = plan.cases_in(books, operators)
-    for case in {case.row.origin.workbook: case for case in cases}.values():
-        for warning in plan.header_warnings(case.op, case.row):
-            warn(warning)
+    for warning in books.warnings(operators):
+        warn(warning)
     world_size = _ranks_asked_for(args, topology) or plan.largest_world_size(cases)
     if args.world_size not in (None, world_size):
         warn(f"--world_size {args.world_size} is ignored: this launch has {world_size} ranks")

@@ -1,19 +1,38 @@
 """Reads the rows that the flags choose. Imports no torch, so a wrong file or sheet is reported at once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from mc2_harness.cases.case import Case
-from mc2_harness.cases.workbook import find_workbooks, read_rows
+from mc2_harness.cases.columns import Columns
+from mc2_harness.cases.unread import about_unread_files, unread_columns
+from mc2_harness.cases.workbook import Sheet, find_workbooks, read_sheet
 from mc2_harness.errors import InputError
 
-Books = dict[Path, list[Case]]
+
+@dataclass(frozen=True)
+class Books:
+    paths: Sequence[Path] = ()
+    """The files and folders that the user gave."""
+    sheets: dict[Path, Sheet] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.sheets)
+
+    def warnings(self, operators: Mapping[str, type[Columns]]) -> list[str]:
+        """All that the user gave and that is not read. Raises `InputError` if a whole file of cases is."""
+        warnings = about_unread_files(self.paths, operators)
+        for sheet in self.sheets.values():
+            warnings += sheet.warnings
+            if sheet.cases:
+                warnings += unread_columns(sheet.cases, operators[sheet.cases[0].op])
+        return warnings
 
 
 def read_books(paths: Sequence[Path], sheet: str | None, numbers: Sequence[int]) -> Books:
     """`numbers` holds no case number, one, or the first and the last."""
     bounds = [numbers[0], numbers[-1]] if numbers else []
-    books = {path: read_rows(path, sheet, *bounds) for path in dict.fromkeys(find_workbooks(paths))}
-    if not any(books.values()):
+    sheets = {path: read_sheet(path, sheet, *bounds) for path in dict.fromkeys(find_workbooks(paths))}
+    if not any(each.cases for each in sheets.values()):
         raise InputError(f"no cases in {', '.join(map(str, paths))}")
-    return books
+    return Books(paths, sheets)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mc2_harness.cases.case import Case
-from mc2_harness.cases.columns import ColumnError, RowError, header_typos
+from mc2_harness.cases.columns import ColumnError, RowError
+from mc2_harness.cases.unread import refuse_misplaced_cells
 from mc2_harness.cases.workbook import operator_name
 from mc2_harness.engine.books import Books, read_books
 from mc2_harness.errors import InputError
@@ -46,8 +47,8 @@ def read_cases(
 
 
 def cases_in(books: Books, operators: Operators) -> list[Planned]:
-    ops = {path: operator_of_workbook(path, operators) for path in books}
-    return [parse(ops[path], row) for path, rows in books.items() for row in rows]
+    ops = {path: operator_of_workbook(path, operators) for path in books.sheets}
+    return [parse(ops[path], row) for path, sheet in books.sheets.items() for row in sheet.cases]
 
 
 def operator_of_workbook(path: Path, operators: Operators) -> type[Operator]:
@@ -57,18 +58,10 @@ def operator_of_workbook(path: Path, operators: Operators) -> type[Operator]:
         raise InputError(f"{path}: a workbook is named after its operator, and {error}") from None
 
 
-def header_warnings(op: type[Operator], row: Case) -> list[str]:
-    """About the header of the row's sheet."""
-    header = row.origin.model_copy(update={"number": 0})
-    return [
-        f"{header.locate(typo)}: this column is ignored. Is it meant to be {meant}?"
-        for typo, meant in header_typos(row, op).items()
-    ]
-
-
 def parse(op: type[Operator], row: Case) -> Planned:
     try:
         operator = op.from_row(row)
+        refuse_misplaced_cells(row, op)
         if (ranks := ranks_wanted(operator) or 0) > MOST_RANKS:
             column = "world_size" if operator.world_size else "ep_size"
             raise RowError.at(row, ColumnError(column, f"{ranks} ranks are past the limit of {MOST_RANKS}"))

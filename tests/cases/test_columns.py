@@ -120,12 +120,6 @@ def test_a_missing_column_names_the_header_that_resembles_it():
         Matmul.from_row(Case.of({"input_tensor_shapes": "[[1]]"}))
 
 
-def test_header_typos():
-    assert c.header_typos(row(out_dtype="bf16", remark="x", golden_type=1), Matmul) == {
-        "out_dtype": "outdtype"
-    }
-
-
 def test_columns_are_listed():
     listed = {column.name: column for column in c.list_columns(Matmul)}
     assert (listed["input_tensor_shape"].required, listed["input_tensor_shape"].description) == (

@@ -1,4 +1,6 @@
 import math
+import shutil
+import subprocess
 
 import openpyxl
 import pytest
@@ -34,10 +36,32 @@ def test_cases_read_back_the_same(path):
 
 
 def test_text_stays_text(path):
-    names = ["=1+1", "+1", "-1", "@a", "007", "1_2", "m_x1024_k", "a_x000D_b", "a_x005F_b", "用例"]
+    names = [
+        "=1+1",
+        "+1",
+        "-1",
+        "@a",
+        "007",
+        "1_2",
+        "m_x1024_k",
+        "bias_x3_x3_m",
+        "a_x000D_b",
+        "a_x005F_b",
+        "用例",
+    ]
     write_workbook(path, {"Sheet1": [CASE | {"case_name": name} for name in names]}, Matmul)
     assert [row.name for row in read_rows(path, None)] == names
     assert {cell.data_type for cell in openpyxl.load_workbook(path).active["A"]} == {"s"}
+
+
+@pytest.mark.skipif(not shutil.which("soffice"), reason="LibreOffice is not installed")
+def test_libreoffice_keeps_names_that_look_like_escapes(path, tmp_path):
+    names = ["bias_x3_m", "m_x1024_k"]
+    write_workbook(path, {"Sheet1": [CASE | {"case_name": name} for name in names]}, Matmul)
+    profile = f"-env:UserInstallation={(tmp_path / 'profile').as_uri()}"
+    command = ["soffice", profile, "--headless", "--convert-to", "xlsx", "--outdir", tmp_path, path]
+    subprocess.run(command, check=True, capture_output=True, timeout=120)
+    assert [row.name for row in read_rows(tmp_path / path.name, None)] == names
 
 
 def test_the_sheet_helps_whoever_edits_it(path):

@@ -36,7 +36,7 @@ def test_errors_on_every_sheet_name_their_cells(check):
 
 
 def test_limits_and_typos_only_warn(check):
-    cases = [case("short", {"graph_typ": 2}, k=128), case("three", ranks=3)]
+    cases = [case("short", {"graph_typ": 0}, k=128), case("three", ranks=3)]
     assert check({"Sheet1": cases[:1], "b": cases[1:]}) == (
         0,
         [

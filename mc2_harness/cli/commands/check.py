@@ -17,14 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @without_collector()
 def run(args: argparse.Namespace) -> int:
     operators = declared_operators(args)
-    from mc2_harness.cases.workbook import find_workbooks
-    from mc2_harness.tools.check.workbooks import check_workbook
+    from mc2_harness.tools.check.workbooks import check_paths
     from mc2_harness.tools.generate.draws import Scope
 
     scope = Scope(world_size=args.world_size, chips=args.soc)
     cases = errors = warnings = 0
-    for path in find_workbooks(args.paths):
-        found = check_workbook(path, operators, scope)
+    for found in check_paths(args.paths, operators, scope):
         for kind, messages in (("error", found.errors), ("warning", found.warnings)):
             for message in messages:
                 print(f"{kind}: {printable(message)}")

@@ -6,12 +6,14 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from mc2_harness.cli import flags
 from mc2_harness.cli.declarations import declared_operators
 from mc2_harness.cli.main import NOTHING_RAN
+from mc2_harness.cli.terminal import warn
 from mc2_harness.errors import InputError
 
 MOST_GROUPS = 1000
@@ -54,9 +56,9 @@ def _plans(args: argparse.Namespace) -> dict[str, list[dict[str, Any]]]:
     suite = read_suite(args.suite)
     if args.soc and args.soc not in suite:
         raise InputError(f"{args.suite} has no chip {args.soc}. Its chips: {', '.join(suite)}")
-    plans = {}
+    plans, warn_once = {}, cache(warn)
     for chip in [args.soc] if args.soc else suite:
-        tasks = tasks_of(chip, suite[chip], args.suite.parent, operators)
+        tasks = tasks_of(chip, suite[chip], args.suite.parent, operators, warn_once)
         plans[chip] = [
             {
                 "tasks": [task.name for task in group],

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mc2_harness.cases.case import Case
-from mc2_harness.cases.workbook import read_sheets
+from mc2_harness.cases.unread import about_unread_files, unread_columns
+from mc2_harness.cases.workbook import find_workbooks, read_sheets
 from mc2_harness.engine import plan
 from mc2_harness.errors import InputError
 from mc2_harness.op_interface.loading import Operators
@@ -21,6 +22,16 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
 
 
+def check_paths(paths: Sequence[Path], operators: Operators, scope: Scope) -> Iterator[Findings]:
+    """One for each workbook, and one for the other files of the folders."""
+    for path in find_workbooks(paths):
+        yield check_workbook(path, operators, scope)
+    try:
+        yield Findings(warnings=about_unread_files(paths, operators))
+    except InputError as error:
+        yield Findings(errors=[str(error)])
+
+
 def check_workbook(path: Path, operators: Operators, scope: Scope) -> Findings:
     findings = Findings()
     try:
@@ -28,11 +39,9 @@ def check_workbook(path: Path, operators: Operators, scope: Scope) -> Findings:
         op = plan.operator_of_workbook(path, operators)
     except InputError as error:
         return Findings(errors=[str(error)])
-    for sheet, rows in sheets.items():
-        if rows is None:
-            findings.warnings.append(f"{path.name}, {sheet} is left out: no cell reads case_name")
-        elif rows:
-            _check_sheet(op, rows, scope, findings)
+    for sheet in sheets.values():
+        findings.warnings += sheet.warnings + unread_columns(sheet.cases, op)
+        _check_sheet(op, sheet.cases, scope, findings)
     if not findings.cases:
         findings.errors.append(f"{path} holds no case")
     return findings
@@ -40,7 +49,6 @@ def check_workbook(path: Path, operators: Operators, scope: Scope) -> Findings:
 
 def _check_sheet(op: type[Operator], rows: Sequence[Case], scope: Scope, findings: Findings) -> None:
     findings.cases += len(rows)
-    findings.warnings += plan.header_warnings(op, rows[0])
     cases = [plan.parse(op, row) for row in rows]
     world_size = scope.world_size or plan.largest_world_size(cases)
     for case in cases:

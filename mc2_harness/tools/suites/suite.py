@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from os.path import normpath
 from pathlib import Path
@@ -10,7 +10,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from mc2_harness.cases.workbook import find_workbooks, read_rows
+from mc2_harness.cases.unread import about_unread_files, unread_columns
+from mc2_harness.cases.workbook import find_workbooks, read_sheet
 from mc2_harness.devices.choice import CHIPS
 from mc2_harness.engine.plan import Planned, operator_of_workbook, parse
 from mc2_harness.engine.shards import estimated_cost, shard_of
@@ -75,14 +76,16 @@ def read_suite(path: Path) -> dict[str, ChipSuite]:
     return suite
 
 
-def tasks_of(chip: str, suite: ChipSuite, folder: Path, operators: Operators) -> list[Task]:
+def tasks_of(
+    chip: str, suite: ChipSuite, folder: Path, operators: Operators, warn: Callable[[str], object]
+) -> list[Task]:
     """Sorted as text, as CANN's CI sorts them. `folder` is the suite file's."""
     for name in suite.pieces:
         operator_called(name, operators)
     tasks: dict[str, Task] = {}
     for sweeps in suite.sweeps:
         scenes = [scene_called(scene).name for scene in sweeps.scenes]
-        for path, sheet, cases in _sheets(chip, sweeps, folder, operators):
+        for path, sheet, cases in _sheets(chip, sweeps, folder, operators, warn):
             op = cases[0].op.name
             pieces = suite.pieces.get(op, 1)
             # A short sheet leaves the last pieces out, so that no run is empty.
@@ -112,13 +115,18 @@ def commands_of(tasks: Sequence[Task]) -> list[list[str]]:
 
 
 def _sheets(
-    chip: str, sweeps: Sweeps, folder: Path, operators: Operators
+    chip: str, sweeps: Sweeps, folder: Path, operators: Operators, warn: Callable[[str], object]
 ) -> Iterator[tuple[Path, str, list[Planned]]]:
     """Those that have cases. A folder gives only the operators that are documented for the chip."""
     named = [Path(normpath(folder / name)) for name in sweeps.workbooks]
+    for warning in about_unread_files(named, operators):
+        warn(warning)
     for path in dict.fromkeys(find_workbooks(named)):
         op = operator_of_workbook(path, operators)
         if chip in (op.chips or CHIPS) or path in named:
             for sheet in sweeps.sheets:
-                if rows := read_rows(path, sheet):
-                    yield path, sheet, [parse(op, row) for row in rows]
+                found = read_sheet(path, sheet)
+                for warning in found.warnings + unread_columns(found.cases, op):
+                    warn(warning)
+                if found.cases:
+                    yield path, sheet, [parse(op, row) for row in found.cases]
