@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from mc2_harness.cases.columns import ColumnError, Columns, Dtypes, Ranges, Shapes, Switch
+from mc2_harness.cases.columns import ColumnError, Dtypes, Ranges, Shapes, Switch
 from mc2_harness.op_interface.extras import Extras
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.space import Point
@@ -17,6 +17,8 @@ HALF = ("fp16", "bf16")
 # CANN takes no fp32 here. We do, so that a kernel which quietly narrows it can be caught.
 PLAIN = (*HALF, "fp32")
 BATCHES = (None, 2, 3)
+
+IsNz = Annotated[Switch, Field(description="In graph scenes, x2 is in the NZ layout.")]
 
 
 def world_sizes(least: int, most: int) -> tuple[int, ...]:
@@ -31,10 +33,6 @@ def require(holds: bool, column: str | None, message: str) -> None:
 
 def require_even_shares(rows: int, ranks: int) -> None:
     require(rows % ranks == 0, "input_tensor_shape", f"M={rows} does not divide by {ranks} ranks")
-
-
-class NzColumn(Columns):
-    is_nz: Switch = Field(False, description="In graph scenes, x2 is in the NZ layout.")
 
 
 class MC2_OP(Operator, Extras):

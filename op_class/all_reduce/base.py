@@ -7,43 +7,35 @@ from typing import Any, ClassVar
 from pydantic import Field
 from torch import Tensor
 
-from mc2_harness.cases.columns import Columns, Switch
+from mc2_harness.cases.columns import Switch
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
-from mc2_harness.op_interface.saved_form import SavedForm
+from mc2_harness.op_interface.saved_form import Argument, SavedForm
 from mc2_harness.op_interface.space import Point
 from mc2_harness.tensors.formats import Format
 from mc2_harness.tensors.specs import Role, TensorSpec
+from op_class.all_reduce.columns import (
+    row_axes,
+)
 from op_class.common import MatmulOp, world_sizes
 from op_class.parts.modes import folded, unfolded
 from op_class.parts.named_tensors import (
-    SpareDtype,
-    SpareRange,
-    SpareShape,
-    named,
-    named_cells,
+    TensorCells,
     require_dtype,
-    require_shape,
 )
 from op_class.parts.saved_forms import (
     OUTPUT,
     REDUCE,
+    integers,
     listed_form,
     tensors,
 )
 
 
-class X3Columns(Columns):
-    is_x3: Switch = Field(False, description="Every rank adds its x3 before the sum.")
-    x3_shape: SpareShape = Field(None, description="The output's shape.")
-    x3_dtype: SpareDtype = Field(None, description="The output's dtype.")
-    x3_range: SpareRange = Field((-1, 1), description="(low, high) of x3.")
-
-
 class AllReduceOp(MatmulOp):
-    """Sums a product, a bias and an x3 over the ranks. A switch whose column a version lacks is off."""
+    """Sums a product, a bias and an x3 over the ranks."""
 
     entry = "npu_mm_all_reduce_base"
     chips: ClassVar = {"910B": world_sizes(1, 8), "910D": world_sizes(1, 64)}
@@ -53,20 +45,18 @@ class AllReduceOp(MatmulOp):
 
     is_bias: Switch = Field(False, description="Every rank adds its bias, the third input, before the sum.")
 
-    def switch(self, column: str) -> bool:
-        return bool(vars(self).get(column))
-
-    @cached_property
-    def x2(self) -> TensorSpec:
-        return self.listed(1, "x2", Role.RIGHT, self.is_trans_b, nz=self.switch("is_nz"))
-
     @cached_property
     def bias(self) -> TensorSpec | None:
         return self.listed(2, "bias", Role.ADDEND) if self.is_bias else None
 
     @property
+    def x3_cells(self) -> TensorCells | None:
+        """None if the case has no x3."""
+        return None
+
+    @property
     def x3(self) -> TensorSpec | None:
-        return named(self, "x3", Role.ADDEND) if self.switch("is_x3") else None
+        return self.x3_cells.spec(Role.ADDEND) if self.x3_cells else None
 
     @property
     def output_format(self) -> Format:
@@ -77,8 +67,8 @@ class AllReduceOp(MatmulOp):
 
     def check(self) -> None:
         super().check()
-        if self.x3:
-            require_shape(self, "x3", (*self.x1.shape[:-1], self.x2.shape[1]), hint=", the output's shape")
+        if self.x3_cells and self.x3:
+            self.x3_cells.require_shape((*self.x1.shape[:-1], self.x2.shape[1]), hint=", the output's shape")
             require_dtype(self.x3, [self.output_format.name], hint=", the output's dtype")
 
     def warnings(self) -> Iterator[str]:
@@ -107,21 +97,22 @@ class AllReduceOp(MatmulOp):
 
     @classmethod
     def cells(cls, point: Point) -> dict[str, object]:
-        cells = cls.cells_of(unfolded(point))
-        return {name: cell for name, cell in cells.items() if name in cls.model_fields}
+        return cls.cells_for(cls.completed(unfolded(point)))
 
     @classmethod
-    def cells_of(cls, choices: dict[str, Any]) -> dict[str, Any]:
-        """For all the family's columns."""
-        m, k, n = choices["m"], choices["k"], choices["n"]
-        rows = [choices["batch"], m] if choices["batch"] else [m]
+    def completed(cls, choices: dict[str, Any]) -> dict[str, Any]:
+        """With the sizes and dtypes that the other choices demand."""
+        return choices
+
+    @classmethod
+    def cells_for(cls, choices: dict[str, Any]) -> dict[str, object]:
+        k, n = choices["k"], choices["n"]
         return {
-            "input_tensor_shape": [[*rows, k], [n, k] if choices["transposed"] else [k, n], [n]],
+            "input_tensor_shape": [[*row_axes(choices), k], [n, k] if choices["transposed"] else [k, n], [n]],
             "input_tensor_dtype": [choices["dtype"]] * 3,
             "input_tensor_range": [(-1, 1)] * 3,
             "is_trans_b": bool(choices["transposed"]),
-            **{f"is_{name}": bool(choices[name]) for name in ("bias", "nz", "x3")},
-            **named_cells("x3", [*rows, n], choices["out"] or choices["dtype"], (-1, 1)),
+            "is_bias": bool(choices["bias"]),
         }
 
     def point(self) -> Point:
@@ -129,9 +120,11 @@ class AllReduceOp(MatmulOp):
 
     def choices(self) -> dict[str, Any]:
         batch = self.x1.shape[0] if len(self.x1.shape) == 3 else None
-        switches = {name: self.switch(f"is_{name}") for name in ("bias", "nz", "x3")}
+        switches = {"bias": self.is_bias, "nz": self.x2.nz, "x3": bool(self.x3)}
         return {**super().point(), "batch": batch, **switches}
 
     def saved_form(self, rank: int, chip: str | None) -> SavedForm:
-        arguments = [*tensors("x1", "x2", "bias", *self.c_tensors), *REDUCE, OUTPUT]
-        return listed_form(self, {"family": "all_reduce"}, arguments)
+        return listed_form(self, {"family": "all_reduce"}, self.c_arguments())
+
+    def c_arguments(self, *last_integers: int) -> list[Argument]:
+        return [*tensors("x1", "x2", "bias", *self.c_tensors), *REDUCE, *integers(*last_integers), OUTPUT]

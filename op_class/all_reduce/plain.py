@@ -1,12 +1,22 @@
 """Matmul, then all-reduce, in half precision."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from mc2_harness.op_interface.space import Example, Size
-from op_class.all_reduce.base import AllReduceOp, X3Columns
+from op_class.all_reduce.base import AllReduceOp
+from op_class.all_reduce.columns import (
+    IsX3,
+    X3Dtype,
+    X3Range,
+    X3Shape,
+    x3_cells_for,
+)
 from op_class.common import BATCHES, HALF
 from op_class.parts.model_layers import row_parallel
 from op_class.parts.modes import OFF_ON
+from op_class.parts.named_tensors import (
+    TensorCells,
+)
 from op_class.registry import register
 
 _SMALL = {"m": 33, "k": 257, "n": 129}
@@ -40,7 +50,7 @@ class MatmulAllReduce(AllReduceOp):
 
 
 @register("aclnnMatmulAllReduceV2")
-class MatmulAllReduceV2(X3Columns, AllReduceOp):
+class MatmulAllReduceV2(AllReduceOp):
     """Sums x1 @ x2 + bias + x3 over the ranks. Without x3, torch_npu calls aclnnMatmulAllReduce instead."""
 
     c_tensors = ("x3",)
@@ -53,3 +63,16 @@ class MatmulAllReduceV2(X3Columns, AllReduceOp):
         Example("short_x3", _SMALL, {"x3_shape": [32, 129]}),
         Example("x3_dtype_differs", _SMALL, {"x3_dtype": "bf16"}),
     )
+
+    is_x3: IsX3 = False
+    x3_shape: X3Shape = None
+    x3_dtype: X3Dtype = None
+    x3_range: X3Range = (-1, 1)
+
+    @property
+    def x3_cells(self) -> TensorCells | None:
+        return TensorCells.of(self, "x3") if self.is_x3 else None
+
+    @classmethod
+    def cells_for(cls, choices: dict[str, Any]) -> dict[str, object]:
+        return super().cells_for(choices) | x3_cells_for(choices)

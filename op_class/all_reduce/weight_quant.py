@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from math import ceil
 from typing import Annotated, Any, ClassVar
 
@@ -15,40 +16,63 @@ from mc2_harness.op_interface.saved_form import SavedForm
 from mc2_harness.op_interface.space import Example, Size
 from mc2_harness.tensors.formats import INT4, INT8
 from mc2_harness.tensors.specs import Role, TensorSpec, swapped
-from op_class.all_reduce.base import AllReduceOp, X3Columns
-from op_class.common import BATCHES, HALF, NzColumn, require
+from op_class.all_reduce.base import AllReduceOp
+from op_class.all_reduce.columns import (
+    IsX3,
+    X3Dtype,
+    X3Range,
+    X3Shape,
+    x3_cells_for,
+)
+from op_class.common import BATCHES, HALF, IsNz, require
 from op_class.parts.model_layers import decoding, row_parallel
-from op_class.parts.modes import OFF_OFF_ON_ON, OFF_ON, Mode, rounded_up
+from op_class.parts.modes import OFF_ON, Mode, rounded_up
 from op_class.parts.named_tensors import (
     SpareDtype,
     SpareInteger,
     SpareRange,
     SpareShape,
+    TensorCells,
     dtype_codes,
-    named,
     named_cells,
     require_dtype,
-    require_shape,
 )
-from op_class.parts.saved_forms import (
-    OUTPUT,
-    REDUCE,
-    integers,
-    listed_form,
-    tensors,
-)
-from op_class.parts.scaled import (
-    SCALE_FORMS,
+from op_class.parts.quant_formats import (
+    E4M3,
     column_scale_shapes,
     form_of,
     operand_range,
     require_whole_bytes,
+)
+from op_class.parts.saved_forms import (
+    listed_form,
 )
 from op_class.registry import register
 
 _FLOAT_WEIGHTS = ("fp8_e4m3fn", "hif8")
 _GROUP_MULTIPLE = 32
 _SMALL = {"m": 33, "k": 288, "n": 160}
+_MODES = (
+    Mode.of(dtype2="int8", form="channel"),
+    Mode.of(dtype2="int8", form="row", offset=True),
+    Mode.of(dtype2="int8", form="tensor", transposed=True),
+    Mode.of(dtype2="int8", form="channel", offset=True, transposed=True),
+    Mode.of(dtype2="int8", form="row"),
+    Mode.of(dtype2="int8", form="tensor", offset=True),
+    Mode.of(dtype2="int8", group=32, offset=True),
+    Mode.of(dtype2="int8", group=64),
+    Mode.of(dtype2="int8", group=128, offset=True, transposed=True),
+    Mode.of(dtype2="int8", group=96, transposed=True),
+    Mode.of(dtype2="int4", form="channel", transposed=True),
+    Mode.of(dtype2="int4", form="row", offset=True, transposed=True),
+    Mode.of(dtype2="int4", form="tensor", transposed=True),
+    Mode.of(dtype2="int4", group=32, transposed=True),
+    Mode.of(dtype2="int4", group=128, offset=True, transposed=True),
+    Mode.of(dtype2=E4M3, form="channel"),
+    Mode.of(dtype2="hif8", form="row"),
+    Mode.of(dtype2=E4M3, form="channel", transposed=True),
+    Mode.of(dtype2="hif8", form="row", transposed=True),
+)
 _GROUPED = Mode.of(dtype2="int8", group=32, offset=True)
 _W8 = Mode.of(dtype2="int8", form="channel", transposed=True)
 _W4 = Mode.of(dtype2="int4", group=128, offset=True, transposed=True)
@@ -60,20 +84,13 @@ def _alignment(weight: str) -> int:
 
 
 @register("aclnnWeightQuantMatmulAllReduce")
-class WeightQuantMatmulAllReduce(NzColumn, X3Columns, AllReduceOp):
+class WeightQuantMatmulAllReduce(AllReduceOp):
     """Sums x1 @ ((x2 + offset) * scale) + bias + x3 over the ranks."""
 
+    c_tensors = ("antiquant_scale", "antiquant_offset", "x3")
     sizes: ClassVar = {"m": Size(), "k": Size(1, 65535), "n": Size(1, 65535)}
     options: ClassVar = {
-        "mode": (
-            *Mode.cycling(dtype2="int8", form=SCALE_FORMS * 2, offset=OFF_ON, transposed=OFF_OFF_ON_ON),
-            *Mode.cycling(
-                dtype2="int8", group=(32, 64, 128, 96), offset=OFF_ON[::-1], transposed=OFF_OFF_ON_ON
-            ),
-            *Mode.cycling(dtype2="int4", form=SCALE_FORMS, offset=OFF_ON, transposed=True),
-            *Mode.cycling(dtype2="int4", group=(32, 128), offset=OFF_ON, transposed=True),
-            *Mode.cycling(dtype2=_FLOAT_WEIGHTS, form=SCALE_FORMS[:2], transposed=OFF_OFF_ON_ON),
-        ),
+        "mode": _MODES,
         "dtype": HALF,
         **dict.fromkeys(("bias", "x3", "nz"), OFF_ON),
         "batch": BATCHES,
@@ -94,6 +111,11 @@ class WeightQuantMatmulAllReduce(NzColumn, X3Columns, AllReduceOp):
         Example("group_of_48", _SMALL | {"mode": Mode.of(dtype2="int8", group=48)}),
     )
 
+    is_x3: IsX3 = False
+    x3_shape: X3Shape = None
+    x3_dtype: X3Dtype = None
+    x3_range: X3Range = (-1, 1)
+    is_nz: IsNz = False
     quant_mode: Annotated[Word, OneOf("a16w8", "a16w4")] = Field(
         "a16w8", description="a16w4 makes x2 int4, whatever its dtype entry says."
     )
@@ -111,8 +133,12 @@ class WeightQuantMatmulAllReduce(NzColumn, X3Columns, AllReduceOp):
     antiquant_group_size: SpareInteger = Field(None, description="g, the rows in a group: a multiple of 32.")
 
     @property
+    def x3_cells(self) -> TensorCells | None:
+        return TensorCells.of(self, "x3") if self.is_x3 else None
+
+    @cached_property
     def x2(self) -> TensorSpec:
-        listed = super().x2
+        listed = self.listed(1, "x2", Role.RIGHT, self.is_trans_b, nz=self.is_nz)
         return replace(listed, format=INT4) if self.quant_mode == "a16w4" else listed
 
     @property
@@ -127,7 +153,9 @@ class WeightQuantMatmulAllReduce(NzColumn, X3Columns, AllReduceOp):
         """The scale, and the offset if there is one."""
         roles = {"antiquant_scale": Role.SCALE, "antiquant_offset": Role.OFFSET}
         return [
-            named(self, name, role, self.is_trans_b, weight=True, applies_to="x2", block=(self.group_rows, 1))
+            TensorCells.of(self, name).spec(
+                role, self.is_trans_b, weight=True, applies_to="x2", block=(self.group_rows, 1)
+            )
             for name, role in list(roles.items())[: 1 + self.is_antiquant_offset]
         ]
 
@@ -155,9 +183,9 @@ class WeightQuantMatmulAllReduce(NzColumn, X3Columns, AllReduceOp):
         if self.is_trans_b:
             shapes, hint = [swapped(shape) for shape in shapes], f"{hint}, as is_trans_b swaps its axes too"
         scale, *offsets = self.factors
-        require_shape(self, scale.name, *shapes, hint=hint)
+        TensorCells.of(self, scale.name).require_shape(*shapes, hint=hint)
         for offset in offsets:
-            require_shape(self, offset.name, scale.stored_shape, hint=", the scale's shape")
+            TensorCells.of(self, offset.name).require_shape(scale.stored_shape, hint=", the scale's shape")
 
     def warnings(self) -> Iterator[str]:
         yield from super().warnings()
@@ -190,14 +218,20 @@ class WeightQuantMatmulAllReduce(NzColumn, X3Columns, AllReduceOp):
         return keywords | ({"antiquant_group_size": self.group_rows} if self.group_rows else {})
 
     @classmethod
-    def cells_of(cls, choices: dict[str, Any]) -> dict[str, Any]:
+    def completed(cls, choices: dict[str, Any]) -> dict[str, Any]:
+        multiple = 1 if choices["dtype2"] == "int8" else _alignment(choices["dtype2"])
+        k = max(choices["k"], (choices["group"] or 0) + 1)
+        return choices | {"k": rounded_up(k, multiple), "n": rounded_up(choices["n"], multiple)}
+
+    @classmethod
+    def cells_for(cls, choices: dict[str, Any]) -> dict[str, object]:
         dtype, weight, rows = choices["dtype"], choices["dtype2"], choices["group"] or 0
-        multiple = 1 if weight == "int8" else _alignment(weight)
-        k = choices["k"] = rounded_up(max(choices["k"], rows + 1), multiple)
-        n = choices["n"] = rounded_up(choices["n"], multiple)
+        k, n = choices["k"], choices["n"]
         shape = (ceil(k / rows), n) if rows else column_scale_shapes(n)[choices["form"]]
         shape = swapped(shape) if choices["transposed"] else shape
-        return super().cells_of(choices) | {
+        return super().cells_for(choices) | {
+            **x3_cells_for(choices),
+            "is_nz": bool(choices["nz"]),
             "input_tensor_dtype": [dtype, weight, dtype],
             "input_tensor_range": [(-1, 1), operand_range(weight), (-1, 1)],
             "quant_mode": "a16w4" if weight == "int4" else "a16w8",
@@ -217,7 +251,5 @@ class WeightQuantMatmulAllReduce(NzColumn, X3Columns, AllReduceOp):
         return super().choices() | weight | {"form": form}
 
     def saved_form(self, rank: int, chip: str | None) -> SavedForm:
-        names = "x1", "x2", "bias", "antiquant_scale", "antiquant_offset", "x3"
-        arguments = [*tensors(*names), *REDUCE, *integers(self.group_rows), OUTPUT]
         copies = {"x1_golden.bin": "x1", "bias_fp32.bin": "bias"}
-        return listed_form(self, {"family": "all_reduce"}, arguments, copies=copies)
+        return listed_form(self, {"family": "all_reduce"}, self.c_arguments(self.group_rows), copies=copies)

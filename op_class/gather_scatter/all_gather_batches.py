@@ -16,30 +16,34 @@ from mc2_harness.op_interface.saved_form import SavedForm
 from mc2_harness.op_interface.space import Example, Point, Size
 from mc2_harness.tensors.formats import BF16, FORMATS
 from mc2_harness.tensors.specs import Role, TensorSpec
-from op_class.common import HALF, MC2_OP, NzColumn, require, world_sizes
+from op_class.common import HALF, MC2_OP, IsNz, require, world_sizes
 from op_class.parts.model_layers import column_parallel
 from op_class.parts.modes import OFF_ON, Mode, folded, unfolded
 from op_class.parts.named_tensors import (
     SpareDtype,
     SpareRange,
     SpareShape,
-    named,
+    TensorCells,
     named_cells,
     require_dtype,
-    require_shape,
+)
+from op_class.parts.quant_formats import (
+    SCALE_DTYPES,
+    column_scale_shapes,
+    operand_range,
+    weight_scale_range,
 )
 from op_class.parts.saved_forms import (
     listed_form,
     with_outer_reference,
 )
-from op_class.parts.scaled import SCALE_DTYPES, column_scale_shapes, operand_range, weight_scale_range
 from op_class.registry import register
 
 _SMALL = {"b": 2, "m": 9, "k": 257, "n": 129}
 
 
 @register("aclnnAllGatherQuantBatchMatMul")
-class AllGatherQuantBatchMatMul(NzColumn, MC2_OP):
+class AllGatherQuantBatchMatMul(MC2_OP):
     """(gathered x1 @ x2 + bias) * gathered pertoken_scale * dequant_scale, for int8 x1 [B,S,K] and x2."""
 
     entry = "npu_all_gather_quant_bmm"
@@ -49,7 +53,12 @@ class AllGatherQuantBatchMatMul(NzColumn, MC2_OP):
     linear_in_columns = True
     sizes: ClassVar = {"b": Size(), "m": Size(), "k": Size(), "n": Size()}
     options: ClassVar = {
-        "mode": Mode.cycling(out=HALF, scale=("int64", "bf16", "fp32", "fp32")),
+        "mode": (
+            Mode.of(out="fp16", scale="int64"),
+            Mode.of(out="bf16", scale="bf16"),
+            Mode.of(out="fp16", scale="fp32"),
+            Mode.of(out="bf16", scale="fp32"),
+        ),
         "pertoken": (None, "flat", "by_batch"),
         "gather_axis": (0, 1),
         **dict.fromkeys(("bias", "gather_output", "transposed", "nz"), OFF_ON),
@@ -66,6 +75,7 @@ class AllGatherQuantBatchMatMul(NzColumn, MC2_OP):
         Example("short_pertoken", _SMALL | {"pertoken": "flat"}, {"pertoken_scale_shape": [9]}),
     )
 
+    is_nz: IsNz = False
     is_bias: Switch = Field(False, description="Add the bias, the third input, before the scales.")
     is_trans: Switch = Field(False, description="x2 is stored as [N,K]. Its shape is still written [K,N].")
     dequant_scale_shape: SpareShape = Field(None, description="Of x2's scale: [N].")
@@ -85,11 +95,11 @@ class AllGatherQuantBatchMatMul(NzColumn, MC2_OP):
         yield self.listed(0, "x1", Role.LEFT)
         x2 = self.listed(1, "x2", Role.RIGHT, nz=self.is_nz)
         yield replace(x2, transposed=self.is_trans and len(x2.shape) > 1)
-        yield named(self, "dequant_scale", Role.SCALE, weight=True)
+        yield TensorCells.of(self, "dequant_scale").spec(Role.SCALE, weight=True)
         if self.is_bias:
             yield self.listed(2, "bias", Role.ADDEND)
         if self.is_pertoken_scale:
-            yield named(self, "pertoken_scale", Role.SCALE)
+            yield TensorCells.of(self, "pertoken_scale").spec(Role.SCALE)
 
     def check(self) -> None:
         x = Inputs({spec.name: spec for spec in self.inputs(0)})
@@ -102,13 +112,13 @@ class AllGatherQuantBatchMatMul(NzColumn, MC2_OP):
         )
         for operand in (x.x1, x.x2):
             require_dtype(operand, ["int8"], "input_tensor_dtype")
-        require_shape(self, "dequant_scale", *column_scale_shapes(n).values())
+        TensorCells.of(self, "dequant_scale").require_shape(*column_scale_shapes(n).values())
         require_dtype(x.dequant_scale, SCALE_DTYPES)
         if self.is_bias:
             require(x.bias.shape == (n,), column, f"the bias is {list(x.bias.shape)}, expected [{n}]")
             require_dtype(x.bias, ("int32", "fp32", *HALF), "input_tensor_dtype")
         if self.is_pertoken_scale:
-            require_shape(self, "pertoken_scale", (b * s,), (b, s))
+            TensorCells.of(self, "pertoken_scale").require_shape((b * s,), (b, s))
             require_dtype(x.pertoken_scale, ["fp32"])
 
     def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:

@@ -14,16 +14,15 @@ from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.saved_form import SavedForm
 from mc2_harness.op_interface.space import Example, Point, Size
 from op_class.gather_scatter.all_gather import GATHERED_FILES, gathered_argument
-from op_class.gather_scatter.v2_base import (
+from op_class.gather_scatter.v2_base import TwoScaleOp
+from op_class.gather_scatter.v2_cases import (
     EXAMPLES,
     FLOAT_MODES,
     HALF_MODES,
     ILLEGAL,
-    INT8_CHOICES,
     MX,
     PER_BLOCK,
     W8A8,
-    TwoScaleOp,
 )
 from op_class.parts.model_layers import column_parallel, decoding
 from op_class.parts.modes import OFF_ON, Mode
@@ -33,7 +32,19 @@ from op_class.parts.saved_forms import (
     OUTPUT,
     listed_form,
 )
+from op_class.parts.scaling import (
+    PerBlockScaling,
+)
 from op_class.registry import register
+
+_INTEGER_MODES = (
+    Mode.of(dtype="int8", out="fp16", scale="fp32", pertoken=True),
+    Mode.of(dtype="int8", out="bf16", scale="fp32"),
+    Mode.of(dtype="int8", out="fp16", scale="int64", transposed=True),
+    Mode.of(dtype="int8", out="bf16", scale="fp32", pertoken=True, transposed=True),
+    Mode.of(dtype="int4", out="fp16", scale="fp32", transposed=True),
+    Mode.of(dtype="int4", out="bf16", scale="fp32", pertoken=True, transposed=True),
+)
 
 
 @register("aclnnAllGatherMatmulV2")
@@ -44,12 +55,7 @@ class AllGatherMatmulV2(TwoScaleOp):
     gathers_rows = True
     sizes: ClassVar = {"m": Size(), "k": Size(256, 65534), "n": Size()}
     options: ClassVar = {
-        "mode": (
-            *HALF_MODES,
-            *Mode.cycling(dtype="int8", **INT8_CHOICES),
-            *Mode.cycling(dtype="int4", out=("fp16", "bf16"), scale="fp32", pertoken=OFF_ON, transposed=True),
-            *FLOAT_MODES,
-        ),
+        "mode": (*HALF_MODES, *_INTEGER_MODES, *FLOAT_MODES),
         "gather_output": OFF_ON,
     }
     examples = (
@@ -64,8 +70,9 @@ class AllGatherMatmulV2(TwoScaleOp):
 
     def warnings(self) -> Iterator[str]:
         yield from super().warnings()
-        if self.blocking == "per_block" and self.rows % self.block[0]:
-            yield f"M={self.rows} is not a multiple of {self.block[0]}, so gathered scales may not line up"
+        m, scaling = self.x1.shape[0], self.scaling
+        if isinstance(scaling, PerBlockScaling) and m % scaling.block[0]:
+            yield f"M={m} is not a multiple of {scaling.block[0]}, so gathered scales may not line up"
 
     def runs_on(self, chip: str) -> bool:
         return super().runs_on(chip) and (chip == "910D" or not self.is_bias)

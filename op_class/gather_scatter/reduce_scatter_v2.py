@@ -13,39 +13,46 @@ from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.saved_form import SavedForm
 from mc2_harness.op_interface.space import Example, Size
 from op_class.common import require_even_shares
-from op_class.gather_scatter.v2_base import (
+from op_class.gather_scatter.v2_base import TwoScaleOp
+from op_class.gather_scatter.v2_cases import (
     EXAMPLES,
     FLOAT_MODES,
     HALF_MODES,
     ILLEGAL,
-    INT8_CHOICES,
     MX,
     SMALL,
     W8A8,
-    TwoScaleOp,
 )
 from op_class.parts.model_layers import decoding, row_parallel
-from op_class.parts.modes import OFF_ON, Mode
+from op_class.parts.modes import Mode
+from op_class.parts.quant_formats import (
+    E4M3,
+    E5M2,
+)
 from op_class.parts.saved_forms import (
     NULL,
     OUTPUT,
     REDUCE,
     listed_form,
 )
-from op_class.parts.scaled import FP8
 from op_class.registry import register
 
-_E4M3, _E5M2 = FP8
+_INTEGER_MODES = (
+    Mode.of(dtype="int8", out="fp16", scale="fp32", pertoken=True, bias=True),
+    Mode.of(dtype="int8", out="bf16", scale="fp32"),
+    Mode.of(dtype="int8", out="fp16", scale="int64", bias=True, transposed=True),
+    Mode.of(dtype="int8", out="bf16", scale="fp32", pertoken=True, transposed=True),
+)
 # MX cases that have run on 950PR, on 4 ranks: K, N, x1, x2, the output, and the inputs' ranges.
 _RUN_BY_USERS = (
-    (3696, 8192, _E4M3, None, "fp32", [(-10, 10), (-7, 7), (-5, 5)]),
-    (3696, 8192, _E5M2, None, "fp16", [(-7, 7), (-7, 7), (-10, 10)]),
-    (1536, 12288, _E4M3, None, "bf16", [(-7, 7), (-7, 7), (0, 10)]),
-    (1536, 12288, _E5M2, None, "fp32", [(-5, 5), (-5, 5), (-1, 1)]),
-    (1024, 8192, _E4M3, None, "fp32", [(-7, 7), (-7, 7), (-1, 1)]),
-    (1024, 8192, _E5M2, _E4M3, "bf16", [(-5, 5), (-10, 0), (-1, 1)]),
-    (1024, 8192, _E4M3, _E5M2, "bf16", [(0, 10), (-7, 7), (-5, 5)]),
-    (1024, 8192, _E5M2, None, "fp16", [(-10, 0), (-7, 7), (0, 10)]),
+    (3696, 8192, E4M3, None, "fp32", [(-10, 10), (-7, 7), (-5, 5)]),
+    (3696, 8192, E5M2, None, "fp16", [(-7, 7), (-7, 7), (-10, 10)]),
+    (1536, 12288, E4M3, None, "bf16", [(-7, 7), (-7, 7), (0, 10)]),
+    (1536, 12288, E5M2, None, "fp32", [(-5, 5), (-5, 5), (-1, 1)]),
+    (1024, 8192, E4M3, None, "fp32", [(-7, 7), (-7, 7), (-1, 1)]),
+    (1024, 8192, E5M2, E4M3, "bf16", [(-5, 5), (-10, 0), (-1, 1)]),
+    (1024, 8192, E4M3, E5M2, "bf16", [(0, 10), (-7, 7), (-5, 5)]),
+    (1024, 8192, E5M2, None, "fp16", [(-10, 0), (-7, 7), (0, 10)]),
 )
 
 
@@ -61,9 +68,7 @@ class MatmulReduceScatterV2(TwoScaleOp):
 
     entry = "npu_quant_mm_reduce_scatter"
     sizes: ClassVar = {"m": Size(divides_by_ranks=True), "k": Size(256, 65534), "n": Size()}
-    options: ClassVar = {
-        "mode": (*HALF_MODES, *Mode.cycling(dtype="int8", bias=OFF_ON[::-1], **INT8_CHOICES), *FLOAT_MODES)
-    }
+    options: ClassVar = {"mode": (*HALF_MODES, *_INTEGER_MODES, *FLOAT_MODES)}
     examples = EXAMPLES
     models = (
         *decoding(row_parallel("_mx", mode=MX)),
@@ -76,7 +81,7 @@ class MatmulReduceScatterV2(TwoScaleOp):
 
     def check_shapes(self) -> None:
         super().check_shapes()
-        require_even_shares(self.rows, self.ranks)
+        require_even_shares(self.x1.shape[0], self.ranks)
 
     def runs_on(self, chip: str) -> bool:
         return super().runs_on(chip) and self.x1.format.name != "int4"

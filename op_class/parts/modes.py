@@ -1,13 +1,29 @@
 """Folds choices that depend on each other into one option, so that all options can be combined freely."""
 
-from collections import defaultdict
 from typing import Any
 
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.space import Point
 
 OFF_ON = (False, True)
-OFF_OFF_ON_ON = (False, False, True, True)
+# What a mode can choose. A choice that it leaves out is off.
+_CHOICES = (
+    "dtype",  # of x1, and of x2 if there is no dtype2
+    "dtype2",
+    "out",  # the output's dtype
+    "blocking",  # "per_block" or "mx": the scales cover blocks of both operands
+    "mx",  # the one operand has MX scales
+    "scale",  # the dtype of x2's scale
+    "form",  # the shape of x2's scale: one of SCALE_FORMS
+    "group",  # the rows of x2 that share a scale
+    "offset",
+    "per_tensor",
+    "pertoken",
+    "per_tile",  # fp8 communication
+    "commquant",  # int8 communication
+    "bias",
+    "transposed",
+)
 
 
 class Mode(str):
@@ -18,24 +34,17 @@ class Mode(str):
     @classmethod
     def of(cls, **choices: Any) -> "Mode":
         made = {name: value for name, value in sorted(choices.items()) if value}
+        if unknown := made.keys() - _CHOICES:
+            raise TypeError(f"a mode has no choice called {', '.join(sorted(unknown))}")
         words = [str(value).removeprefix("fp8_") for value in made.values() if value is not True]
         mode = cls("_".join([*words, *(name for name, value in made.items() if value is True)]))
         mode.choices = made
         return mode
 
-    @classmethod
-    def cycling(cls, **choices: Any) -> tuple["Mode", ...]:
-        """One mode for each entry of the longest tuple. Shorter tuples repeat, and other values stay."""
-        lists = {name: value if isinstance(value, tuple) else (value,) for name, value in choices.items()}
-        return tuple(
-            cls.of(**{name: values[index % len(values)] for name, values in lists.items()})
-            for index in range(max(map(len, lists.values())))
-        )
 
-
-def unfolded(point: Point) -> defaultdict[str, Any]:
-    """A point with its mode's choices beside the others. What it leaves out is None."""
-    return defaultdict(lambda: None, {**point, **(point["mode"].choices if "mode" in point else {})})
+def unfolded(point: Point) -> dict[str, Any]:
+    """The point's sizes and options, and every choice of its mode."""
+    return {**dict.fromkeys(_CHOICES), **point, **(point["mode"].choices if "mode" in point else {})}
 
 
 def folded(op: type[Operator], choices: Point) -> Point:

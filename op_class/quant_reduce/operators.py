@@ -26,20 +26,23 @@ from op_class.parts.named_tensors import (
     SpareDtype,
     SpareRange,
     SpareShape,
+    TensorCells,
     dtype_codes,
-    named,
     named_cells,
     require_dtype,
-    require_shape,
 )
-from op_class.parts.scaled import BYTE_FLOATS, FP8, operand_range
+from op_class.parts.quant_formats import (
+    BYTE_FLOATS,
+    FP8,
+    operand_range,
+)
 from op_class.registry import register
 
 _GROUP = 128
 _ELEMENTS = ("int8", *BYTE_FLOATS)
 # torch's ScalarType numbers. The default is bf16.
 _OUTPUT_CODES = {"fp16": 5, "fp32": 6}
-_MODES = (*Mode.cycling(dtype=_ELEMENTS), *Mode.cycling(dtype=FP8, mx=True))
+_MODES = (*(Mode.of(dtype=dtype) for dtype in _ELEMENTS), *(Mode.of(dtype=dtype, mx=True) for dtype in FP8))
 _SMALL = {"m": 16, "h": 1152}
 _NO_C_CALL = "its C signature differs between CANN releases"
 _OutputDtype = Annotated[Dtype, OneOf(*PLAIN)]
@@ -110,7 +113,7 @@ class QuantReduceOp(Operator, Extras):
 
     @property
     def scales(self) -> TensorSpec:
-        spec = named(self, "scales", Role.SCALE, weight=True)
+        spec = TensorCells.of(self, "scales").spec(Role.SCALE, weight=True)
         # Scales that do not fit stay loose, so that a DFX scene can still draw them.
         fits = self.x.shape and self.scales_shape == _scales_shape(self.x.shape, self.is_mx)
         return replace(spec, applies_to="x", block=(1, MX_BLOCK if self.is_mx else _GROUP)) if fits else spec
@@ -123,8 +126,8 @@ class QuantReduceOp(Operator, Extras):
         require(len(shape) in (2, 3), "input_tensor_shape", f"x is {list(shape)}, expected [BS,H] or [B,S,H]")
         require_dtype(self.scales, ("fp32", E8M0.name))
         require_dtype(self.x, FP8 if self.is_mx else _ELEMENTS, "input_tensor_dtype", hint)
-        require_shape(
-            self, "scales", _scales_shape(shape, self.is_mx), hint=hint or f", one for {_GROUP} values"
+        TensorCells.of(self, "scales").require_shape(
+            _scales_shape(shape, self.is_mx), hint=hint or f", one for {_GROUP} values"
         )
         require(self.reduce_op == "sum", "reduce_op", f"the operator has only sum, not {self.reduce_op}")
 

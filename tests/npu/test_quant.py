@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from op_class.gather_scatter.v2_base import MX, PER_BLOCK, PER_TENSOR, W8A8
+from op_class.gather_scatter.v2_cases import MX, PER_BLOCK, PER_TENSOR, W8A8
 from op_class.parts.modes import Mode
 from op_class.registry import operators
 from tests.npu.sweeps import row, sweep, tensor

@@ -8,7 +8,7 @@ import torch
 from mc2_harness.golden.views import Chosen, Projection, Sample
 from mc2_harness.op_interface.placement import validate
 from op_class.parts.modes import Mode
-from op_class.parts.scaled import pack_sizes
+from op_class.parts.scaling import pack_sizes
 from tests.operators.quant_rows import (
     BATCH,
     E4M3,

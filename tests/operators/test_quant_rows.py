@@ -6,7 +6,7 @@ from mc2_harness.cases.columns import ColumnError
 from mc2_harness.op_interface.placement import validate
 from mc2_harness.op_interface.points import filled
 from mc2_harness.tensors.formats import PACKED_SCALE
-from op_class.gather_scatter.v2_base import MX, PER_BLOCK, PER_TENSOR, W8A8
+from op_class.gather_scatter.v2_cases import MX, PER_BLOCK, PER_TENSOR, W8A8
 from op_class.parts.modes import Mode
 from op_class.registry import operators
 from tests.operators.quant_rows import (
@@ -209,7 +209,7 @@ def test_is_trans_b_cells_are_stored_shapes_and_is_trans_cells_are_logical():
 )
 def test_mx_scales_of_a_batch_have_three_spellings(cell, shape):
     operator = checked(V4, {"mode": MX, "batch": 2}, pertoken_scale_shape=cell, pertoken_scale_range="unused")
-    assert (operator.x1_scale.shape, operator.x1_scale.block) == (shape, (1, 32))
+    assert (operator.scaling.x1_scale.shape, operator.scaling.x1_scale.block) == (shape, (1, 32))
 
 
 @pytest.mark.parametrize(

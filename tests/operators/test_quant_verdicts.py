@@ -5,7 +5,7 @@ import pytest
 from mc2_harness.cases.writer import write_workbook
 from mc2_harness.op_interface.points import example_cells
 from mc2_harness.op_interface.space import Example
-from op_class.gather_scatter.v2_base import MX, PER_BLOCK, PER_TENSOR
+from op_class.gather_scatter.v2_cases import MX, PER_BLOCK, PER_TENSOR
 from op_class.parts.modes import Mode
 from op_class.registry import operators
 from tests.operators.quant_rows import BATCH, E4M3, GATHER, SCATTER, V1, V3, V4, WEIGHT
