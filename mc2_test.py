@@ -6,7 +6,7 @@ from mc2_harness.cli.main import main
 
 
 def run() -> None:
-    sys.exit(main(sys.argv[1:], operators="op_class"))
+    sys.exit(main(sys.argv[1:]))
 
 
 if __name__ == "__main__":

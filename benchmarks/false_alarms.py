@@ -8,12 +8,12 @@ import sys
 from collections import Counter
 
 from mc2_harness.cases.case import Case
+from mc2_harness.engine.config import RunConfig
 from mc2_harness.engine.workers import open_ranks
-from mc2_harness.launch.topology import Topology
 from mc2_harness.op_interface.loading import load_operators
 from mc2_harness.op_interface.points import cells_of, legal
 from mc2_harness.results.record import Status
-from mc2_harness.scenes.settings import Settings
+from mc2_harness.scenes.table import SCENES
 from mc2_harness.tools.selftest.trials import run_trial, trials
 from mc2_harness.tools.selftest.variants import VARIANTS
 
@@ -47,7 +47,7 @@ def awkward_cells(op, ranks, draw):
 def main(runs):
     operators, draw = load_operators(), random.Random(runs)
     alarms, done = Counter(), 0
-    with open_ranks(Topology(), Settings("cpu"), operators, run_trial) as cluster:
+    with open_ranks(RunConfig(SCENES["npu"], requested_device="cpu"), run_trial) as cluster:
         for ranks, share in SHARE_BY_RANKS.items():
             goal = done + share * runs
             while done < goal:

@@ -59,7 +59,7 @@ def timed(workbook: Path, change: str, baseline: Path | None = None) -> tuple[Pa
     def run() -> None:
         os.environ["KERNEL_CHANGE"] = change
         with (out / "console.txt").open("w") as console, contextlib.redirect_stdout(console):
-            main([str(flag) for flag in flags], operators="op_class")
+            main([str(flag) for flag in flags])
 
     process = multiprocessing.get_context("fork").Process(target=run)
     process.start()
@@ -101,7 +101,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--comparisons", type=int, default=20)
     count = parser.parse_args().comparisons
-    for module in ("mc2_harness.cli.sweep_run", "scipy.stats"):
+    for module in ("mc2_harness.engine.sweep", "scipy.stats"):
         importlib.import_module(module)
     with tempfile.TemporaryDirectory() as scratch:
         sys.exit(0 if benchmark(Path(scratch), count) else 1)

@@ -94,7 +94,7 @@ def launch(folder, *words, **options):
 
 def call(capsys, *words):
     """The exit status, and all that it printed."""
-    status = main(list(map(str, words)), operators="op_class")
+    status = main(list(map(str, words)))
     return status, "".join(capsys.readouterr())
 
 

@@ -130,7 +130,7 @@ def check(scale: Scale) -> Iterator[Line]:
 def _check(path: Path, rows: int) -> float:
     start = time.perf_counter()
     with redirect_stdout(io.StringIO()) as output:
-        status = main(["check", str(path)], operators="op_class")
+        status = main(["check", str(path)])
     run = Run(time.perf_counter() - start, exit_status=status, output=output.getvalue())
     run.require(status == 0 and f"{rows} case" in run.output, "check did not accept every row")
     return run.seconds

@@ -8,12 +8,12 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
-from mc2_harness.cli.terminal import drop_output, warn
-from mc2_harness.cli.timing_text import describe_timing
+from mc2_harness.cli.terminal import drop_output, fail, warn
+from mc2_harness.engine.config import RunConfig
 from mc2_harness.results.files import printable
 from mc2_harness.results.record import CaseRecord, Status
 from mc2_harness.results.store import THEN, RunWriter
-from mc2_harness.scenes.settings import Settings
+from mc2_harness.scenes.performance.text import describe_timing
 
 _STYLES = {Status.PASS: "green", Status.SKIP: "yellow"}
 _INDENT = " " * 6
@@ -32,32 +32,40 @@ class _Console(Console):
             drop_output()
 
 
-class Report:
-    def __init__(self, run: RunWriter, settings: Settings, pending: int, total: int) -> None:
-        self._run = run
-        self._settings = settings
-        self._done_before = total - pending
-        self._started = time.monotonic()
+class SweepConsole:
+    """The engine's listener."""
+
+    def __init__(self, config: RunConfig) -> None:
+        self._config = config
+        self._started = 0.0
         self._other_symbols: Counter[tuple[str, str]] = Counter()
         self._console = console = _Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
         columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
         self._progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-        self._bar = self._progress.add_task("", total=pending)
 
-    def __enter__(self) -> "Report":
-        info, cases = self._run.info, int(self._progress.tasks[0].total or 0)
-        resumed = f" ({self._done_before} already done)" if self._run.resumed else ""
+    def say(self, line: str) -> None:
+        self._console.print(line)
+
+    def warn(self, message: str) -> None:
+        warn(message)
+
+    def error(self, message: str) -> None:
+        fail(message)
+
+    def sweep_started(self, run: RunWriter, pending: int, total: int) -> None:
+        info, self._started = run.info, time.monotonic()
+        resumed = f" ({total - pending} already done)" if run.resumed else ""
         self._console.print(
-            f"{cases} case{'s' * (cases != 1)}{resumed}, scene {info.scene}, "
+            f"{pending} case{'s' * (pending != 1)}{resumed}, scene {info.scene}, "
             f"{info.world_size} rank{'s' * (info.world_size != 1)} on the {info.device} device"
         )
+        self._progress.add_task("", total=pending)
         self._progress.start()
-        return self
 
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+    def sweep_ended(self, run: RunWriter, early: bool) -> None:
         if self._console.is_terminal:
             self._progress.stop()
-        info, soc = self._run.info, self._settings.soc
+        info, soc = run.info, self._config.soc
         if info.chip and soc not in (None, info.chip):
             warn(f"--soc {soc} is overridden by the detected chip, {info.chip}")
         for name, versions in info.versions.items():
@@ -65,11 +73,9 @@ class Report:
                 warn(f"these results mix versions of {name} ({versions}); run without --resume to retest all")
         for (op, symbol), cases in self._other_symbols.items():
             self._console.print(f"note: {cases} of {op}'s cases reach {symbol}, not the workbook's operator")
-        if failure and not self._run.counts:
+        if early and not run.counts:
             return
-        counts = ", ".join(
-            f"{self._run.counts[status]} {status.value}" for status in Status if self._run.counts[status]
-        )
+        counts = ", ".join(f"{run.counts[status]} {status.value}" for status in Status if run.counts[status])
         device = (
             "the cpu device, which says nothing about an NPU"
             if info.device == "cpu"
@@ -77,16 +83,16 @@ class Report:
         )
         elapsed = time.monotonic() - self._started
         self._console.print(
-            f"{'stopped after ' if failure else ''}{counts} in {elapsed:.1f} s on {device.strip()}"
+            f"{'stopped after ' if early else ''}{counts} in {elapsed:.1f} s on {device.strip()}"
         )
-        self._console.print(f"record: {self._settings.out / 'runs' / info.id}")
+        self._console.print(f"record: {self._config.out / 'runs' / info.id}")
 
-    def add(self, record: CaseRecord) -> None:
+    def case_ended(self, record: CaseRecord) -> None:
         if record.symbol not in (None, record.op):
             self._other_symbols[record.op, str(record.symbol)] += 1
         status = Text(record.status.value.ljust(5), _STYLES.get(record.status, "bold red"))
         self._console.print(status, Text(f"\n{_INDENT}".join(map(printable, _describe(record)))))
-        self._progress.advance(self._bar)
+        self._progress.advance(self._progress.task_ids[0])
 
 
 def _describe(record: CaseRecord) -> list[str]:

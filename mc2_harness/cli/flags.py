@@ -2,18 +2,19 @@
 
 import argparse
 import math
-import os
+from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from mc2_harness.devices.choice import CHIPS, configure_dfx, configure_hccl, import_torch, sign_of_ascend
+from mc2_harness.devices.choice import CHIPS
+from mc2_harness.engine.config import DEFAULT_SCENE, DEFAULT_TIMEOUT, CaseSource, RunConfig
 from mc2_harness.errors import InputError
 from mc2_harness.launch.topology import MOST_RANKS, Topology
-from mc2_harness.scenes.settings import Settings
-from mc2_harness.scenes.table import SCENES, Scene
+from mc2_harness.results.timing import SMALLEST_EFFECT, TIME_BUDGET_SECONDS
+from mc2_harness.scenes.table import SCENES, scene_called
+from mc2_harness.verdict.thresholds import STANDARDS
 
-if TYPE_CHECKING:
-    from mc2_harness.engine.books import Books
+SWITCH: dict[str, Any] = {"type": int, "choices": (0, 1), "nargs": "?", "const": 1, "default": 0}
 
 
 def count(text: str) -> int:
@@ -42,10 +43,32 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def share_from_percentage(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a positive percentage, not {text}")
+    return float(text) / 100
+
+
+def add_plugin_flag(parser: argparse._ActionsContainer) -> None:
+    meaning = "a Python file or module that registers operators; may be repeated"
+    parser.add_argument("--plugin", action="append", default=[], metavar="FILE.py|MODULE", help=meaning)
+
+
 def add_case_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("cases")
     add = group.add_argument
-    add("--xlsx", nargs="+", type=Path, required=True, metavar="FILE", help="workbooks, or folders of them")
+    source = group.add_mutually_exclusive_group(required=True).add_argument
+    source("--xlsx", nargs="+", type=Path, metavar="FILE", help="workbooks, or folders of them")
+    source("--op", metavar="NAME", help="an operator, with no workbook: its own cases, or those of --set")
+    add(
+        "--set",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="parameters or columns of --op; lists such as n=64,128 multiply out; may be repeated",
+    )
+    add_plugin_flag(group)
     add("--sheet", help="default: the first sheet")
     add(
         "--cases",
@@ -60,15 +83,41 @@ def add_case_flags(parser: argparse.ArgumentParser) -> None:
     add("--tp", type=count, default=0, help="ranks in each tensor-parallel group; needs --ep")
 
 
+def add_check_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("what is checked").add_argument
+    add("--scene", default=DEFAULT_SCENE, help=f"default: {DEFAULT_SCENE}. One of {', '.join(SCENES)}")
+    add("--standard", choices=STANDARDS, help="a named standard decides, in place of the default checks")
+    add("--stress", type=count, default=0, metavar="N", help="N more calls, back to back")
+    add("--weight_same", **SWITCH, help="1: equal weights on all ranks")
+
+
+def add_performance_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("scenes performance and one_hccl")
+    budget = f"for sampling one case (default: {TIME_BUDGET_SECONDS:g})"
+    group.add_argument("--time-budget", type=seconds, metavar="SECONDS", help=budget)
+    group.add_argument("--baseline", metavar="RUN", help="a case slower than in RUN gives exit status 1")
+    add_smallest_effect(group)
+
+
+def add_smallest_effect(parser: argparse._ActionsContainer) -> None:
+    meaning = f"the least change in time that counts (default: {100 * SMALLEST_EFFECT:g})"
+    parser.add_argument("--smallest-effect", type=share_from_percentage, metavar="PERCENT", help=meaning)
+
+
 def add_rank_flags(parser: argparse.ArgumentParser, unit: str = "case", kernels: bool = True) -> None:
     add = parser.add_argument_group("ranks").add_argument
     add("--device", choices=("auto", "npu", "cpu"), default="auto", help="auto: npu on any sign of Ascend")
     add("--world_size", type=rank_count, help="ranks to start under plain python")
     add("--soc", choices=CHIPS, type=str.upper, help="the chip; a detected one overrides it")
-    parser.set_defaults(kernels=None)
     if kernels:
         add("--kernels", type=Path, metavar="FILE.py", help="its functions replace kernels of the same name")
-    add("--timeout", type=seconds, default=300.0, metavar="SECONDS", help=f"per {unit} (default: 300)")
+    add(
+        "--timeout",
+        type=seconds,
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help=f"per {unit} (default: 300)",
+    )
     add("--out", type=Path, default=Path(), metavar="DIR", help="where every output goes (default: here)")
 
     add = parser.add_argument_group("several servers").add_argument
@@ -83,29 +132,27 @@ def topology_of(args: argparse.Namespace) -> Topology:
     return Topology.detect(args.server_num, args.server_index, args.dev_num, args.master_ip, args.master_port)
 
 
-def case_numbers(args: argparse.Namespace) -> list[int]:
+def config_of(args: argparse.Namespace) -> RunConfig:
+    """Settings for which the command has no flag keep their defaults."""
+    given = {field.name: getattr(args, field.name) for field in fields(RunConfig) if field.name in args}
+    given["scene"] = scene_called(given.get("scene", DEFAULT_SCENE))
+    return RunConfig(
+        **given,
+        source=_source_of(args) if "xlsx" in args else None,
+        plugins=tuple(getattr(args, "plugin", ())),
+        topology=topology_of(args),
+        requested_device=args.device,
+    )
+
+
+def _source_of(args: argparse.Namespace) -> CaseSource:
+    from mc2_harness.engine.books import WorkbookSource
+    from mc2_harness.tools.generate.operator_source import OperatorSource
+
     if len(args.cases) > 2:
         raise InputError(f"--cases takes one number, or a first and a last, not {len(args.cases)} numbers")
-    return list(args.cases)
-
-
-def books_of(args: argparse.Namespace, topology: Topology) -> "Books":
-    """One process of each server reads the workbooks, so that the servers can compare them."""
-    from mc2_harness.engine.books import Books, read_books
-
-    numbers = case_numbers(args)
-    return read_books(args.xlsx, args.sheet, numbers) if topology.is_server_head else Books()
-
-
-def choose_device(args: argparse.Namespace, scene: Scene = SCENES["npu"]) -> Settings:
-    """Settles the device and imports torch for it. Import whatever needs torch only after this."""
-    if args.kernels and not (args.kernels.is_file() and os.access(args.kernels, os.R_OK)):
-        raise InputError(f"--kernels {args.kernels}: no such file, or it cannot be read")
-    sign = "--device npu is given" if args.device == "npu" else sign_of_ascend(args.soc)
-    device = "npu" if sign and args.device != "cpu" and not scene.on_cpu else "cpu"
-    if device == "npu":
-        configure_hccl(args.timeout, deterministic=scene.purpose == "determinism")
-        if scene.purpose == "dfx":
-            configure_dfx(args.out / "log")
-    import_torch(device, sign or "")
-    return Settings(device, scene, args.out, args.timeout, args.soc, args.kernels)
+    if args.op is not None:
+        return OperatorSource(args.op, tuple(map(tuple, args.set)), args.sheet, tuple(args.cases))
+    if args.set:
+        raise InputError("--set needs --op in place of --xlsx")
+    return WorkbookSource(tuple(args.xlsx), args.sheet, tuple(args.cases))

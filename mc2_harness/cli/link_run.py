@@ -1,4 +1,4 @@
-"""A link benchmark from its plan to its exit status. Imported once torch is."""
+"""A link benchmark from its settings to its exit status. Imported once torch is."""
 
 from pathlib import Path
 
@@ -6,22 +6,22 @@ from rich.console import Console
 
 from mc2_harness.cli import link_tables
 from mc2_harness.launch.topology import Topology
-from mc2_harness.results.link import LinkRun, new_folder, write_csv
 from mc2_harness.tools.link.benchmark import Benchmark, LinkFailure, open_link_ranks
-from mc2_harness.tools.link.plan import Plan
+from mc2_harness.tools.link.figures import LinkRun, new_folder, write_csv
+from mc2_harness.tools.link.settings import LinkSettings
 
 
-def benchmark(plan: Plan, topology: Topology, ranks: int, out: Path, timeout: float) -> int:
-    with open_link_ranks(topology, plan) as cluster:
+def benchmark(settings: LinkSettings, topology: Topology, ranks: int, out: Path, timeout: float) -> int:
+    with open_link_ranks(topology, settings) as cluster:
         if not topology.is_leader:
             return cluster.follow()
-        backend = "hccl" if plan.device == "npu" else "gloo"
-        transport = backend if plan.transport == "torch" else f"memfabric {plan.data_op_type}"
-        run, folder = LinkRun(plan.device, transport, ranks), new_folder(out)
+        backend = "hccl" if settings.device == "npu" else "gloo"
+        transport = backend if settings.transport == "torch" else f"memfabric {settings.data_op_type}"
+        run, folder = LinkRun(settings.device, transport, ranks), new_folder(out)
         console = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
-        console.print(run.title + (", which says nothing about an NPU" if plan.device == "cpu" else ""))
+        console.print(run.title + (", which says nothing about an NPU" if settings.device == "cpu" else ""))
         try:
-            _measure(Benchmark(cluster, plan, run, timeout), plan, run, console)
+            _measure(Benchmark(cluster, settings, run, timeout), settings, run, console)
         except BaseException as error:
             run.failure = str(error) or "interrupted"
             if not isinstance(error, LinkFailure):
@@ -34,8 +34,8 @@ def benchmark(plan: Plan, topology: Topology, ranks: int, out: Path, timeout: fl
         return status
 
 
-def _measure(job: Benchmark, plan: Plan, run: LinkRun, console: Console) -> None:
-    for part in plan.parts:
+def _measure(job: Benchmark, settings: LinkSettings, run: LinkRun, console: Console) -> None:
+    for part in settings.parts:
         with console.status(f"measuring the {part}", refresh_per_second=1):
             job.measure(part)
         for block in link_tables.describe(run, part):
@@ -48,7 +48,7 @@ def _save(run: LinkRun, folder: Path, console: Console) -> None:
         folder.rmdir()
         return
     write_csv(run, folder / "link.csv")
-    from mc2_harness.results.link_plot import write_plot
+    from mc2_harness.tools.link.plot import write_plot
 
     write_plot(run, folder / "link.png")
     console.print(f"link.csv and link.png: {folder}")

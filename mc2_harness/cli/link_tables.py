@@ -7,8 +7,8 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from mc2_harness.results.link import Figure, LinkRun, Route, size_text
-from mc2_harness.tools.link.plan import BATCH_BLOCKS
+from mc2_harness.tools.link.figures import Direction, Figure, LinkRun, size_text
+from mc2_harness.tools.link.settings import BATCH_BLOCKS
 
 _WIDEST_MATRIX = 8
 _PERCENTILES = ("p50", "p90", "p99")
@@ -56,7 +56,7 @@ def _pairs(run: LinkRun) -> Iterator[RenderableType]:
     yield f"\nPairs, GB/s of the median {size_text(large)} write"
     if len(ranks) <= _WIDEST_MATRIX:
         rates = {route: f"{figure.median_gb_per_s:.2f}" for route, figure in by_size[large].items()}
-        rows = ([str(sender), *(rates.get(Route(sender, to), "-") for to in ranks)] for sender in ranks)
+        rows = ([str(sender), *(rates.get(Direction(sender, to), "-") for to in ranks)] for sender in ranks)
         yield _table(("from \\ to", *map(str, ranks)), rows)
     for kind in sorted({run.kind_of(route) for route in by_size[large]}, reverse=True):
         routes = [route for route in by_size[large] if run.kind_of(route) == kind]

@@ -10,9 +10,8 @@ from typing import Any, NoReturn
 
 from mc2_harness.cli import commands, terminal
 from mc2_harness.errors import InputError, did_you_mean
+from mc2_harness.results.exit_status import INTERRUPTED, NOTHING_RAN
 
-NOTHING_RAN = 2
-INTERRUPTED = 130
 CLOSED_PIPE = 141
 SUBCOMMANDS = [module.name for module in pkgutil.iter_modules(commands.__path__)]
 
@@ -28,10 +27,10 @@ class Parser(argparse.ArgumentParser):
             print(self.format_help(), end="", file=file, flush=True)
 
 
-def main(argv: Sequence[str], operators: str = "") -> int:
+def main(argv: Sequence[str]) -> int:
     terminal.tolerate_any_text()
     try:
-        exit_status = _dispatch(list(argv), operators)
+        exit_status = _dispatch(list(argv))
         sys.stdout.flush()
         return exit_status
     except BrokenPipeError:
@@ -46,7 +45,7 @@ def main(argv: Sequence[str], operators: str = "") -> int:
         return INTERRUPTED
 
 
-def _dispatch(argv: list[str], operators: str) -> int:
+def _dispatch(argv: list[str]) -> int:
     if not argv or argv[0].startswith("-"):
         command = importlib.import_module("mc2_harness.cli.sweep")
         epilog = f"Other jobs, each with its own --help: mc2-test {{{', '.join(SUBCOMMANDS)}}}"
@@ -58,6 +57,6 @@ def _dispatch(argv: list[str], operators: str) -> int:
     else:
         raise InputError(f"unknown command {argv[0]!r}.{did_you_mean(argv[0], SUBCOMMANDS)}")
     command.add_arguments(parser)
-    parser.set_defaults(operators=operators, argv=argv)
+    parser.set_defaults(command=tuple(argv))
     exit_status: int = command.run(parser.parse_args(argv))
     return exit_status

@@ -51,20 +51,10 @@ def import_torch(device: str, reason: str) -> None:
             ) from error
 
 
-def configure_hccl(timeout: float, deterministic: bool) -> None:
+def configure_hccl(timeout: float) -> None:
     # HCCL gives up, and logs whom it waited for, before the supervisor does.
     os.environ.setdefault("HCCL_EXEC_TIMEOUT", str(min(max(int(timeout * 0.8), 1), 1091)))
     # Its default ports are fixed, so a second run on the server could not listen.
     os.environ.setdefault("HCCL_NPU_SOCKET_PORT_RANGE", "auto")
     if "HCCL_IF_BASE_PORT" not in os.environ:
         os.environ.setdefault("HCCL_HOST_SOCKET_PORT_RANGE", "auto")
-    if deterministic and os.environ.get("HCCL_DETERMINISTIC", "").lower() != "strict":
-        os.environ["HCCL_DETERMINISTIC"] = "true"
-
-
-def configure_dfx(log_folder: Path) -> None:
-    """Makes an error surface in the call that caused it, and reach the log files."""
-    os.environ.setdefault("ASCEND_PROCESS_LOG_PATH", str(log_folder.absolute()))
-    os.environ.setdefault("ASCEND_LAUNCH_BLOCKING", "1")
-    os.environ.setdefault("ASCEND_LOG_SYNC_SAVE", "1")
-    os.environ["ASCEND_SLOG_PRINT_TO_STDOUT"] = "0"

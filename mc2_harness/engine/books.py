@@ -4,9 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mc2_harness.cases.case import Case
 from mc2_harness.cases.columns import Columns
+from mc2_harness.cases.names import operator_name
 from mc2_harness.cases.unread import about_unread_files, unread_columns
 from mc2_harness.cases.workbook import Sheet, find_workbooks, read_sheet
+from mc2_harness.engine.config import RunConfig, Warn
 from mc2_harness.errors import InputError
 
 
@@ -24,7 +27,7 @@ class Books:
         warnings = about_unread_files(self.paths, operators)
         for sheet in self.sheets.values():
             warnings += sheet.warnings
-            if sheet.cases:
+            if sheet.cases and sheet.cases[0].op in operators:
                 warnings += unread_columns(sheet.cases, operators[sheet.cases[0].op])
         return warnings
 
@@ -36,3 +39,31 @@ def read_books(paths: Sequence[Path], sheet: str | None, numbers: Sequence[int])
     if not any(each.cases for each in sheets.values()):
         raise InputError(f"no cases in {', '.join(map(str, paths))}")
     return Books(paths, sheets)
+
+
+@dataclass(frozen=True)
+class WorkbookSource:
+    paths: tuple[Path, ...]
+    sheet: str | None = None
+    numbers: tuple[int, ...] = ()
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        chosen = ("--sheet", self.sheet or "", "--cases", *map(str, self.numbers))
+        return "--xlsx", *map(str, self.paths), *chosen
+
+    @property
+    def is_mixed(self) -> bool:
+        return len(self.paths) > 1
+
+    def cases(self, config: RunConfig, warn: Warn) -> list[Case]:
+        books = read_books(self.paths, self.sheet, self.numbers)
+        operators = config.operators
+        from mc2_harness.engine.planned import operator_of_workbook
+
+        for path in books.sheets:
+            if not operators.problem_of(operator_name(path)):
+                operator_of_workbook(path, operators)
+        for warning in books.warnings(operators):
+            warn(warning)
+        return [case for sheet in books.sheets.values() for case in sheet.cases]

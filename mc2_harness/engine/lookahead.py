@@ -16,12 +16,11 @@ class Lookahead:
         self._drawer = ThreadPoolExecutor(1)  # starts its thread on first use, so after the fork
         self._next: tuple[Json, RankCase] | None = None
 
-    def case_of(self, worker: Worker, task: Json) -> RankCase:
+    def case_of(self, worker: Worker, task: Json, draws_ahead: bool) -> RankCase:
         expected, self._next = self._next, None
         case = expected[1] if expected and expected[0] == task else _new_case(worker, task)
         upcoming = worker.context.upcoming
-        # Timed scenes must have the host to themselves, and DFX rows may make no sense.
-        if upcoming and worker.settings.scene.action == "precision.ranks" and torch.get_num_threads() > 1:
+        if upcoming and draws_ahead and torch.get_num_threads() > 1:
             ahead = _new_case(worker, upcoming)
             if ahead.operator.workload()[0] <= _MOST_INPUT_BYTES:
                 ahead.draw_ahead(self._drawer)
@@ -30,4 +29,4 @@ class Lookahead:
 
 
 def _new_case(worker: Worker, task: Json) -> RankCase:
-    return RankCase(worker.operator_of(task), worker.rank, worker.settings.weight_same)
+    return RankCase(worker.operator_of(task), worker.rank, worker.config.weight_same)

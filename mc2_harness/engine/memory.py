@@ -5,7 +5,6 @@ from pathlib import Path
 
 import psutil
 
-from mc2_harness.engine.run_case import as_written
 from mc2_harness.op_interface.operator import Operator
 
 # Of cgroups v2 and v1.
@@ -23,13 +22,18 @@ def available_bytes() -> int:
     return min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit != "max")])
 
 
-def memory_objection(operator: Operator, local_ranks: int, full_truth: bool, available: int) -> str | None:
-    # A DFX row's outputs may have no size.
-    input_bytes, outputs = sum(prod(spec.shape) * spec.format.host.itemsize for spec in operator.inputs(0)), 0
-    with as_written():
-        input_bytes, outputs, _ = operator.workload()
-    per_element = _FULL_BYTES if full_truth or not operator.linear_in_columns else _SAMPLED_BYTES
-    needed = local_ranks * (_WORKER_BYTES + _INPUT_COPIES * input_bytes + per_element * outputs)
+def memory_shortage(
+    operator: Operator, local_ranks: int, full_truth: bool, available: int, with_outputs: bool = True
+) -> str | None:
+    """A case whose cells are not checked may have outputs of no size, so they can be left out."""
+    input_bytes, output_bytes = (
+        sum(prod(spec.shape) * spec.format.host.itemsize for spec in operator.inputs(0)),
+        0,
+    )
+    if with_outputs:
+        per_element = _FULL_BYTES if full_truth or not operator.linear_in_columns else _SAMPLED_BYTES
+        output_bytes = per_element * operator.workload()[1]
+    needed = local_ranks * (_WORKER_BYTES + _INPUT_COPIES * input_bytes + output_bytes)
     if needed <= available:
         return None
     return (

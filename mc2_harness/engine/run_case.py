@@ -1,113 +1,52 @@
-"""One case: what each worker does with it, and what the leader makes of their outcome."""
+"""The workers' part of a scene: what each rank does with a case."""
 
-import importlib
-import re
-from contextlib import AbstractContextManager, suppress
+import pkgutil
+from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
+from typing import ClassVar
 
-from mc2_harness.cases.columns import ColumnError
-from mc2_harness.devices.choice import CHIPS
 from mc2_harness.devices.device import MissingEntry
+from mc2_harness.engine.config import RunConfig
 from mc2_harness.engine.lookahead import Lookahead
 from mc2_harness.engine.workers import Worker
 from mc2_harness.launch.channel import Json
-from mc2_harness.launch.outcome import Outcome
-from mc2_harness.op_interface.operator import Operator
-from mc2_harness.op_interface.placement import layout_of
-from mc2_harness.results.ascend_logs.codes import is_refusal, meaning, summarize
-from mc2_harness.results.files import writing
 from mc2_harness.results.record import Result, Status
-
-_STATUSES = {"error": Status.ERROR, "timeout": Status.TIMEOUT, "crash": Status.CRASH}
-_NO_KERNEL = "561003"
-# dynamo puts a kernel's refusal behind a long list of its arguments.
-_RAISED_IN_TRACING = re.compile(r"Dynamo failed to run FX node.*?: got (\w+\(.*)")
-_lookahead = Lookahead()
+from mc2_harness.verdict.rank_case import RankCase
 
 
-def run_case(worker: Worker, task: Json) -> Json:
-    settings = worker.settings
-    if task.get("folder"):
-        settings = replace(settings, case_folder=settings.out / task["folder"])
-    case = _lookahead.case_of(worker, task)
-    try:
-        if settings.scene.calls_kernel:
-            case.load_entry()
-        result: Result = importlib.import_module(f"mc2_harness.scenes.{settings.scene.action}").run(
-            case, settings
-        )
-    except MissingEntry as missing:
-        result = Result(status=Status.SKIP, message=str(missing))
-    if settings.kernels and (called := case.kernels_called) and not called & worker.rank.kernels.replaced:
-        result.notes.append(
-            f"{settings.kernels} has no {' or '.join(sorted(called))}, so the device's own ran"
-        )
-    result.seconds.device = case.device_seconds
-    return result.model_dump(exclude_defaults=True)
+def runner_for(config: RunConfig) -> "CaseRunner":
+    runner: CaseRunner = pkgutil.resolve_name(config.scene.runner)(config)
+    return runner
 
 
-def result_of(outcome: Outcome, skip_reason: str | None) -> Result:
-    """`excuse` says why a refusal is to be expected, and makes it a SKIP."""
-    result = _merged(outcome) if outcome.kind == "done" else _failure(outcome, skip_reason)
-    result.seconds.total = outcome.seconds
-    return result
+class CaseRunner(ABC):
+    """It is made before the fork, so each worker gets an unused copy."""
 
+    draws_ahead: ClassVar[bool] = False
+    """Whether the next case's inputs may be drawn while this one runs."""
 
-def keep_reports(outcome: Outcome, folder: Path) -> None:
-    """Each rank's phase, Python stack and output."""
-    with writing(folder):
-        for report in outcome.reports:
-            if outcome.kind != "done" or report.output:
-                folder.mkdir(parents=True, exist_ok=True)
-                head = f"rank {report.rank}, pid {report.pid}: {report.state}, in phase {report.phase!r}"
-                text = f"{head}\n\n{report.stack}\n--- output ---\n{report.output}"
-                (folder / f"rank{report.rank}.txt").write_text(text, "utf-8", "backslashreplace")
+    def __init__(self, config: RunConfig) -> None:
+        # A kernel may change the working folder.
+        self.config = replace(config, out=config.out.absolute())
+        self._lookahead = Lookahead()
 
+    @abstractmethod
+    def run(self, case: RankCase, evidence: Path | None) -> Result:
+        """`evidence` is the folder where the case may keep files. It does not exist yet."""
 
-def as_written() -> AbstractContextManager[None]:
-    """For questions to a row that may have no answer, because DFX scenes do not validate it."""
-    return suppress(ColumnError, LookupError, ValueError, ArithmeticError)
-
-
-def explained(text: str) -> str:
-    """An exception in one line, with the meaning of its code."""
-    traced = _RAISED_IN_TRACING.search(text)
-    return summarize(traced[1] if traced else text) + meaning(text)
-
-
-def undocumented(operator: Operator, chip: str | None, is_illegal: bool = False) -> str | None:
-    """Why the chip tables do not expect this case to run. They drift, so this never forbids it."""
-    if chip is None or chip not in CHIPS or not operator.chips:
-        return None
-    if chip not in operator.chips:
-        return f"{operator.name} is not documented for {chip}"
-    if is_illegal:  # its mode or its number of ranks may be the very point
-        return None
-    with as_written():
-        if not operator.runs_on(chip):
-            return f"{operator.name} in this mode is not documented for {chip}"
-    if (ranks := len(layout_of(operator).ep_group(0))) not in operator.chips[chip]:
-        return f"{operator.name} is not documented for {ranks} ranks on {chip}"
-    return None
-
-
-def _merged(outcome: Outcome) -> Result:
-    """The ranks reach their verdict together, but a pass is only a pass if each one says so."""
-    results = [Result.model_validate(each) for each in outcome.results]
-    result = next((each for each in results if each.status is not Status.PASS), results[0])
-    result.seconds.device = max(each.seconds.device for each in results)
-    result.unchecked_share = max(each.unchecked_share for each in results)
-    return result
-
-
-def _failure(outcome: Outcome, skip_reason: str | None) -> Result:
-    culprits_first = sorted(outcome.reports, key=lambda report: report.rank not in outcome.culprits)
-    # What the others raise after a death is only its echo.
-    text = (
-        "" if outcome.kind == "crash" else next(filter(None, (r.exception_text for r in culprits_first)), "")
-    )
-    if skip_reason and outcome.kind == "error" and (is_refusal(text) or _NO_KERNEL in text):
-        return Result(status=Status.SKIP, message=f"{skip_reason}, which refused it: {summarize(text)}")
-    message = outcome.message + meaning(text)
-    return Result(status=_STATUSES[outcome.kind], message=message, ranks=outcome.culprits)
+    def __call__(self, worker: Worker, task: Json) -> Json:
+        config = self.config
+        case = self._lookahead.case_of(worker, task, self.draws_ahead)
+        try:
+            if config.scene.calls_kernel:
+                case.load_entry()
+            result = self.run(case, config.out / task["folder"] if "folder" in task else None)
+        except MissingEntry as missing:
+            result = Result(status=Status.SKIP, message=str(missing))
+        if config.kernels and (called := case.kernels_called) and not called & worker.rank.kernels.replaced:
+            result.notes.append(
+                f"{config.kernels} has no {' or '.join(sorted(called))}, so the device's own ran"
+            )
+        result.seconds.device = case.device_seconds
+        return result.model_dump(exclude_defaults=True)

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mc2_harness.engine.plan import DEFAULT_WORLD_SIZE, Planned, place
+from mc2_harness.engine.planned import DEFAULT_WORLD_SIZE, Planned, place
 from mc2_harness.op_interface.placement import ranks_wanted
 
 # Roughly nanoseconds of a host's time. Only their ratios matter.
@@ -27,21 +27,21 @@ def estimated_cost(case: Planned) -> int:
 
 
 def shard_of(cases: Sequence[Planned], index: int, count: int) -> list[Planned]:
-    """From the dearest down, each case goes to the shard with the least so far. Their order is kept."""
+    """From the most costly down, each case goes to the shard with the least so far. Their order is kept."""
     keys = [
         (
             -estimated_cost(case),
-            case.op.name,
-            case.row.origin.sheet,
-            case.row.origin.number,
-            case.row.fingerprint,
+            case.given.op,
+            case.given.origin.sheet,
+            case.given.origin.number,
+            case.given.fingerprint,
             position,
         )
         for position, case in enumerate(cases)
     ]
     keys.sort()
     loads = [(0, shard) for shard in range(min(count, len(cases)))]
-    # Otherwise the server that runs shard 0 of every sheet would get the dearest case of each.
+    # Otherwise the server that runs shard 0 of every sheet would get the most costly case of each.
     turn = zlib.crc32("".join(key[1] + key[2] for key in keys[:1]).encode())
     own = []
     for negative_cost, *_, position in keys:

@@ -1,122 +1,162 @@
-"""Runs planned cases on the ranks, and records each as it ends."""
+"""The leader's part of a scene: runs planned cases on the ranks, and records each as it ends."""
 
+import os
+import pkgutil
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from pathlib import Path
 
 from mc2_harness.cases.names import folder_name
-from mc2_harness.engine.plan import Planned, by_layout
-from mc2_harness.engine.run_case import as_written, keep_reports, result_of, undocumented
+from mc2_harness.engine.config import RunConfig
+from mc2_harness.engine.listener import Listener
+from mc2_harness.engine.outcomes import keep_reports, result_of, undocumented
+from mc2_harness.engine.planned import Planned
+from mc2_harness.engine.planning import Plan, by_layout
 from mc2_harness.engine.workers import task_of
 from mc2_harness.launch.channel import Json
 from mc2_harness.launch.cluster import Cluster
 from mc2_harness.launch.outcome import Outcome
-from mc2_harness.op_interface.extras import extras_of
+from mc2_harness.op_interface.extras import class_extras_of, extras_of
 from mc2_harness.op_interface.layout import Layout
+from mc2_harness.op_interface.operator import Operator
+from mc2_harness.results.exit_status import exit_status
 from mc2_harness.results.record import CaseRecord, Result, Status
-from mc2_harness.results.store import RUNS, RunWriter
-from mc2_harness.scenes.settings import Settings
+from mc2_harness.results.store import RUNS, RowKey, RunWriter
+
+
+def sweep_for(config: RunConfig) -> type["Sweep"]:
+    sweep_class: type[Sweep] = pkgutil.resolve_name(config.scene.sweep)
+    return sweep_class
 
 
 @dataclass
 class Sweep:
+    """A scene's subclass overrides `results`, `annotate`, `skip_reason` or `conclude`."""
+
     cluster: Cluster
     run: RunWriter
-    settings: Settings
-    repro: Callable[[Planned], str]
+    config: RunConfig
+    plan: Plan
+    listener: Listener
 
-    def records(self, cases: Sequence[Planned], mix: bool) -> Iterator[CaseRecord]:
-        """Those that cannot run come first, before any rank starts."""
-        for case in cases:
-            if case.early_result:
-                yield self._record(case, case.early_result)
-        for layout, group in by_layout(cases, mix).items():
-            self._start(layout)
-            for case, result in self.results(layout, group):
-                self._annotate(case, result)
-                yield self._record(case, result)
+    def run_all(self) -> int:
+        """Returns the exit status."""
+        pending = self._pending()
+        self.listener.sweep_started(self.run, len(pending), len(self.plan.cases))
+        early = True
+        try:
+            for case, result in self._all_results(pending):
+                record = self.record_of(case, result)
+                self.run.append(record)
+                self.listener.case_ended(record)
+            early = False
+        finally:
+            self.listener.sweep_ended(self.run, early)
+        return self.conclude()
 
     def results(self, layout: Layout, cases: Sequence[Planned]) -> Iterator[tuple[Planned, Result]]:
-        tasks = map(self._task, cases)
+        """Of cases that share a layout. The workers are up."""
+        tasks = map(self.task, cases)
         for case, (task, upcoming) in zip(cases, pairwise(chain(tasks, [None])), strict=True):
-            yield case, self._conclude(case, *self._run(layout, task, upcoming))
+            yield case, self.result_from(case, *self.run_task(layout, task, upcoming))
 
-    def _task(self, case: Planned) -> Json:
+    def conclude(self) -> int:
+        """The exit status, once every case has its result."""
+        return exit_status(self.run.counts, self.config.fail_on_skip)
+
+    def skip_reason(self, case: Planned) -> str | None:
+        """Why the kernel may refuse this case."""
         assert case.operator is not None
-        return task_of(case.operator, case.row) | {"folder": str(self._case_folder(case))}
+        return undocumented(case.operator, self.run.info.chip)
 
-    def _run(self, layout: Layout, task: Json, upcoming: Json = None) -> tuple[Outcome, Path]:
-        """Workers only hear of the upcoming task, so that they can prepare it."""
-        outcome = next(self.cluster.run(layout.size, layout, [task, upcoming], self.settings.timeout))
+    def annotate(self, operator: Operator, result: Result) -> None:
+        self.name_symbol(operator, result)
+        result.notes += [f"outside CANN's documented limits: {warning}" for warning in operator.warnings()]
+
+    def name_symbol(self, operator: Operator, result: Result) -> None:
+        chip = self.run.info.chip or self.config.soc
+        result.symbol = result.symbol or extras_of(operator).symbol(chip) or operator.name
+
+    def task(self, case: Planned) -> Json:
+        assert case.operator is not None
+        return task_of(case.operator, case.given) | {"folder": str(self.case_folder(case))}
+
+    def run_task(self, layout: Layout, task: Json, upcoming: Json = None) -> tuple[Outcome, Path]:
+        """Workers are only told of the upcoming task, so that they can prepare it."""
+        outcome = next(self.cluster.run(layout.size, layout, [task, upcoming], self.config.timeout))
         return outcome, Path(task["folder"])
 
-    def _conclude(self, case: Planned, outcome: Outcome, folder: Path) -> Result:
-        return self._with_reports(result_of(outcome, self._undocumented(case)), outcome, folder)
+    def result_from(self, case: Planned, outcome: Outcome, folder: Path) -> Result:
+        return self.with_reports(result_of(outcome, self.skip_reason(case)), outcome, folder)
 
-    def _undocumented(self, case: Planned) -> str | None:
-        assert case.operator is not None
-        return undocumented(case.operator, self.run.info.chip, self._is_dfx and case.is_illegal)
-
-    @property
-    def _is_dfx(self) -> bool:
-        return self.settings.scene.purpose == "dfx"
-
-    def _with_reports(self, result: Result, outcome: Outcome, folder: Path) -> Result:
-        keep_reports(outcome, self.settings.out / folder)
+    def with_reports(self, result: Result, outcome: Outcome, folder: Path) -> Result:
+        keep_reports(outcome, self.config.out / folder)
         if outcome.kind != "done" and result.status not in (Status.PASS, Status.SKIP):
-            result.notes.append(f"each rank's phase, stack and output are in {self.settings.out / folder}")
+            result.notes.append(f"each rank's phase, stack and output are in {self.config.out / folder}")
         return result
 
-    def _start(self, layout: Layout) -> None:
+    def case_folder(self, case: Planned) -> Path:
+        """Relative to the output folder, which each server has for itself."""
+        name = f"{case.given.origin.number}-{folder_name(case.given.name)[:60]}-{secrets.token_hex(2)}"
+        return Path(RUNS, self.run.info.id, "cases", name)
+
+    def record_of(self, case: Planned, result: Result) -> CaseRecord:
+        given = case.given
+        return CaseRecord(
+            **dict(result),
+            op=given.op,
+            workbook=given.origin.workbook,
+            sheet=given.origin.sheet,
+            case_name=given.name,
+            case_number=given.origin.number,
+            fingerprint=given.fingerprint,
+            scene=self.config.scene.name,
+            purpose=self.config.scene.purpose,
+            device=self.config.device,
+            world_size=case.world_size,
+            repro=self._rerun_line(case),
+        )
+
+    def _pending(self) -> list[Planned]:
+        run, cases = self.run, self.plan.cases
+        hccl = {name: value for name, value in os.environ.items() if name.startswith("HCCL_")}
+        run.update(environment=hccl)
+        stems = {name: class_extras_of(op).result_stem for name, op in self.config.operators.items()}
+        run.csv_files.legacy_stems = {name: stem for name, stem in stems.items() if stem}
+        if run.resumed:
+            run.follow_rows({_key(case): (case.given.name, self._rerun_line(case)) for case in cases})
+        failed_too = self.config.resume == "failed"
+        return [
+            case
+            for case in cases
+            if run.is_pending(*_key(case), case.given.fingerprint, case.world_size, failed_too)
+        ]
+
+    def _all_results(self, cases: Sequence[Planned]) -> Iterator[tuple[Planned, Result]]:
+        """Those that cannot run come first, before any rank starts."""
+        yield from ((case, case.early_result) for case in cases if case.early_result)
+        assert self.config.source is not None
+        for layout, group in by_layout(cases, self.config.mix or self.config.source.is_mixed).items():
+            self._start_workers(layout)
+            for case, result in self.results(layout, group):
+                assert case.operator is not None
+                if result.status is not Status.SKIP:
+                    self.annotate(case.operator, result)
+                    result.notes += filter(None, [self.skip_reason(case)])
+                yield case, result
+
+    def _start_workers(self, layout: Layout) -> None:
         self.cluster.start_workers(layout.size, layout)
         worker_info = self.cluster.worker_infos[0]
         self.run.update(chip=worker_info["chip"])
         self.run.note_versions(worker_info["versions"])
 
-    def _case_folder(self, case: Planned) -> Path:
-        """Relative to the output folder, which each server has for itself."""
-        name = f"{case.row.origin.number}-{folder_name(case.row.name)[:60]}-{secrets.token_hex(2)}"
-        return Path(RUNS, self.run.info.id, "cases", name)
+    def _rerun_line(self, case: Planned) -> str:
+        return self.config.rerun_line(case.given, case.world_size, self.plan.world_size)
 
-    def _annotate(self, case: Planned, result: Result) -> None:
-        operator, chip = case.operator, self.run.info.chip
-        assert operator is not None
-        if result.status is Status.SKIP:
-            return
-        with as_written():
-            result.symbol = (
-                result.symbol or extras_of(operator).symbol(chip or self.settings.soc) or operator.name
-            )
-        if self.settings.kernels and not self.settings.scene.calls_kernel:
-            result.notes.append(
-                f"this scene calls no Python kernel, so {self.settings.kernels} was not tested"
-            )
-        if not self._is_dfx:
-            result.notes += [
-                f"outside CANN's documented limits: {warning}" for warning in operator.warnings()
-            ]
-        if reason := self._undocumented(case):
-            result.notes.append(reason)
 
-    def _record(self, case: Planned, result: Result) -> CaseRecord:
-        record = self._record_of(case, result)
-        self.run.append(record)
-        return record
-
-    def _record_of(self, case: Planned, result: Result) -> CaseRecord:
-        return CaseRecord(
-            **dict(result),
-            op=case.op.name,
-            workbook=case.row.origin.workbook,
-            sheet=case.row.origin.sheet,
-            case_name=case.row.name,
-            case_number=case.row.origin.number,
-            fingerprint=case.row.fingerprint,
-            scene=self.settings.scene.name,
-            purpose=self.settings.scene.purpose,
-            device=self.settings.device,
-            world_size=case.world_size,
-            repro=self.repro(case),
-        )
+def _key(case: Planned) -> RowKey:
+    origin = case.given.origin
+    return origin.workbook, origin.sheet, origin.number

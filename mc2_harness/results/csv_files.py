@@ -81,7 +81,7 @@ class CsvFiles:
     def __init__(self, out: Path, *, cpu_apart: bool, legacy_stems: Mapping[str, str]) -> None:
         self.out = out
         self._cpu_apart = cpu_apart
-        self._legacy_stems = legacy_stems
+        self.legacy_stems = legacy_stems
 
     def appends(self, record: CaseRecord) -> list[Append]:
         if record.status is Status.SKIP:
@@ -90,7 +90,7 @@ class CsvFiles:
         record = record.model_copy(update={"op": folder_name(record.op)})
         tag = "_cpu" if self._cpu_apart and record.device == "cpu" else ""
         tables = [rows for source in ROW_SOURCES for rows in source(record, tag)]
-        if (stem := self._legacy_stems.get(record.op, record.op)) != record.op:
+        if (stem := self.legacy_stems.get(record.op, record.op)) != record.op:
             tables += _verdicts(record, stem + tag)
         return [
             Append(

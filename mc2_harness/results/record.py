@@ -75,7 +75,7 @@ class WrongOutput(Stored):
     error_map: list[str] = []
 
 
-class Refusal(Stored):
+class DfxEvidence(Stored):
     """What a DFX case raised and logged."""
 
     exception: str = ""
@@ -103,7 +103,7 @@ class Result(Stored):
     md5: list[dict[str, str]] | None = None
     # Whether all ranks gave the same output from the same weights (--weight_same).
     same_on_all_ranks: bool | None = None
-    refusal: Refusal | None = None
+    refusal: DfxEvidence | None = None
     timing: Timing | None = None
 
     @property

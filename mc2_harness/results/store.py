@@ -40,15 +40,6 @@ def case_key(record: CaseRecord) -> CaseKey:
     return record.op, record.sheet, record.case_name, record.scene, record.world_size
 
 
-def exit_status(counts: Mapping[Status, int], fail_on_skip: bool) -> int:
-    """0: every case that ran passed. 1: one did not. 2: none ran."""
-    seen = {status for status, count in counts.items() if count}
-    if seen <= {Status.SKIP}:
-        return 2
-    acceptable = {Status.PASS} if fail_on_skip else {Status.PASS, Status.SKIP}
-    return 0 if seen <= acceptable else 1
-
-
 @dataclass(frozen=True)
 class Run:
     folder: Path
@@ -62,6 +53,15 @@ def load_run(path_or_id: str | Path, out: Path = Path()) -> Run:
     folder = _find_run(Path(path_or_id), out)
     info = _read_info(folder)
     return Run(folder, info, list({row_key(record): record for record in _read_records(folder)}.values()))
+
+
+def load_earlier_run(path_or_id: str, out: Path, current_id: str) -> Run:
+    """For a run that has begun, `latest` means the newest other run that has results."""
+    run = load_run(path_or_id, out)
+    if run.info.id != current_id or current_id in path_or_id:
+        return run
+    others = (load_run(folder) for folder, info in _newest_first(run.folder.parent) if info.id != current_id)
+    return next((other for other in others if other.records), run)
 
 
 def _find_run(given: Path, out: Path) -> Path:
@@ -167,7 +167,7 @@ class RunWriter:
         self.resumed = False
         # The statuses of the last attempts.
         self.counts: Counter[Status] = Counter()
-        self._csv_files = csv_files
+        self.csv_files = csv_files
         self._lock = lock
         self._journal = Journal(folder)
         self._attempts: dict[RowKey, _Attempt] = {}
@@ -219,7 +219,7 @@ class RunWriter:
         record = CaseRecord.model_validate(_storable(record.model_dump()))
         line = Append(file=f"{RUNS}/{self.folder.name}/{RESULTS}", text=_line(record))
         self._count(record)
-        self._journal.commit([line, *self._csv_files.appends(record)])
+        self._journal.commit([line, *self.csv_files.appends(record)])
 
     def update(self, **info_fields: object) -> None:
         self.info = RunInfo.model_validate(_storable(dict(self.info) | info_fields))

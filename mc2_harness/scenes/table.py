@@ -1,45 +1,16 @@
-"""Every scene, as a combination of what is checked, how the kernel runs, and where. Imports no torch."""
+"""Every scene by name. Imports no torch."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from mc2_harness.engine.scene import Scene
 from mc2_harness.errors import InputError, did_you_mean
-from mc2_harness.results.record import Purpose
+from mc2_harness.scenes import determinism, dfx, performance, precision, saved
 
-
-@dataclass(frozen=True)
-class Scene:
-    name: str
-    action: str = "precision.ranks"
-    """The module of this package whose `run(case, settings)` gives the Result."""
-    purpose: Purpose = "precision"
-    graph: bool = False
-    on_cpu: bool = False
-    calls_kernel: bool = True
-    """Whether it needs the operator's Python entry."""
-    reads_files: bool = False
-    """Its ranks meet over gloo alone, which leaves HCCL's ports to the program under test."""
-
-
-_SINGLE = [
-    Scene("npu"),
-    Scene("cpu", "saved.reference", on_cpu=True),
-    Scene("graph", graph=True),
-    Scene("determin", "determinism.ranks", "determinism"),
-    Scene("determin_graph", "determinism.ranks", "determinism", graph=True),
-    Scene("dfx", "dfx.ranks", "dfx"),
-    Scene("dfx_graph", "dfx.ranks", "dfx", graph=True),
-    Scene("aclnn_golden", "saved.save", "inputs", calls_kernel=False),
-    Scene("aclnn", "saved.aclnn", calls_kernel=False, reads_files=True),
-    Scene("compare", "saved.compare", calls_kernel=False, reads_files=True),
-    Scene("mc2_save_npu", "saved.save", "inputs"),
-    Scene("mc2_save_graph", "saved.save", "inputs", graph=True),
-]
+_SINGLE = [*precision.SCENES, *determinism.SCENES, *dfx.SCENES, *saved.SCENES]
 # The established tool needed these names to run a range on one communicator. Here every scene does.
 _RANGES = [replace(scene, name=f"one_hccl_{scene.name}") for scene in _SINGLE]
 
-_TIMED = [Scene(name, purpose="performance") for name in ("performance", "one_hccl")]
-
-SCENES = {scene.name: scene for scene in (*_SINGLE, *_TIMED, *_RANGES)}
+SCENES = {scene.name: scene for scene in (*_SINGLE, *performance.SCENES, *_RANGES)}
 
 
 def scene_called(name: str) -> Scene:

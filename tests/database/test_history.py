@@ -3,7 +3,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from mc2_harness.results.database.connection import Database
-from mc2_harness.results.database.history import load_histories
+from mc2_harness.results.database.trends import load_histories
 from mc2_harness.results.database.upload import upload
 from mc2_harness.results.record import Status
 from mc2_harness.results.store import Run

@@ -84,7 +84,7 @@ def run(name, flags, faults):
 
 
 if __name__ == "__main__":
-    import mc2_harness.results.link_plot  # noqa: F401 (once, for all the runs)
+    import mc2_harness.tools.link.plot  # noqa: F401 (once, for all the runs)
 
     for name, (flags, *faults) in json.loads(sys.argv[1]).items():
         if not (child := os.fork()):

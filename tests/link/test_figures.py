@@ -7,10 +7,10 @@ import torch
 
 from mc2_harness.cli.main import main
 from mc2_harness.devices.cpu import Cpu
-from mc2_harness.results.link import Figure, LinkRun, Route, WeakLink, new_folder, write_csv
 from mc2_harness.tools.link.arena import Arena
 from mc2_harness.tools.link.bursts import Timed, time_bursts
 from mc2_harness.tools.link.collectives import input_and_output
+from mc2_harness.tools.link.figures import Direction, Figure, LinkRun, WeakLink, new_folder, write_csv
 
 FROZEN = """\
 part,operation,sender,receiver,size_bytes,threads,calls,time_us,p50_us,p90_us,p99_us,gb_per_s,bus_gb_per_s,\
@@ -23,7 +23,7 @@ pairs,write,0,1,1000,1,1,4.0,4.0,4.0,4.0,0.25,,1,npu,910C,hccl,2,,1
 
 def test_the_csv_holds_memfabrics_figures_in_a_frozen_form(tmp_path):
     """Two threads of 100 calls in 10 ms: 10 ms / 200, and 200 x 32 x 32 KiB / 10 ms."""
-    route, batches = Route(0, 1), {"threads": 2, "blocks": 32}
+    route, batches = Direction(0, 1), {"threads": 2, "blocks": 32}
     figures = [
         Figure.of(
             "transfers", "batch_write", 32768, wall_us=1e4, calls_us=range(1, 201), route=route, **batches
@@ -31,7 +31,7 @@ def test_the_csv_holds_memfabrics_figures_in_a_frozen_form(tmp_path):
         Figure.of("collectives", "all_reduce", 1000, wall_us=2, calls_us=[2.0], bus_bytes=1500),
         Figure.of("pairs", "write", 1000, wall_us=4, calls_us=[4.0], route=route),
     ]
-    weak = [WeakLink(route, 1000, 4, Route(1, 0), 1)]
+    weak = [WeakLink(route, 1000, 4, Direction(1, 0), 1)]
     write_csv(LinkRun("npu", "hccl", 2, "910C", [0, 0], figures, weak), tmp_path / "link.csv")
     assert (tmp_path / "link.csv").read_text() == FROZEN
 

@@ -5,7 +5,7 @@ from itertools import permutations
 
 import pytest
 
-from mc2_harness.results.link import LinkRun, Route
+from mc2_harness.tools.link.figures import Direction, LinkRun
 from mc2_harness.tools.link.weak_links import weak_links
 
 
@@ -18,7 +18,7 @@ def named(servers, slowness, seed=0, spikes=0.1, jitter=0.1):
         nature = 100 if servers[route.sender] == servers[route.receiver] else 800
         return nature * slowness.get(route, 1) * spike * chance.lognormvariate(0, jitter)
 
-    times = {Route(*pair): measure(Route(*pair)) for pair in permutations(range(len(servers)), 2)}
+    times = {Direction(*pair): measure(Direction(*pair)) for pair in permutations(range(len(servers)), 2)}
     return {weak.route for weak in weak_links(1024, times, run.kind_of, measure)}
 
 
@@ -30,7 +30,7 @@ def test_sound_links_are_not_named_however_noisy(spikes, jitter):
     assert not any(named(TWO_SERVERS, {}, seed, spikes, jitter) for seed in range(100))
 
 
-@pytest.mark.parametrize("route", [Route(1, 2), Route(6, 3)])
+@pytest.mark.parametrize("route", [Direction(1, 2), Direction(6, 3)])
 def test_a_link_at_half_speed_is_named_among_its_own_kind(route):
     assert all(named(TWO_SERVERS, {route: 2}, seed, 0, 0.03) == {route} for seed in range(50))
 
@@ -50,7 +50,7 @@ def test_one_bad_server_of_three_is_named_though_it_slows_most_routes():
 
 
 def test_a_suspect_is_cleared_by_fresh_measurements():
-    times = {Route(0, 1): 100, Route(1, 0): 5000}
+    times = {Direction(0, 1): 100, Direction(1, 0): 5000}
     assert not list(weak_links(1024, times, lambda _: "", lambda _: 100))
     assert [weak.route for weak in weak_links(1024, times, lambda _: "", times.get)] == [(1, 0)]
-    assert not list(weak_links(1024, times, lambda _: "", times.get, known=[Route(1, 0)]))
+    assert not list(weak_links(1024, times, lambda _: "", times.get, known=[Direction(1, 0)]))

@@ -1,18 +1,20 @@
-from argparse import Namespace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from mc2_harness.cli.main import main
-from mc2_harness.cli.performance import read_baseline, report_regressions
+from mc2_harness.engine.config import RunConfig
 from mc2_harness.errors import InputError
 from mc2_harness.results.record import Status
 from mc2_harness.results.store import load_run
 from mc2_harness.results.timing import Change
+from mc2_harness.scenes.performance.gate import read_baseline, report_regressions
 from mc2_harness.scenes.performance.leader import PerformanceSweep
+from mc2_harness.scenes.table import SCENES
 from tests.performance.samples import record, timing
-from tests.results.samples import stored_run, writer
+from tests.results.samples import info, stored_run, writer
 
 
 @pytest.fixture
@@ -53,7 +55,7 @@ def test_refusals(run, capsys):
 
 def test_an_unusable_baseline_is_refused_before_anything_runs(run, tmp_path):
     def read(folder, device="npu", world_size=2):
-        return read_baseline(Namespace(baseline=folder, out=tmp_path), device, world_size)
+        return read_baseline(folder, tmp_path, info(id="new", device=device, world_size=world_size))
 
     assert len(read(run(100)).records) == 1
     with pytest.raises(InputError, match="no valid timing"):
@@ -64,14 +66,19 @@ def test_an_unusable_baseline_is_refused_before_anything_runs(run, tmp_path):
         read(run(100), world_size=4)
 
 
-@pytest.mark.parametrize(
-    ("fields", "reason"), [({}, "being resumed"), ({"id": "new", "chip": "910D"}, "chip")]
-)
-def test_a_sweep_refuses_itself_or_another_chip_as_its_baseline(run, fields, reason):
-    baseline = load_run(run(100, chip="910B"))
-    current = SimpleNamespace(info=baseline.info.model_copy(update=fields))
-    with pytest.raises(InputError, match=reason):
-        next(PerformanceSweep(None, current, None, None, baseline=baseline).results(None, []))
+def test_the_latest_baseline_is_the_newest_other_run_with_results(run, tmp_path):
+    earlier = run(100)
+    with writer(tmp_path), writer(tmp_path) as current:
+        assert str(read_baseline("latest", tmp_path, current.info).folder) == earlier
+        with pytest.raises(InputError, match="is this run itself"):
+            read_baseline(current.info.id, tmp_path, current.info)
+
+
+def test_a_sweep_refuses_another_chip_as_its_baseline(run, tmp_path):
+    config = RunConfig(SCENES["performance"], baseline=run(100, chip="910B"), out=tmp_path)
+    sweep = PerformanceSweep(None, SimpleNamespace(info=info(id="new", chip="910D")), config, None, None)
+    with pytest.raises(InputError, match="chip"):
+        next(sweep.results(None, []))
 
 
 def test_a_run_that_hung_or_stopped_early_does_not_pass(run, tmp_path, capsys):
@@ -98,4 +105,7 @@ def test_the_gate_passes_only_what_it_has_compared(tmp_path, verdicts, with_base
     rng = np.random.default_rng(0)
     timings = [timing(rng, change=verdict and Change(verdict=verdict)) for verdict in verdicts]
     run = stored_run(tmp_path, [record(each, number) for number, each in enumerate(timings)])
-    assert (report_regressions(run, True), report_regressions(run, False)) == (with_baseline, without)
+    assert (report_regressions(run, True, Mock()), report_regressions(run, False, Mock())) == (
+        with_baseline,
+        without,
+    )

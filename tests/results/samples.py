@@ -1,8 +1,9 @@
 """Records and runs for the tests of everything that reads them."""
 
 from mc2_harness.results.csv_files import CsvFiles
+from mc2_harness.results.exit_status import exit_status
 from mc2_harness.results.record import CaseRecord, RunInfo, Status
-from mc2_harness.results.store import RunWriter, exit_status, load_run
+from mc2_harness.results.store import RunWriter, load_run
 from mc2_harness.results.timing import Measurement, Timing
 
 OP = "aclnnMatmulAllReduce"

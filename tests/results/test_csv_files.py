@@ -4,7 +4,7 @@ import pytest
 
 from mc2_harness.results.csv_files import CsvFiles
 from mc2_harness.results.csv_rows import csv_line
-from mc2_harness.results.record import Refusal, Status
+from mc2_harness.results.record import DfxEvidence, Status
 from mc2_harness.results.store import RunWriter
 from tests.results.samples import OP, info, record
 
@@ -95,7 +95,9 @@ def test_determinism_and_md5_rows(tmp_path):
 
 
 def test_the_dfx_header_is_written_once_and_costs_no_row(tmp_path):
-    refusal = Refusal(exception="bad k, 3", plog_errors=["a.log:1:ERROR"], device_errors=["b.log:2:ERROR"])
+    refusal = DfxEvidence(
+        exception="bad k, 3", plog_errors=["a.log:1:ERROR"], device_errors=["b.log:2:ERROR"]
+    )
     written(tmp_path, record(1, purpose="dfx", refusal=refusal))
     assert written(tmp_path, record(2, Status.FAIL, purpose="dfx"))[f"dfx_{RESULT}"] == (
         'case_name,plog_error,device_error\r\ncase_1,"bad k, 3\na.log:1:ERROR",b.log:2:ERROR\r\ncase_2,,\r\n'

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from mc2_harness.errors import InputError
+from mc2_harness.results.exit_status import exit_status
 from mc2_harness.results.record import Element, Status, WrongOutput
-from mc2_harness.results.store import exit_status, load_run
+from mc2_harness.results.store import load_run
 from tests.results.processes import child, holding
 from tests.results.samples import record, stored_run, writer
 

@@ -3,8 +3,8 @@
 import pytest
 
 from mc2_harness.cases.case import Case
-from mc2_harness.engine import plan
-from mc2_harness.engine.run_case import result_of
+from mc2_harness.engine.outcomes import result_of
+from mc2_harness.engine.planned import parse
 from mc2_harness.launch.outcome import Outcome, RankReport
 from mc2_harness.results.ascend_logs.lines import CaseErrors
 from mc2_harness.scenes.dfx.refusals import judge_dfx
@@ -23,7 +23,7 @@ def status(texts, logs, expected=None):
         for rank, text in enumerate(texts)
     ]
     outcome = Outcome("error", [], [0, 1], texts[0], 0, reports)
-    planned = plan.parse(operators()[ALL_REDUCE], row)
+    planned = parse(operators()[ALL_REDUCE], row)
     return judge_dfx(planned, outcome, result_of(outcome, None), logs, "npu").status
 
 

@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from mc2_harness.cases.writer import write_workbook
-from mc2_harness.engine.plan import read_cases
+from mc2_harness.engine.books import read_books
+from mc2_harness.engine.planned import parse
 from mc2_harness.engine.shards import estimated_cost, shard_of
 from mc2_harness.op_interface.points import example_cells
 from mc2_harness.op_interface.space import Example
@@ -25,8 +26,13 @@ aclnnMatmulAllReduce = 2
 """
 
 
+def read_cases(paths, sheet):
+    sheets = read_books(paths, sheet, []).sheets.values()
+    return [parse(OPERATORS[case.op], case) for each in sheets for case in each.cases]
+
+
 def names(cases):
-    return sorted((case.op.name, case.row.name) for case in cases)
+    return sorted((case.given.op, case.given.name) for case in cases)
 
 
 @pytest.fixture
@@ -43,7 +49,7 @@ def suite(tmp_path):
 
 @pytest.mark.parametrize("sheet", ["Sheet1", "models"])
 def test_shards_hold_every_case_once_at_about_equal_cost(sheet):
-    cases = read_cases([ROOT / "excel"], sheet, [], OPERATORS)
+    cases = read_cases([ROOT / "excel"], sheet)
     shards = [shard_of(cases, index, 4) for index in range(4)]
     assert names(case for shard in shards for case in shard) == names(cases)
     costs = [sum(map(estimated_cost, shard)) for shard in shards]
@@ -55,7 +61,7 @@ def test_shards_do_not_depend_on_paths_or_their_order(tmp_path):
     copies = [tmp_path / book.name for book in reversed(books)]
     for book in books:
         shutil.copy(book, tmp_path)
-    here, there = (read_cases(paths, None, [], OPERATORS) for paths in (books, copies))
+    here, there = (read_cases(paths, None) for paths in (books, copies))
     assert names(shard_of(here, 1, 3)) == names(shard_of(there, 1, 3))
 
 

@@ -3,9 +3,10 @@
 import argparse
 from pathlib import Path
 
-from mc2_harness.cli.performance import NOTHING_TO_COMPARE, add_smallest_effect, smallest_effect
-from mc2_harness.cli.timing_text import count_changes, describe_case_change
+from mc2_harness.cli.flags import add_smallest_effect
 from mc2_harness.errors import InputError
+from mc2_harness.results.timing import SMALLEST_EFFECT
+from mc2_harness.scenes.performance.text import NOTHING_TO_COMPARE, count_changes, describe_case_change
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     if baseline.info.id == current.info.id:
         raise InputError(f"run {current.info.id} cannot be its own baseline: give an earlier run")
     refuse_unlike(baseline.info, current.info)
-    changes = compare_runs(baseline.records, current.records, smallest_effect(args))
+    changes = compare_runs(baseline.records, current.records, args.smallest_effect or SMALLEST_EFFECT)
     for record in current.records:
         if change := changes.get(row_key(record)):
             print(describe_case_change(record, change))

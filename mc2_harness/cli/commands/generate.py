@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--budget", type=float, default=16, metavar="MB", help="a rank's inputs and outputs (default: 16)")
     add("--xlsx-out", type=Path, metavar="FILE", help="default: OP.generated.xlsx")
     add("--force", action="store_true", help="replace the file if it exists")
+    flags.add_plugin_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--count {args.count}: a sheet holds 1 to {MAX_ROWS - 1:,} cases")
     if not 0 < args.budget < math.inf:
         raise InputError(f"--budget {args.budget:g}: expected a positive number of megabytes")
-    operators = declared_operators(args)
+    operators = declared_operators(args, [args.op])
     from mc2_harness.op_interface.loading import operator_called
     from mc2_harness.tools.generate.draws import Scope, generate
 

@@ -10,7 +10,7 @@ from mc2_harness.errors import InputError
 from mc2_harness.results.files import printable
 
 if TYPE_CHECKING:
-    from mc2_harness.results.database.history import History, StoredRun
+    from mc2_harness.results.database.trends import History, StoredRun
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from mc2_harness.results.database.connection import Database
-    from mc2_harness.results.database.history import load_histories
+    from mc2_harness.results.database.trends import load_histories
 
     histories = load_histories(Database(args.db, args.out), args.days, args.op, args.cases)
     missing = sorted(set(args.cases) - {history.case.case_name for history in histories})

@@ -5,19 +5,24 @@ from collections import Counter
 from pathlib import Path
 
 from mc2_harness.cli.declarations import declared_operators
+from mc2_harness.cli.flags import add_plugin_flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", nargs="?", type=Path, default=Path(), metavar="DIR", help="default: here")
+    parser.add_argument("--op", nargs="+", default=[], metavar="NAME", help="only these operators' workbooks")
     parser.add_argument("--force", action="store_true", help="also replace workbooks that differ")
+    add_plugin_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    operators = declared_operators(args)
+    operators = declared_operators(args, args.op)
+    from mc2_harness.op_interface.loading import operator_called
     from mc2_harness.tools.generate.shipped import shipped_workbooks
 
+    chosen = {name: operator_called(name, operators) for name in args.op or operators}
     counts: Counter[str] = Counter()
-    for workbook in shipped_workbooks(operators, args.folder):
+    for workbook in shipped_workbooks(chosen, args.folder):
         if workbook.is_current():
             counts["up to date"] += 1
         elif workbook.path.exists() and not args.force:

@@ -6,10 +6,12 @@ import re
 
 from mc2_harness.cli import flags
 from mc2_harness.cli.terminal import warn
+from mc2_harness.engine.config import DEFAULT_SCENE, RunConfig
 from mc2_harness.errors import InputError
 from mc2_harness.launch.topology import Topology
-from mc2_harness.results.link import KIB, MIB, PARTS, Route, size_text
-from mc2_harness.tools.link.plan import BUDGETS, DATA_OP_TYPES, MOST_PAIRED_RANKS, Plan
+from mc2_harness.scenes.table import SCENES
+from mc2_harness.tools.link.figures import KIB, MIB, PARTS, Direction, size_text
+from mc2_harness.tools.link.settings import BUDGETS, DATA_OP_TYPES, MOST_PAIRED_RANKS, LinkSettings
 
 _DEFAULT_RANKS = 8
 _MOST_THREADS = 32
@@ -66,17 +68,21 @@ def run(args: argparse.Namespace) -> int:
     if threads > 1:
         # In torch_npu's one launch queue, a call that waits for its peer holds up the other threads' calls.
         os.environ.setdefault("TASK_QUEUE_ENABLE", "0")
-    device = flags.choose_device(args).device
+    config = RunConfig(
+        SCENES[DEFAULT_SCENE], requested_device=args.device, soc=args.soc, timeout=args.timeout
+    )
+    config.import_torch()
+    device = config.device
     budget = args.time_budget or BUDGETS[device]
     if budget >= args.timeout:
         raise InputError(
             f"a --time-budget of {budget:g} s needs a --timeout above it, not {args.timeout:g} s"
         )
-    plan = Plan(device, args.transport, way, parts, route, sizes, threads, budget)
-    _require_memory(plan, topology, ranks)
+    settings = LinkSettings(device, args.transport, way, parts, route, sizes, threads, budget)
+    _require_memory(settings, topology, ranks)
     from mc2_harness.cli.link_run import benchmark
 
-    return benchmark(plan, topology, ranks, args.out, args.timeout)
+    return benchmark(settings, topology, ranks, args.out, args.timeout)
 
 
 def _parts(args: argparse.Namespace, ranks: int) -> tuple[str, ...]:
@@ -96,10 +102,10 @@ def _parts(args: argparse.Namespace, ranks: int) -> tuple[str, ...]:
     return tuple(part for part in PARTS if part in asked)
 
 
-def _route(args: argparse.Namespace, ranks: int) -> Route:
+def _route(args: argparse.Namespace, ranks: int) -> Direction:
     if ranks < 2:
         raise InputError("a link needs 2 ranks or more")
-    route = Route(*args.pair or (0, 1))
+    route = Direction(*args.pair or (0, 1))
     if route.sender == route.receiver or max(route) >= ranks:
         raise InputError(f"--pair takes two different ranks from 0 to {ranks - 1}")
     return route
@@ -111,10 +117,10 @@ def _sizes(first: int, last: int) -> tuple[int, ...]:
     return tuple(first << doubling for doubling in range((last // first).bit_length()))
 
 
-def _require_memory(plan: Plan, topology: Topology, ranks: int) -> None:
+def _require_memory(settings: LinkSettings, topology: Topology, ranks: int) -> None:
     from mc2_harness.engine.memory import available_bytes
 
-    needed, available = plan.host_bytes(topology.local_size(ranks)), available_bytes()
+    needed, available = settings.host_bytes(topology.local_size(ranks)), available_bytes()
     if needed > available:
         raise InputError(
             f"this needs about {needed / 2**30:,.1f} GiB of host memory, and {available / 2**30:,.1f} GiB "

@@ -4,14 +4,16 @@ import argparse
 from collections.abc import Sequence
 
 from mc2_harness.cli.declarations import declared_operators
+from mc2_harness.cli.flags import add_plugin_flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("op", nargs="?", metavar="OP", help="the operator to describe")
+    add_plugin_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    operators = declared_operators(args)
+    operators = declared_operators(args, [args.op] if args.op else [])
     from mc2_harness.cases.columns import list_columns
     from mc2_harness.op_interface.loading import operator_called
     from mc2_harness.tools.catalogue.facts import facts, meaning, summary, when_empty

@@ -12,9 +12,9 @@ from typing import Any
 
 from mc2_harness.cli import flags
 from mc2_harness.cli.declarations import declared_operators
-from mc2_harness.cli.main import NOTHING_RAN
 from mc2_harness.cli.terminal import warn
 from mc2_harness.errors import InputError
+from mc2_harness.results.exit_status import NOTHING_RAN
 
 MOST_GROUPS = 1000
 
@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--groups", type=flags.count, default=1, metavar="N", help="how many servers share it (default: 1)")
     add("--json", action="store_true", help="print JSON, which also has each group's commands")
     add("--run", nargs=argparse.REMAINDER, help="GROUP [FLAG ...]: run that group, from 0, with these flags")
+    flags.add_plugin_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:

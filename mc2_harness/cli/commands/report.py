@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from mc2_harness.cli.collector import without_collector
+from mc2_harness.engine.collector import without_collector
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from mc2_harness import __version__
 from mc2_harness.cli import flags
+from mc2_harness.cli.declarations import warn_of_problems
 from mc2_harness.results.record import Status
 from mc2_harness.verdict.thresholds import STANDARDS
 
@@ -23,32 +24,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sampled", action="store_true", help="judge as large cases are judged")
     add("--verbose", action="store_true", help="show every trial")
     flags.add_rank_flags(parser)
+    flags.add_plugin_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    topology, settings = flags.topology_of(args), flags.choose_device(args)
+    config = flags.config_of(args)
+    topology, operators = config.topology, config.operators
     from mc2_harness.engine.workers import open_ranks
-    from mc2_harness.op_interface.loading import load_operators, operator_called
+    from mc2_harness.op_interface.loading import operator_called
     from mc2_harness.tools.selftest.subjects import subjects
     from mc2_harness.tools.selftest.trials import Tally, run_trial, trials
 
-    operators = load_operators()
+    if topology.is_leader:
+        warn_of_problems(operators, args.names)
     chosen = [operator_called(name, operators) for name in args.names or operators]
     ranks = topology.fixed_world_size or args.world_size or DEFAULT_RANKS
-    with open_ranks(topology, settings, operators, run_trial, {"version": __version__}) as cluster:
+    with open_ranks(config, run_trial, {"version": __version__}) as cluster:
         if not topology.is_leader:
             return cluster.follow()
         tally = Tally()
         for op in chosen:
             before = tally.faults + tally.correct
             for operator, row in subjects(op, ranks, args.thorough):
-                for trial in trials(cluster, operator, row, args.sampled, settings.timeout):
+                for trial in trials(cluster, operator, row, args.sampled, config.timeout):
                     _show(trial, args.verbose)
                     if trial.result.status is not Status.SKIP:
                         tally.add(trial)
             print(f"{op.name}: {tally.faults + tally.correct - before} trials", flush=True)
-        _show_table(tally, f"{ranks} ranks on the {settings.device} device")
-        status = int(bool(tally.mistakes)) if tally.correct else 2
+        _show_table(tally, f"{ranks} ranks on the {config.device} device")
+        status = int(bool(tally.mistakes or (operators.problems and not args.names))) if tally.correct else 2
         cluster.finish(status)
         return status
 

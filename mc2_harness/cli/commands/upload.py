@@ -7,9 +7,9 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mc2_harness.cli.collector import without_collector
 from mc2_harness.cli.database_flags import add_database_flags, not_a_url
 from mc2_harness.devices.ascend_versions import ascend_versions
+from mc2_harness.engine.collector import without_collector
 from mc2_harness.results.files import printable
 
 if TYPE_CHECKING:
@@ -58,10 +58,10 @@ def _is_established_call(words: list[str], out: Path) -> bool:
 
 
 def _publish(name: str, out: Path, database: Database) -> None:
-    from mc2_harness.results.database.established_tables import Task
+    from mc2_harness.results.database.established_tables import EstablishedTask
     from mc2_harness.results.database.established_verdicts import read_verdicts
 
-    task = Task(name, read_verdicts(name, out), ascend_versions()["cann_timestamp"])
+    task = EstablishedTask(name, read_verdicts(name, out), ascend_versions()["cann_timestamp"])
     for case, failure in task.verdicts.failures.items():
         if failure:
             print(f"{printable(case)}: {failure}")

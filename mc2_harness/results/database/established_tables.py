@@ -21,7 +21,7 @@ _HEADER = "用例名,组件,任务ID,version,状态,开始时间,结束时间,�
 
 
 @dataclass(frozen=True)
-class Task:
+class EstablishedTask:
     name: str
     verdicts: Verdicts
     cann_timestamp: str | None

@@ -1,17 +1,22 @@
 """Does the kernel give the same bytes for the same inputs, whichever rank comes late? And are they right?"""
 
+import importlib
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mc2_harness.engine.config import RunConfig
+from mc2_harness.engine.run_case import CaseRunner
 from mc2_harness.results.record import Result, Status
 from mc2_harness.results.wording import name_ranks
 from mc2_harness.scenes.precision.evidence import keep_evidence
 from mc2_harness.scenes.precision.ranks import check_precision, md5_of
-from mc2_harness.scenes.settings import Settings
 from mc2_harness.verdict.calls import Call, call_in_a_row
 from mc2_harness.verdict.rank_case import RankCase
 from mc2_harness.verdict.uploads import as_bytes, same_bytes
@@ -19,24 +24,33 @@ from mc2_harness.verdict.uploads import as_bytes, same_bytes
 DELAY_SECONDS = 0.05
 
 
-def run(case: RankCase, settings: Settings) -> Result:
-    result, first = check_precision(case, settings)
-    repeats = {late: _repeat(case, first, late) for late in sorted({0, case.group.size - 1})}
-    found = [
-        f"with rank {late} late, {name} {difference}"
-        for late, again in repeats.items()
-        for name, output in first.outputs.items()
-        if (difference := _difference(output, again.outputs.get(name)))
-    ]
-    by_rank = case.group.share([found[0] if found else None, md5_of(first.outputs)])
-    result.repeatable = [not difference for difference, _ in by_rank]
-    result.md5 = [digests for _, digests in by_rank]
-    if unsteady := [rank for rank, same in enumerate(result.repeatable) if not same]:
-        _fail(result, unsteady, by_rank[unsteady[0]][0])
-        if settings.case_folder:
-            notes = keep_evidence(case, [first, *repeats.values()], settings.case_folder)
-            result.notes = list(dict.fromkeys(result.notes + notes))
-    return result
+class DeterminismRunner(CaseRunner):
+    def __init__(self, config: RunConfig) -> None:
+        super().__init__(config)
+        torch.use_deterministic_algorithms(True)
+        # Filling new tensors would hide that a kernel reads memory which it has not written.
+        with suppress(ModuleNotFoundError):  # torch 2.1 has no such switch
+            switches: Any = importlib.import_module("torch.utils.deterministic")
+            switches.fill_uninitialized_memory = False
+
+    def run(self, case: RankCase, evidence: Path | None) -> Result:
+        result, first = check_precision(case, self.config, evidence)
+        repeats = {late: _repeat(case, first, late) for late in sorted({0, case.group.size - 1})}
+        found = [
+            f"with rank {late} late, {name} {difference}"
+            for late, again in repeats.items()
+            for name, output in first.outputs.items()
+            if (difference := _difference(output, again.outputs.get(name)))
+        ]
+        by_rank = case.group.share([found[0] if found else None, md5_of(first.outputs)])
+        result.repeatable = [not difference for difference, _ in by_rank]
+        result.md5 = [digests for _, digests in by_rank]
+        if unsteady := [rank for rank, same in enumerate(result.repeatable) if not same]:
+            _fail(result, unsteady, by_rank[unsteady[0]][0])
+            if evidence:
+                notes = keep_evidence(case, [first, *repeats.values()], evidence)
+                result.notes = list(dict.fromkeys(result.notes + notes))
+        return result
 
 
 def _repeat(case: RankCase, first: Call, late: int) -> Call:

@@ -3,18 +3,17 @@
 import re
 from collections.abc import Sequence
 
-from mc2_harness.engine.plan import Planned
-from mc2_harness.engine.run_case import explained
+from mc2_harness.engine.outcomes import explained
+from mc2_harness.engine.planned import Planned
 from mc2_harness.launch.blame import raised_by_itself, uneven_groups
 from mc2_harness.launch.outcome import Outcome, RankReport
 from mc2_harness.results.ascend_logs.codes import explain, is_refusal
 from mc2_harness.results.ascend_logs.lines import CaseErrors, parse
-from mc2_harness.results.record import Refusal, Result, Status
+from mc2_harness.results.record import DfxEvidence, Result, Status
 from mc2_harness.results.wording import name_ranks
+from mc2_harness.scenes.dfx.logs import MOST_LOG_LINES
 from mc2_harness.scenes.dfx.ranks import KERNEL_PHASES
 
-# The record keeps so many lines of each log. The files keep all.
-MOST_LOG_LINES = 24
 _NEVER_A_PASS = ("environment", "peer", "kernel")
 
 
@@ -36,7 +35,7 @@ def judge_dfx(case: Planned, outcome: Outcome, plain: Result, logs: CaseErrors, 
     elif raisers and is_refusal(raisers[0].exception_text):
         result.notes.append("if the row is meant to be refused, give it an expect_error cell")
     texts = (report.exception_text for report in (*raisers, *outcome.reports))
-    result.refusal = Refusal(
+    result.refusal = DfxEvidence(
         exception=next(filter(None, texts), ""),
         plog_errors=logs.plog[:MOST_LOG_LINES],
         device_errors=logs.device[:MOST_LOG_LINES],

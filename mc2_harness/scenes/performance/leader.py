@@ -8,16 +8,16 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from mc2_harness.engine.plan import Planned
+from mc2_harness.engine.planned import Planned
 from mc2_harness.engine.sweep import Sweep
 from mc2_harness.engine.workers import task_of
-from mc2_harness.errors import InputError
 from mc2_harness.launch.outcome import Outcome
 from mc2_harness.op_interface.layout import Layout
 from mc2_harness.results.record import Result, Status
 from mc2_harness.results.regression import compare_runs, refuse_unlike
-from mc2_harness.results.store import Run, row_key
+from mc2_harness.results.store import Run, load_run, row_key
 from mc2_harness.results.timing import SMALLEST_EFFECT, TIME_BUDGET_SECONDS, Change
+from mc2_harness.scenes.performance.gate import read_baseline, report_regressions
 from mc2_harness.scenes.performance.ranks import END_ROUND, TURNS
 from mc2_harness.scenes.performance.samples import CaseSamples
 
@@ -29,17 +29,22 @@ PROFILE_READING_SECONDS = 900
 @dataclass
 class PerformanceSweep(Sweep):
     baseline: Run | None = None
-    smallest_effect: float = SMALLEST_EFFECT
-    budget_seconds: float = TIME_BUDGET_SECONDS
-    # In the whole run, for the correction.
-    case_count: int = 0
+
+    def __post_init__(self) -> None:
+        config = self.config
+        self.smallest_effect = config.smallest_effect or SMALLEST_EFFECT
+        self.budget_seconds = config.time_budget or TIME_BUDGET_SECONDS
+        if config.baseline is not None:
+            self.baseline = read_baseline(config.baseline, config.out, self.run.info)
+
+    def conclude(self) -> int:
+        gate = report_regressions(load_run(self.run.folder), self.baseline is not None, self.listener)
+        return super().conclude() or gate
 
     def results(self, layout: Layout, cases: Sequence[Planned]) -> Iterator[tuple[Planned, Result]]:
         if self.baseline:
-            if self.baseline.info.id == self.run.info.id:
-                raise InputError("--baseline names the run that is being resumed: give an earlier run's id")
             refuse_unlike(self.baseline.info, self.run.info)
-        size = BATCH_SIZES[self.settings.device]
+        size = BATCH_SIZES[self.config.device]
         for start in range(0, len(cases), size):
             batch = list(super().results(layout, cases[start : start + size]))
             ran = [(case, result) for case, result in batch if result.status in (Status.PASS, Status.FAIL)]
@@ -67,8 +72,8 @@ class PerformanceSweep(Sweep):
 
     def _compare(self, cases: Sequence[tuple[Planned, Result]], baseline: Run) -> dict[int, Change]:
         """Gives each timing its change, and returns those by their place in `cases`."""
-        records = [self._record_of(case, result) for case, result in cases]
-        changes = compare_runs(baseline.records, records, self.smallest_effect, self.case_count)
+        records = [self.record_of(case, result) for case, result in cases]
+        changes = compare_runs(baseline.records, records, self.smallest_effect, len(self.plan.cases))
         found = {}
         for index, (_, result) in enumerate(cases):
             if result.timing:
@@ -88,10 +93,10 @@ class PerformanceSweep(Sweep):
         for number, trial in enumerate(trials):
             case = trial.case
             assert case.operator is not None
-            turn = {"turn": number, "name": case.row.name, "sampling": trial.next_turn}
-            timeout = self.settings.timeout + 2 * self.budget_seconds
+            turn = {"turn": number, "name": case.given.name, "sampling": trial.next_turn}
+            timeout = self.config.timeout + 2 * self.budget_seconds
             [outcome] = self.cluster.run(
-                layout.size, layout, [task_of(case.operator, case.row) | turn], timeout
+                layout.size, layout, [task_of(case.operator, case.given) | turn], timeout
             )
             in_round.append(trial)
             if outcome.kind != "done":
@@ -109,6 +114,6 @@ class PerformanceSweep(Sweep):
 
     def _fail(self, trials: Sequence[CaseSamples], outcome: Outcome) -> None:
         for trial in trials:
-            trial.fail(self._conclude(trial.case, outcome, self._case_folder(trial.case)))
+            trial.fail(self.result_from(trial.case, outcome, self.case_folder(trial.case)))
         # Workers that survive would hold half a turn in their open capture.
         self.cluster.stop_workers()

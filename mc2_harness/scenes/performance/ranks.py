@@ -3,11 +3,12 @@
 from pydantic import TypeAdapter
 
 from mc2_harness.cases.names import folder_name
-from mc2_harness.engine.run_case import run_case
+from mc2_harness.engine.config import RunConfig
 from mc2_harness.engine.workers import Worker
 from mc2_harness.launch.channel import Json
 from mc2_harness.scenes.performance.timer import Timer
 from mc2_harness.scenes.performance.turns import Turn, take_turn, timer_for
+from mc2_harness.scenes.precision.ranks import PrecisionRunner
 from mc2_harness.verdict.rank_case import RankCase
 
 END_ROUND = {"end_round": True}
@@ -15,21 +16,20 @@ END_ROUND = {"end_round": True}
 TURNS = TypeAdapter(dict[int, Turn])
 
 
-class PerformanceTasks:
-    """Each worker gets an unused copy when it is forked."""
-
-    def __init__(self) -> None:
+class PerformanceRunner(PrecisionRunner):
+    def __init__(self, config: RunConfig) -> None:
+        super().__init__(config)
         self._timer: Timer | None = None
         self._turns: dict[int, Turn] = {}
 
     def __call__(self, worker: Worker, task: Json) -> Json:
         if "turn" in task:
             return self._take_turn(worker, task)
-        return self._end_round(worker) if task == END_ROUND else run_case(worker, task)
+        return self._end_round(worker) if task == END_ROUND else super().__call__(worker, task)
 
     def _take_turn(self, worker: Worker, task: Json) -> None:
-        out, name = worker.settings.out, folder_name(task["name"])
-        case = RankCase(worker.operator_of(task), worker.rank, worker.settings.weight_same)
+        out, name = self.config.out, folder_name(task["name"])
+        case = RankCase(worker.operator_of(task), worker.rank, self.config.weight_same)
         case.load_entry()
         self._timer = self._timer or timer_for(case.device, out)
         traces = out / f"Profiling_Result_mc2_{name}", out / f"Profiling_Result_hccl_mm_{name}"

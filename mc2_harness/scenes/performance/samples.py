@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mc2_harness.cases.cells import CellError, parse_cell
-from mc2_harness.engine.plan import Planned
+from mc2_harness.engine.planned import Planned
 from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.results.performance_csv import INPUT_COLUMNS
 from mc2_harness.results.record import Result, Status
@@ -117,9 +117,9 @@ class CaseSamples:
 
 
 def _input_cells(case: Planned) -> list[str]:
-    if INPUT_COLUMNS[0] not in case.op.model_fields:
+    if case.operator is None or INPUT_COLUMNS[0] not in type(case.operator).model_fields:
         return []
-    cells = [case.row.text(column) or "" for column in INPUT_COLUMNS]
+    cells = [case.given.text(column) or "" for column in INPUT_COLUMNS]
     for index, text in enumerate(cells):
         with suppress(CellError):
             cells[index] = str(parse_cell(text) or "")

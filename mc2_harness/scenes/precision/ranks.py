@@ -2,41 +2,42 @@
 
 import hashlib
 from collections.abc import Mapping
+from pathlib import Path
 
 from torch import Tensor
 
+from mc2_harness.engine.config import RunConfig
+from mc2_harness.engine.run_case import CaseRunner
 from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.results.record import Result, Status
 from mc2_harness.results.wording import name_ranks
 from mc2_harness.scenes.precision.evidence import keep_evidence
 from mc2_harness.scenes.precision.stress import stress
-from mc2_harness.scenes.settings import Settings
 from mc2_harness.verdict.calls import Call, Method, call_twice, method_for
 from mc2_harness.verdict.judge import judge
 from mc2_harness.verdict.rank_case import RankCase
 from mc2_harness.verdict.uploads import as_bytes
 
 
-def run(case: RankCase, settings: Settings) -> Result:
-    return check_precision(case, settings)[0]
+class PrecisionRunner(CaseRunner):
+    draws_ahead = True
+
+    def run(self, case: RankCase, evidence: Path | None) -> Result:
+        return check_precision(case, self.config, evidence)[0]
 
 
-def check_precision(case: RankCase, settings: Settings) -> tuple[Result, Call]:
+def check_precision(case: RankCase, config: RunConfig, evidence: Path | None) -> tuple[Result, Call]:
     """The verdict, and the call that took the workbook's data."""
-    method = Method.FULL if settings.standard else method_for(case)
+    method = Method.FULL if config.standard else method_for(case)
     calls = call_twice(case, method)
-    result = judge(case, calls, method, settings.standard)
+    result = judge(case, calls, method, config.standard)
     random = calls[0]
-    if (
-        settings.stress
-        and result.status is Status.PASS
-        and (failure := stress(case, random, settings.stress))
-    ):
+    if config.stress and result.status is Status.PASS and (failure := stress(case, random, config.stress)):
         result, calls = failure
-    if settings.weight_same and extras_of(case.operator).same_weights_same_output:
+    if config.weight_same and extras_of(case.operator).same_weights_same_output:
         _compare_ranks(case, random, result)
-    if result.status is Status.FAIL and settings.case_folder:
-        result.notes += keep_evidence(case, calls, settings.case_folder)
+    if result.status is Status.FAIL and evidence:
+        result.notes += keep_evidence(case, calls, evidence)
     return result, random
 
 

@@ -8,13 +8,13 @@ import signal
 import subprocess
 from pathlib import Path
 
+from mc2_harness.engine.run_case import CaseRunner
 from mc2_harness.results.files import replace_file
 from mc2_harness.results.record import Result, Status
 from mc2_harness.scenes.saved.agreement import together
 from mc2_harness.scenes.saved.compare import NOT_RUN, judge_folder
 from mc2_harness.scenes.saved.folder import CaseFolder
 from mc2_harness.scenes.saved.saved_case import SavedCase
-from mc2_harness.scenes.settings import Settings
 from mc2_harness.verdict.rank_case import RankCase
 
 _SOURCES = Path(__file__).parents[3] / "cpp"
@@ -24,8 +24,9 @@ _KILLED_BY_SIGNAL = 128
 _LAST_CHARACTERS = 4000
 
 
-def run(case: RankCase, settings: Settings) -> Result:
-    return judge_folder(CaseFolder(case, settings), settings, ["program"], _run_and_judge)
+class AclnnRunner(CaseRunner):
+    def run(self, case: RankCase, evidence: Path | None) -> Result:
+        return judge_folder(CaseFolder(case, self.config), self.config, ["program"], _run_and_judge)
 
 
 def _run_and_judge(saved: SavedCase) -> Result:

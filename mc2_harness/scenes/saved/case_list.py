@@ -9,17 +9,16 @@ import torch
 from mc2_harness.results.csv_rows import FORMULA_STARTS, csv_line
 from mc2_harness.results.files import replace_file
 from mc2_harness.scenes.saved.folder import CaseFolder
-from mc2_harness.scenes.settings import Settings
 
 CASE_LIST = "MC2.csv"
 _HEADER = ("testcase_name", "bin_name", "output_dtypes", "stc_outputs", "input_data_ranges")
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 
 
-def list_case(folder: CaseFolder, dtype: torch.dtype, settings: Settings) -> None:
+def list_case(folder: CaseFolder, dtype: torch.dtype, out: Path, evidence: Path | None) -> None:
     """Adds to the run's own copy, which is what tells this run's rows from an earlier one's."""
-    assert settings.case_folder is not None
-    own_copy = settings.case_folder.parent.with_name(CASE_LIST)
+    assert evidence is not None
+    own_copy = evidence.parent.with_name(CASE_LIST)
     ranks, dtype_name = folder.case.group.size, str(dtype).removeprefix("torch.")
     dtypes, outputs = f"'{dtype_name}'," * ranks, "()," * ranks
     row = (
@@ -30,7 +29,7 @@ def list_case(folder: CaseFolder, dtype: torch.dtype, settings: Settings) -> Non
         f"({folder.form.ranges})",
     )
     content = own_copy.read_bytes() if own_copy.exists() else csv_line(_HEADER).encode("utf-8-sig")
-    for path in (own_copy, settings.out / CASE_LIST):
+    for path in (own_copy, out / CASE_LIST):
         replace_file(path, content + csv_line(row).encode())
 
 

@@ -1,29 +1,32 @@
 """The compare scene: judges the results that lie in bin_path, and writes nothing there."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
+from mc2_harness.engine.config import RunConfig
+from mc2_harness.engine.run_case import CaseRunner
 from mc2_harness.results.record import Result, Status
 from mc2_harness.scenes.saved.agreement import BadFiles
 from mc2_harness.scenes.saved.established import judge_without_manifest
 from mc2_harness.scenes.saved.folder import RESULTS, CaseFolder
 from mc2_harness.scenes.saved.saved_case import SavedCase
-from mc2_harness.scenes.settings import Settings
 from mc2_harness.verdict.rank_case import RankCase
 
 NOT_RUN = "not run here: the saved outputs were judged as they are"
 
 
-def run(case: RankCase, settings: Settings) -> Result:
-    return judge_folder(CaseFolder(case, settings), settings, RESULTS, _compare)
+class CompareRunner(CaseRunner):
+    def run(self, case: RankCase, evidence: Path | None) -> Result:
+        return judge_folder(CaseFolder(case, self.config), self.config, RESULTS, _compare)
 
 
 def judge_folder(
-    folder: CaseFolder, settings: Settings, versions: Sequence[str], judge: Callable[[SavedCase], Result]
+    folder: CaseFolder, config: RunConfig, versions: Sequence[str], judge: Callable[[SavedCase], Result]
 ) -> Result:
     try:
         if folder.case.group.anyone(folder.has_manifest):
-            return judge(SavedCase(folder, settings))
-        result = judge_without_manifest(folder, versions, settings.standard or "established")
+            return judge(SavedCase(folder, config))
+        result = judge_without_manifest(folder, versions, config.standard or "established")
         result.notes.append(NOT_RUN)
         return result
     except BadFiles as error:

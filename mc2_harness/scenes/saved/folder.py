@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from mc2_harness.cases.names import folder_name
+from mc2_harness.engine.config import RunConfig
 from mc2_harness.golden.values import Outputs, Value
 from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.results.files import writing
 from mc2_harness.scenes.saved import manifest
 from mc2_harness.scenes.saved.manifest import BadFile, Line, Manifest, checksum, element_shape, write_tensor
-from mc2_harness.scenes.settings import Settings
 from mc2_harness.tensors.formats import E8M0, FORMATS, INT4
 from mc2_harness.tensors.specs import HostInputs, TensorSpec
 from mc2_harness.verdict.rank_case import RankCase
@@ -28,12 +28,12 @@ RESULTS = ("program", "fused")
 
 
 class CaseFolder:
-    def __init__(self, case: RankCase, settings: Settings) -> None:
+    def __init__(self, case: RankCase, config: RunConfig) -> None:
         self.case = case
         operator, self.rank = case.operator, case.group.rank
-        self._chip = case.device.chip or settings.soc
+        self._chip = case.device.chip or config.soc
         self.form = extras_of(operator).saved_form(self.rank, self._chip)
-        self.path = settings.out / BIN_PATH / folder_name(operator.case_name)
+        self.path = config.out / BIN_PATH / folder_name(operator.case_name)
         self.inputs = self.path / "input" / str(self.rank)
         self.outputs = self.path / "output" / str(self.rank)
         cells = json.dumps(operator.model_dump(exclude_defaults=True, exclude={"graph_type"}), sort_keys=True)
@@ -43,7 +43,7 @@ class CaseFolder:
             op=operator.name,
             fingerprint=fingerprint,
             world_size=case.group.size,
-            weight_same=settings.weight_same,
+            weight_same=config.weight_same,
         )
 
     @property

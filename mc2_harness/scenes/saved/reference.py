@@ -1,23 +1,26 @@
 """The cpu scenes: the precision scene, which also saves the float32 reference."""
 
+from pathlib import Path
+
+from mc2_harness.engine.run_case import CaseRunner
 from mc2_harness.golden.cascade import Cascade
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.golden.views import EVERYTHING, Chosen
 from mc2_harness.results.record import Result
 from mc2_harness.scenes.precision.ranks import check_precision
 from mc2_harness.scenes.saved.folder import CaseFolder
-from mc2_harness.scenes.settings import Settings
 from mc2_harness.tensors.formats import BF16, FP16, FP32, Format
 from mc2_harness.tensors.specs import HostInputs
 from mc2_harness.verdict.calls import is_large
 from mc2_harness.verdict.rank_case import RankCase
 
 
-def run(case: RankCase, settings: Settings) -> Result:
-    result, call = check_precision(case, settings)
-    assert call.cascade is not None
-    save_reference(CaseFolder(case, settings), call.inputs, call.cascade)
-    return result
+class ReferenceRunner(CaseRunner):
+    def run(self, case: RankCase, evidence: Path | None) -> Result:
+        result, call = check_precision(case, self.config, evidence)
+        assert call.cascade is not None
+        save_reference(CaseFolder(case, self.config), call.inputs, call.cascade)
+        return result
 
 
 def save_reference(folder: CaseFolder, inputs: HostInputs, cascade: Outputs) -> None:

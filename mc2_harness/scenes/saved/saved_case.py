@@ -4,6 +4,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from mc2_harness.engine.config import RunConfig
 from mc2_harness.golden.values import Value
 from mc2_harness.results.record import Result, Status
 from mc2_harness.scenes.saved import manifest
@@ -11,16 +12,15 @@ from mc2_harness.scenes.saved.agreement import together
 from mc2_harness.scenes.saved.folder import CaseFolder
 from mc2_harness.scenes.saved.manifest import BadFile, Line, checksum, read_tensor
 from mc2_harness.scenes.saved.saved_verdict import judge_saved
-from mc2_harness.scenes.settings import Settings
 from mc2_harness.verdict.calls import Call
 
 
 class SavedCase:
     """Its methods raise BadFiles. A `version` is one of `folder.RESULTS`."""
 
-    def __init__(self, folder: CaseFolder, settings: Settings) -> None:
+    def __init__(self, folder: CaseFolder, config: RunConfig) -> None:
         self.folder = folder
-        self._standard = settings.standard
+        self._standard = config.standard
         folder.case.rank.phase("reading saved files")
         with together(folder.case.group):
             self.manifest = folder.input_manifest()

@@ -7,7 +7,7 @@ from pathlib import Path
 from mc2_harness.cases.case import Case
 from mc2_harness.cases.unread import about_unread_files, unread_columns
 from mc2_harness.cases.workbook import find_workbooks, read_sheets
-from mc2_harness.engine import plan
+from mc2_harness.engine import planned
 from mc2_harness.errors import InputError
 from mc2_harness.op_interface.loading import Operators
 from mc2_harness.op_interface.operator import Operator
@@ -36,7 +36,7 @@ def check_workbook(path: Path, operators: Operators, scope: Scope) -> Findings:
     findings = Findings()
     try:
         sheets = read_sheets(path)
-        op = plan.operator_of_workbook(path, operators)
+        op = planned.operator_of_workbook(path, operators)
     except InputError as error:
         return Findings(errors=[str(error)])
     for sheet in sheets.values():
@@ -49,14 +49,14 @@ def check_workbook(path: Path, operators: Operators, scope: Scope) -> Findings:
 
 def _check_sheet(op: type[Operator], rows: Sequence[Case], scope: Scope, findings: Findings) -> None:
     findings.cases += len(rows)
-    cases = [plan.parse(op, row) for row in rows]
-    world_size = scope.world_size or plan.largest_world_size(cases)
+    cases = [planned.parse(op, row) for row in rows]
+    world_size = scope.world_size or planned.largest_world_size(cases)
     for case in cases:
         if case.operator:
-            plan.place(case, ranks_wanted(case.operator) or world_size, checks_cells=not case.is_illegal)
+            planned.place(case, ranks_wanted(case.operator) or world_size, checks_cells=not case.is_illegal)
             if not case.early_result and not case.is_illegal:
                 findings.warnings += [
-                    f"{case.row.origin.locate()}: {text}" for text in _doubts(case.operator, scope)
+                    f"{case.given.origin.locate()}: {text}" for text in _doubts(case.operator, scope)
                 ]
         if case.early_result:
             findings.errors.append(case.early_result.message)

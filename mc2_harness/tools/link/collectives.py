@@ -10,10 +10,10 @@ from torch import Tensor
 from mc2_harness.devices import collectives
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.device import Device
-from mc2_harness.results.link import size_text
 from mc2_harness.results.timing_statistics import Collective
 from mc2_harness.tools.link.bursts import CorruptData, Timed, first_difference, microseconds, time_bursts
-from mc2_harness.tools.link.plan import COLLECTIVE_BURST_BYTES, MOST_CALLS
+from mc2_harness.tools.link.figures import size_text
+from mc2_harness.tools.link.settings import COLLECTIVE_BURST_BYTES, MOST_CALLS
 
 _WORD = 4
 _CALLS: dict[Collective, Callable[..., Any]] = {

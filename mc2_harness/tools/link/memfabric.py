@@ -14,8 +14,8 @@ from mc2_harness.devices.communicators import Group
 from mc2_harness.errors import InputError
 from mc2_harness.launch.rank_context import RankContext
 from mc2_harness.launch.topology import LOOPBACK, Topology
-from mc2_harness.results.link import KIB, Route
-from mc2_harness.tools.link.plan import DATA_OP_TYPES
+from mc2_harness.tools.link.figures import KIB, Direction
+from mc2_harness.tools.link.settings import DATA_OP_TYPES
 from mc2_harness.tools.link.transport import Write
 
 _LOG_ERRORS_ONLY = 3
@@ -32,7 +32,7 @@ class MemFabricTransport:
         world: Group,
         memory: Tensor,
         data_op_type: str,
-        route: Route,
+        route: Direction,
     ) -> None:
         self._context = context
         self._memory = memory
@@ -44,7 +44,7 @@ class MemFabricTransport:
         self._store_url = f"tcp://{ends[route.sender]['store']}"
         self._receiver = ends[route.receiver]
 
-    def connect(self, route: Route) -> None:
+    def connect(self, route: Direction) -> None:
         if self._is_connected:
             return
         try:
@@ -74,7 +74,7 @@ class MemFabricTransport:
     def thread(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def prepare(self, route: Route, thread: int, offsets: range) -> Write:
+    def prepare(self, route: Direction, thread: int, offsets: range) -> Write:
         if not self._is_sender:
             return lambda: None
         session, size = self._receiver["session"], offsets.step

@@ -7,21 +7,21 @@ import torch
 import torch.distributed as dist
 
 from mc2_harness.devices.communicators import Group
-from mc2_harness.results.link import Route, size_text
 from mc2_harness.tools.link.arena import Arena
 from mc2_harness.tools.link.bursts import CorruptData, Timed, microseconds, time_bursts
+from mc2_harness.tools.link.figures import Direction, size_text
 from mc2_harness.tools.link.transport import Transport, Write
 
 
 @dataclass
-class Transfer:
+class TimedTransfer:
     """One end of one figure's writes, in which each call moves `blocks` blocks of `size` bytes."""
 
     world: Group
     arena: Arena
     transport: Transport
     pool: ThreadPoolExecutor
-    route: Route
+    route: Direction
     size: int
     blocks: int
     threads: int

@@ -10,20 +10,20 @@ from torch import Tensor
 
 from mc2_harness.devices.device import Device
 from mc2_harness.devices.npu import Npu
-from mc2_harness.results.link import Route
+from mc2_harness.tools.link.figures import Direction
 
 Write = Callable[[], None]
 """One end's part of one call. On the sender it returns when the blocks have arrived."""
 
 
 class Transport(Protocol):
-    def connect(self, route: Route) -> None:
+    def connect(self, route: Direction) -> None:
         """Both ends call this before the writes of one figure."""
 
     def thread(self) -> AbstractContextManager[None]:
         """Each thread makes its calls inside this."""
 
-    def prepare(self, route: Route, thread: int, offsets: range) -> Write:
+    def prepare(self, route: Direction, thread: int, offsets: range) -> Write:
         """A call for adjacent blocks of `offsets.step` bytes."""
 
 
@@ -37,7 +37,7 @@ class TorchTransport:
         self._groups = [dist.new_group() for _ in range(threads)]
         self._receipts = [torch.zeros(1, dtype=torch.int32).to(device.torch_device) for _ in range(threads)]
 
-    def connect(self, route: Route) -> None:
+    def connect(self, route: Direction) -> None:
         # HCCL connects at the first call, which the two ends must make in the same order.
         for thread in range(len(self._groups)):
             self.prepare(route, thread, range(0))()
@@ -45,7 +45,7 @@ class TorchTransport:
     def thread(self) -> AbstractContextManager[None]:
         return _own_stream(self._device) if isinstance(self._device, Npu) else nullcontext()
 
-    def prepare(self, route: Route, thread: int, offsets: range) -> Write:
+    def prepare(self, route: Direction, thread: int, offsets: range) -> Write:
         blocks = [self._memory[offset : offset + offsets.step] for offset in offsets]
         group, receipt = self._groups[thread], self._receipts[thread]
         is_sender = dist.get_rank() == route.sender

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from statistics import median
 
-from mc2_harness.results.link import Route, WeakLink
+from mc2_harness.tools.link.figures import Direction, WeakLink
 
 # Healthy links inside one A3 pod differ by a factor of 1.33, and a link at half its width by 2.
 SLOWER = 1.5
@@ -13,10 +13,10 @@ NORMAL_ROUNDS_TO_CLEAR = 4
 
 def weak_links(
     size: int,
-    times: Mapping[Route, float],
-    kind_of: Callable[[Route], str],
-    measure: Callable[[Route], float],
-    known: Collection[Route] = (),
+    times: Mapping[Direction, float],
+    kind_of: Callable[[Direction], str],
+    measure: Callable[[Direction], float],
+    known: Collection[Direction] = (),
 ) -> Iterator[WeakLink]:
     """`times` only selects the suspects. New measurements decide, so short noise marks no link as weak."""
     for kind in sorted({kind_of(route) for route in times}):
@@ -31,7 +31,7 @@ def weak_links(
 
 
 def _confirming_rounds(
-    suspect: Route, reference: Route, measure: Callable[[Route], float]
+    suspect: Direction, reference: Direction, measure: Callable[[Direction], float]
 ) -> list[tuple[float, float]] | None:
     """The two take turns, so that other load slows both. None means that the suspect is normal."""
     rounds: list[tuple[float, float]] = []

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from mc2_harness.cases.case import Case
 from mc2_harness.devices.device import MissingEntry
-from mc2_harness.engine.run_case import result_of, undocumented
+from mc2_harness.engine.outcomes import result_of, undocumented
 from mc2_harness.engine.workers import Worker, task_of
 from mc2_harness.golden.views import EVERYTHING
 from mc2_harness.launch.channel import Json

@@ -13,11 +13,11 @@ from mc2_harness.cases.case import Case
 from mc2_harness.cases.names import folder_name
 from mc2_harness.cases.writer import write_workbook
 from mc2_harness.devices.entries import npu_module_of
+from mc2_harness.engine.config import RunConfig
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.results.files import printable, replace_file, writing
 from mc2_harness.results.record import Result
-from mc2_harness.scenes.settings import Settings
 
 _TEMPLATE = Path(__file__).with_name("replay.py")
 _BLANK_CASE = "CASE: dict[str, Any] = {}"
@@ -42,7 +42,7 @@ def write_row(folder: Path, operator: Operator, row: Case) -> Path:
     return path
 
 
-def write_script(folder: Path, operator: Operator, failure: Result, settings: Settings) -> Path:
+def write_script(folder: Path, operator: Operator, failure: Result, config: RunConfig) -> Path:
     """The ranks' recordings are in the folder already."""
     steps = torch.load(folder / "rank0.pt", weights_only=True)["steps"]
     layout, called = layout_of(operator), {step["on"].get("kernel") for step in steps}
@@ -50,13 +50,13 @@ def write_script(folder: Path, operator: Operator, failure: Result, settings: Se
         "ranks": layout.size,
         "ep": list(map(list, layout.ep)),
         "tp": list(map(list, layout.tp)),
-        "device": settings.device,
-        "kernels": str(settings.kernels.resolve()) if settings.kernels else None,
+        "device": config.device,
+        "kernels": str(config.kernels.resolve()) if config.kernels else None,
         "modules": {name: npu_module_of(name) for name in called if name},
-        "timeout": settings.timeout,
+        "timeout": config.timeout,
     }
     heading = [
-        f"{operator.name} on {layout.size} rank(s) of the {settings.device} device",
+        f"{operator.name} on {layout.size} rank(s) of the {config.device} device",
         "",
         ": ".join(filter(None, (failure.status.value, failure.fault, failure.message))),
         "",

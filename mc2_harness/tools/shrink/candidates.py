@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 from mc2_harness.cases.case import Case
-from mc2_harness.engine.run_case import result_of, run_case, undocumented
+from mc2_harness.engine.outcomes import result_of, undocumented
 from mc2_harness.engine.workers import Worker, task_of
 from mc2_harness.launch.channel import Json
 from mc2_harness.launch.cluster import Cluster
@@ -13,6 +13,7 @@ from mc2_harness.launch.outcome import Outcome
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.results.record import Result, Status
+from mc2_harness.scenes.precision.ranks import PrecisionRunner
 from mc2_harness.tools.shrink.recording import record_calls
 
 
@@ -20,8 +21,9 @@ class OutOfTime(Exception):
     pass
 
 
-def handle_task(worker: Worker, task: Json) -> Json:
-    return record_calls(worker, task) if "recording" in task else run_case(worker, task)
+class ShrinkRunner(PrecisionRunner):
+    def __call__(self, worker: Worker, task: Json) -> Json:
+        return record_calls(worker, task) if "recording" in task else super().__call__(worker, task)
 
 
 @dataclass

@@ -26,7 +26,7 @@ def record_calls(worker: Worker, task: Json) -> Json:
     operator = worker.operator_of(task)
     recording = Recording(worker, Path(task["recording"], f"rank{worker.context.rank}.pt"))
     case = RankCase(
-        operator, replace(worker.rank, kernels=cast(KernelSource, recording)), worker.settings.weight_same
+        operator, replace(worker.rank, kernels=cast(KernelSource, recording)), worker.config.weight_same
     )
     uploads = [case.upload(case.random_inputs()), case.upload(case.probe_inputs())]
     expected = [expectations(case, upload, is_probe=bool(index)) for index, upload in enumerate(uploads)]
@@ -55,7 +55,7 @@ class Recording:
     def find(self, name: str) -> Any:
         kernels = self._worker.rank.kernels
         # The cpu device's own kernels are not there to replay, so what they return counts as data.
-        is_replayable = name in kernels.replaced or self._worker.settings.device == "npu"
+        is_replayable = name in kernels.replaced or self._worker.config.device == "npu"
         return _Watched(self, kernels.find(name), {"kernel": name}) if is_replayable else kernels.find(name)
 
     def call(self, function: Callable[..., Any], target: Node, /, *args: Any, **keywords: Any) -> Any:

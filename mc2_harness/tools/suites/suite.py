@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from mc2_harness.cases.unread import about_unread_files, unread_columns
 from mc2_harness.cases.workbook import find_workbooks, read_sheet
 from mc2_harness.devices.choice import CHIPS
-from mc2_harness.engine.plan import Planned, operator_of_workbook, parse
+from mc2_harness.engine.planned import Planned, operator_of_workbook, parse
 from mc2_harness.engine.shards import estimated_cost, shard_of
 from mc2_harness.errors import InputError, did_you_mean
 from mc2_harness.op_interface.loading import Operators, operator_called
@@ -28,11 +28,11 @@ MOST_PIECES = 1000
 _Words = Annotated[list[str], Field(min_length=1)]
 
 
-class _Table(BaseModel):
+class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-class Sweeps(_Table):
+class Sweeps(_Strict):
     """Each of these workbooks' sheets, in each of these scenes."""
 
     workbooks: _Words
@@ -41,13 +41,13 @@ class Sweeps(_Table):
     flags: list[str] = []
 
 
-class ChipSuite(_Table):
+class ChipSuite(_Strict):
     sweeps: list[Sweeps]
     pieces: dict[str, Annotated[int, Field(ge=1, le=MOST_PIECES)]] = {}
 
 
 @dataclass
-class Task:
+class SuiteTask:
     """An operator, or one piece of it."""
 
     name: str
@@ -78,21 +78,21 @@ def read_suite(path: Path) -> dict[str, ChipSuite]:
 
 def tasks_of(
     chip: str, suite: ChipSuite, folder: Path, operators: Operators, warn: Callable[[str], object]
-) -> list[Task]:
+) -> list[SuiteTask]:
     """Sorted as text, as CANN's CI sorts them. `folder` is the suite file's."""
     for name in suite.pieces:
         operator_called(name, operators)
-    tasks: dict[str, Task] = {}
+    tasks: dict[str, SuiteTask] = {}
     for sweeps in suite.sweeps:
         scenes = [scene_called(scene).name for scene in sweeps.scenes]
         for path, sheet, cases in _sheets(chip, sweeps, folder, operators, warn):
-            op = cases[0].op.name
+            op = cases[0].given.op
             pieces = suite.pieces.get(op, 1)
             # A short sheet leaves the last pieces out, so that no run is empty.
             count = min(pieces, len(cases))
             for index in range(count):
                 name = f"{op},{pieces}-{index}" if pieces > 1 else op
-                task, own = tasks.setdefault(name, Task(name)), shard_of(cases, index, count)
+                task, own = tasks.setdefault(name, SuiteTask(name)), shard_of(cases, index, count)
                 flags = [*sweeps.flags, *["--shard", f"{index}/{count}"] * (count > 1)]
                 task.runs += [(path, ("--sheet", sheet, "--scene", scene, *flags)) for scene in scenes]
                 task.cases += len(own) * len(scenes)
@@ -102,11 +102,11 @@ def tasks_of(
     return [tasks[name] for name in sorted(tasks)]
 
 
-def dealt(tasks: Sequence[Task], groups: int) -> list[Sequence[Task]]:
+def dealt(tasks: Sequence[SuiteTask], groups: int) -> list[Sequence[SuiteTask]]:
     return [tasks[group::groups] for group in range(groups)]
 
 
-def commands_of(tasks: Sequence[Task]) -> list[list[str]]:
+def commands_of(tasks: Sequence[SuiteTask]) -> list[list[str]]:
     """The arguments of each sweep. Whole operators share one where they can, to start ranks less often."""
     workbooks: dict[tuple[Path | None, tuple[str, ...]], list[str]] = defaultdict(list)
     for path, flags in (run for task in tasks for run in task.runs):

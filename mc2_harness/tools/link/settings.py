@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mc2_harness.results.link import KIB, MIB, Route
+from mc2_harness.tools.link.figures import KIB, MIB, Direction
 
 BATCH_BLOCKS = 32
 MOST_CALLS = 100  # of each thread, for one figure
@@ -18,12 +18,12 @@ _PAIR_SIZES = {"cpu": (32 * KIB, 2 * MIB), "npu": (32 * KIB, 64 * MIB)}
 
 
 @dataclass(frozen=True)
-class Plan:
+class LinkSettings:
     device: str
     transport: str
     data_op_type: str
     parts: tuple[str, ...]
-    route: Route
+    route: Direction
     sizes: tuple[int, ...]
     threads: int
     budget: float

@@ -1,4 +1,4 @@
-"""Spares the commands that load torch, or thousands of rows or records, from Python's collector."""
+"""Disables garbage collection while torch, or thousands of cases or records, are loaded."""
 
 import gc
 from collections.abc import Iterator

@@ -7,6 +7,8 @@ from mc2_harness.results.files import printable
 from mc2_harness.results.record import CaseRecord
 from mc2_harness.results.timing import Change, Measurement, Timing
 
+NOTHING_TO_COMPARE = "nothing to compare: no case has valid timings of the same row in both runs"
+
 
 def describe_timing(timing: Timing) -> Iterator[str]:
     yield f"fused   {_describe_measurement(timing.fused)}"

@@ -18,7 +18,7 @@ PARTS = ("transfers", "collectives", "pairs")
 WRITE, BATCH_WRITE = "write", "batch_write"
 
 
-class Route(NamedTuple):
+class Direction(NamedTuple):
     """One direction of the link between two ranks."""
 
     sender: int
@@ -55,7 +55,7 @@ class Figure:
         *,
         wall_us: float,
         calls_us: Sequence[float],
-        route: Route | None = None,
+        route: Direction | None = None,
         threads: int = 1,
         blocks: int = 1,
         bus_bytes: float | None = None,
@@ -70,9 +70,9 @@ class Figure:
         )
 
     @property
-    def route(self) -> Route:
+    def route(self) -> Direction:
         assert self.sender is not None and self.receiver is not None
-        return Route(self.sender, self.receiver)
+        return Direction(self.sender, self.receiver)
 
     @property
     def median_gb_per_s(self) -> float:
@@ -81,10 +81,10 @@ class Figure:
 
 @dataclass(frozen=True)
 class WeakLink:
-    route: Route
+    route: Direction
     size_bytes: int
     time_us: float
-    reference: Route
+    reference: Direction
     reference_us: float
 
 
@@ -106,15 +106,15 @@ class LinkRun:
     def part(self, name: str) -> list[Figure]:
         return [figure for figure in self.figures if figure.part == name]
 
-    def kind_of(self, route: Route) -> str:
+    def kind_of(self, route: Direction) -> str:
         is_local = self.servers[route.sender] == self.servers[route.receiver]
         return "inside a server" if is_local else "between servers"
 
     def is_weak(self, figure: Figure) -> bool:
         return figure.part == "pairs" and any(weak.route == figure.route for weak in self.weak_links)
 
-    def pairs_by_size(self) -> dict[int, dict[Route, Figure]]:
-        sizes: dict[int, dict[Route, Figure]] = {}
+    def pairs_by_size(self) -> dict[int, dict[Direction, Figure]]:
+        sizes: dict[int, dict[Direction, Figure]] = {}
         for figure in self.part("pairs"):
             sizes.setdefault(figure.size_bytes, {})[figure.route] = figure
         return sizes

@@ -1,6 +1,5 @@
-"""Turns workbooks into the cases of a run, and settles those that cannot run, before any rank starts."""
+"""One case on its way to the ranks: parsed, placed, or given its result at once."""
 
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +8,11 @@ from mc2_harness.cases.case import Case
 from mc2_harness.cases.columns import ColumnError, RowError
 from mc2_harness.cases.unread import refuse_misplaced_cells
 from mc2_harness.cases.workbook import operator_name
-from mc2_harness.engine.books import Books, read_books
 from mc2_harness.errors import InputError
 from mc2_harness.launch.topology import MOST_RANKS
 from mc2_harness.op_interface.layout import Layout
 from mc2_harness.op_interface.loading import Operators, operator_called
+from mc2_harness.op_interface.mistakes import blaming
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of, placed, ranks_wanted, validate
 from mc2_harness.results.record import Result, Status
@@ -23,11 +22,10 @@ DEFAULT_WORLD_SIZE = 8
 
 @dataclass
 class Planned:
-    op: type[Operator]
-    row: Case
+    given: Case
     world_size: int = 0
     operator: Operator | None = None
-    """The row, parsed and placed."""
+    """The case, parsed and placed."""
     layout: Layout | None = None
     early_result: Result | None = None
     """Set when it cannot run."""
@@ -36,25 +34,15 @@ class Planned:
     def is_illegal(self) -> bool:
         """Whether the kernel is meant to refuse it."""
         expects_error = self.operator is not None and bool(self.operator.expect_error)
-        return expects_error or self.row.illegal
-
-
-def read_cases(
-    paths: Sequence[Path], sheet: str | None, numbers: Sequence[int], operators: Operators
-) -> list[Planned]:
-    """`numbers` holds no case number, one, or the first and the last."""
-    return cases_in(read_books(paths, sheet, numbers), operators)
-
-
-def cases_in(books: Books, operators: Operators) -> list[Planned]:
-    ops = {path: operator_of_workbook(path, operators) for path in books.sheets}
-    return [parse(ops[path], row) for path, sheet in books.sheets.items() for row in sheet.cases]
+        return expects_error or self.given.illegal
 
 
 def operator_of_workbook(path: Path, operators: Operators) -> type[Operator]:
     try:
         return operator_called(operator_name(path), operators)
     except InputError as error:
+        if operators.problem_of(operator_name(path)):
+            raise
         raise InputError(f"{path}: a workbook is named after its operator, and {error}") from None
 
 
@@ -65,9 +53,9 @@ def parse(op: type[Operator], row: Case) -> Planned:
         if (ranks := ranks_wanted(operator) or 0) > MOST_RANKS:
             column = "world_size" if operator.world_size else "ep_size"
             raise RowError.at(row, ColumnError(column, f"{ranks} ranks are past the limit of {MOST_RANKS}"))
-        return Planned(op, row, operator=operator)
+        return Planned(row, operator=operator)
     except RowError as error:
-        return Planned(op, row, early_result=Result(status=Status.ERROR, message=str(error)))
+        return Planned(row, early_result=Result(status=Status.ERROR, message=str(error)))
 
 
 def largest_world_size(cases: Sequence[Planned]) -> int:
@@ -90,20 +78,18 @@ def place(case: Planned, world_size: int, ep: int = 0, tp: int = 0, checks_cells
         case.layout = layout_of(operator)
         if checks_cells:
             validate(operator)
+            _try_hooks(operator)
         else:
             list(operator.inputs(0))
     except ColumnError as error:
-        case.early_result = Result(status=Status.ERROR, message=str(RowError.at(case.row, error)))
+        case.early_result = Result(status=Status.ERROR, message=str(RowError.at(case.given, error)))
     return case
 
 
-def by_layout(cases: Sequence[Planned], mix: bool) -> dict[Layout, list[Planned]]:
-    """Workers restart between layouts, because the MC2 operators of a 910B must share one communicator."""
-    runnable = [case for case in cases if not case.early_result]
-    if mix:
-        random.Random(0).shuffle(runnable)
-    groups: dict[Layout, list[Planned]] = {}
-    for case in runnable:
-        assert case.layout is not None
-        groups.setdefault(case.layout, []).append(case)
-    return groups
+def _try_hooks(operator: Operator) -> None:
+    """The leader calls these later. An error in one must cost this case, and not the run."""
+    with blaming(type(operator), "warnings"):
+        list(operator.warnings())
+    with blaming(type(operator), "runs_on"):
+        for chip in operator.chips:
+            operator.runs_on(chip)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure as Picture
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from mc2_harness.results.files import replace_file
-from mc2_harness.results.link import BATCH_WRITE, WRITE, LinkRun, size_text
+from mc2_harness.tools.link.figures import BATCH_WRITE, WRITE, LinkRun, size_text
 
 _PANEL_INCHES = 5.0, 3.8
 

@@ -1,0 +1,77 @@
+"""Turns the ranks' outcome into a case's result."""
+
+import re
+from pathlib import Path
+
+from mc2_harness.devices.choice import CHIPS
+from mc2_harness.launch.outcome import Outcome
+from mc2_harness.op_interface.operator import Operator
+from mc2_harness.op_interface.placement import layout_of
+from mc2_harness.results.ascend_logs.codes import is_refusal, meaning, summarize
+from mc2_harness.results.files import writing
+from mc2_harness.results.record import Result, Status
+
+_STATUSES = {"error": Status.ERROR, "timeout": Status.TIMEOUT, "crash": Status.CRASH}
+_NO_KERNEL = "561003"
+# dynamo puts a kernel's refusal behind a long list of its arguments.
+_RAISED_IN_TRACING = re.compile(r"Dynamo failed to run FX node.*?: got (\w+\(.*)")
+
+
+def result_of(outcome: Outcome, skip_reason: str | None) -> Result:
+    """`skip_reason` says why a refusal is to be expected, and makes it a SKIP."""
+    result = _merged(outcome) if outcome.kind == "done" else _failure(outcome, skip_reason)
+    result.seconds.total = outcome.seconds
+    return result
+
+
+def keep_reports(outcome: Outcome, folder: Path) -> None:
+    """Each rank's phase, Python stack and output."""
+    with writing(folder):
+        for report in outcome.reports:
+            if outcome.kind != "done" or report.output:
+                folder.mkdir(parents=True, exist_ok=True)
+                head = f"rank {report.rank}, pid {report.pid}: {report.state}, in phase {report.phase!r}"
+                text = f"{head}\n\n{report.stack}\n--- output ---\n{report.output}"
+                (folder / f"rank{report.rank}.txt").write_text(text, "utf-8", "backslashreplace")
+
+
+def explained(text: str) -> str:
+    """An exception in one line, with the meaning of its code."""
+    traced = _RAISED_IN_TRACING.search(text)
+    return summarize(traced[1] if traced else text) + meaning(text)
+
+
+def undocumented(operator: Operator, chip: str | None, any_mode: bool = False) -> str | None:
+    """Why the chip tables do not expect this case to run. They may be out of date, so it is still tried."""
+    if chip is None or chip not in CHIPS or not operator.chips:
+        return None
+    if chip not in operator.chips:
+        return f"{operator.name} is not documented for {chip}"
+    if any_mode:
+        return None
+    if not operator.runs_on(chip):
+        return f"{operator.name} in this mode is not documented for {chip}"
+    if (ranks := len(layout_of(operator).ep_group(0))) not in operator.chips[chip]:
+        return f"{operator.name} is not documented for {ranks} ranks on {chip}"
+    return None
+
+
+def _merged(outcome: Outcome) -> Result:
+    """The ranks reach their verdict together, but a pass is only a pass if each one says so."""
+    results = [Result.model_validate(each) for each in outcome.results]
+    result = next((each for each in results if each.status is not Status.PASS), results[0])
+    result.seconds.device = max(each.seconds.device for each in results)
+    result.unchecked_share = max(each.unchecked_share for each in results)
+    return result
+
+
+def _failure(outcome: Outcome, skip_reason: str | None) -> Result:
+    culprits_first = sorted(outcome.reports, key=lambda report: report.rank not in outcome.culprits)
+    # After a crash, ignore the other ranks' errors.
+    text = (
+        "" if outcome.kind == "crash" else next(filter(None, (r.exception_text for r in culprits_first)), "")
+    )
+    if skip_reason and outcome.kind == "error" and (is_refusal(text) or _NO_KERNEL in text):
+        return Result(status=Status.SKIP, message=f"{skip_reason}, which refused it: {summarize(text)}")
+    message = outcome.message + meaning(text)
+    return Result(status=_STATUSES[outcome.kind], message=message, ranks=outcome.culprits)
