@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from mc2_harness.cases.columns import ColumnError, Dtypes, Ranges, Shapes, Switch
+from mc2_harness import ColumnError, Operator
+from mc2_harness.cases.columns import Dtypes, Ranges, Shapes, Switch
 from mc2_harness.op_interface.extras import Extras
-from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.space import Point
 from mc2_harness.tensors.formats import FORMATS
 from mc2_harness.tensors.specs import Role, TensorSpec, swapped

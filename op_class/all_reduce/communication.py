@@ -6,10 +6,10 @@ from math import isfinite
 
 from torch import Tensor
 
+from mc2_harness import Operator
 from mc2_harness.golden.lossy import int8_scale
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Value
-from mc2_harness.op_interface.operator import Operator
 from mc2_harness.tensors.formats import FP32, Format
 from mc2_harness.tensors.probe import DEVIATION
 from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec

@@ -2,7 +2,8 @@
 
 from typing import Any, ClassVar
 
-from mc2_harness.op_interface.space import Example, Size
+from mc2_harness import Example, register
+from mc2_harness.op_interface.space import Size
 from op_class.all_reduce.base import AllReduceOp
 from op_class.all_reduce.columns import (
     IsX3,
@@ -17,7 +18,6 @@ from op_class.parts.modes import OFF_ON
 from op_class.parts.named_tensors import (
     TensorCells,
 )
-from op_class.registry import register
 
 _SMALL = {"m": 33, "k": 257, "n": 129}
 

@@ -3,8 +3,8 @@
 from functools import cached_property
 from typing import Any, ClassVar
 
+from mc2_harness import Example, register
 from mc2_harness.op_interface.saved_form import SavedForm
-from mc2_harness.op_interface.space import Example
 from op_class.all_reduce.columns import (
     CommScaleDtype,
     IsCommQuant,
@@ -25,7 +25,6 @@ from op_class.parts.modes import OFF_ON, Mode
 from op_class.parts.quant_formats import SCALE_FORMS
 from op_class.parts.saved_forms import listed_form
 from op_class.parts.scaling import Scaling
-from op_class.registry import register
 
 SMALL = {"m": 33, "k": 257, "n": 129}
 ANY_MODE = {"x3": OFF_ON, "nz": OFF_ON, "batch": BATCHES}

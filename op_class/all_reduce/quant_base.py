@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 from pydantic import Field
 from torch import Tensor
 
-from mc2_harness.cases.columns import ColumnError, Switch
+from mc2_harness import ColumnError
+from mc2_harness.cases.columns import Switch
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.space import Size

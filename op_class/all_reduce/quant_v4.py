@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
+from mc2_harness import Example, register
 from mc2_harness.cases.columns import Word
 from mc2_harness.op_interface.saved_form import SavedForm
-from mc2_harness.op_interface.space import Example
 from op_class.all_reduce.columns import (
     CommScaleDtype,
     IsCommQuant,
@@ -47,7 +47,6 @@ from op_class.parts.scaling import (
     PerBlockScaling,
     Scaling,
 )
-from op_class.registry import register
 
 _SCALES = ("pertoken_scale", "dequant_scale")
 _BLOCK_SCALINGS: dict[str, type[BlockScaling]] = {"per_block": PerBlockScaling, "mxfp": MxScaling}

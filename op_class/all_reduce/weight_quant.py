@@ -9,11 +9,12 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 from torch import Tensor
 
+from mc2_harness import Example, register
 from mc2_harness.cases.columns import OneOf, Switch, Word
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Value
 from mc2_harness.op_interface.saved_form import SavedForm
-from mc2_harness.op_interface.space import Example, Size
+from mc2_harness.op_interface.space import Size
 from mc2_harness.tensors.formats import INT4, INT8
 from mc2_harness.tensors.specs import Role, TensorSpec, swapped
 from op_class.all_reduce.base import AllReduceOp
@@ -47,7 +48,6 @@ from op_class.parts.quant_formats import (
 from op_class.parts.saved_forms import (
     listed_form,
 )
-from op_class.registry import register
 
 _FLOAT_WEIGHTS = ("fp8_e4m3fn", "hif8")
 _GROUP_MULTIPLE = 32

@@ -5,13 +5,14 @@ from typing import ClassVar
 from pydantic import Field
 from torch import Tensor
 
+from mc2_harness import Example, register
 from mc2_harness.cases.columns import Switch
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps, column_blocks
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.saved_form import SavedForm
-from mc2_harness.op_interface.space import Example, Point, Size
+from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.common import HALF, MatmulOp, require, world_sizes
 from op_class.parts.expert_checks import bias_dtype, require_bias_dtype, require_one_dtype
@@ -19,7 +20,6 @@ from op_class.parts.model_layers import COLUMN_PARALLEL, DECODE_TOKENS, PREFILL_
 from op_class.parts.saved_forms import (
     listed_form,
 )
-from op_class.registry import register
 
 _SMALL = {"m": 48, "k": 65, "n": 144}
 _MODEL = {"ranks": RANKS, "dtype": "bf16", "transposed": True}

@@ -11,14 +11,15 @@ import numpy as np
 from pydantic import Field
 from torch import Tensor
 
-from mc2_harness.cases.columns import ColumnError, Dtypes, Integers, OneOf, Shapes, Switch, Word
+from mc2_harness import ColumnError, Example
+from mc2_harness.cases.columns import Dtypes, Integers, OneOf, Shapes, Switch, Word
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.saved_form import Argument, OutputFiles, SavedForm
-from mc2_harness.op_interface.space import Example, Point, Size
+from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.all_to_all_v.routing import ROUTINGS, Counts, Route
 from op_class.common import HALF, MC2_OP, require

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field
 from torch import Tensor
 
+from mc2_harness import Example, register
 from mc2_harness.cases.columns import Integer, Switch
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
@@ -15,7 +16,7 @@ from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.saved_form import SavedForm
-from mc2_harness.op_interface.space import Example, Point, Size
+from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.specs import TensorSpec
 from op_class.all_to_all_v.base import TOP_K, RoutedMatmul
 from op_class.all_to_all_v.routing import Counts, balanced, can_balance, equal_shares, evenly, routed
@@ -26,7 +27,6 @@ from op_class.parts.saved_forms import (
     integers,
     tensors,
 )
-from op_class.registry import register
 
 
 def _models(down: bool) -> Iterator[Example]:

@@ -11,13 +11,14 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from mc2_harness import Example, register
 from mc2_harness.cases.columns import Integer, Integers, OneOf, RankLists, Shapes, Switch, Word
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.saved_form import SavedForm
-from mc2_harness.op_interface.space import Example, Point, Size
+from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.formats import INT32
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.common import MC2_OP, require, world_sizes
@@ -27,7 +28,6 @@ from op_class.parts.model_layers import DECODE_TOKENS, PREFILL_TOKENS, RANKS
 from op_class.parts.saved_forms import (
     listed_form,
 )
-from op_class.registry import register
 
 _SMALL = {"entries": 37, "hidden": 128, "tokens": 65}
 # Every rank draws all ranks' ids, and so does the planning of a run.

@@ -8,6 +8,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 from torch import Tensor
 
+from mc2_harness import Example, register
 from mc2_harness.cases.columns import Integer, OneOf, Switch, Word
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
@@ -15,7 +16,7 @@ from mc2_harness.golden.small_ops import ACTIVATIONS, SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.saved_form import Argument, SavedForm
-from mc2_harness.op_interface.space import Example, Point, Size
+from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.common import HALF, MC2_OP, require, world_sizes
 from op_class.parts.expert_checks import (
@@ -34,7 +35,6 @@ from op_class.parts.saved_forms import (
     tensors,
     with_outer_reference,
 )
-from op_class.registry import register
 
 _GROUP_SIZES = world_sizes(2, 32)
 _MOST_EXPERTS = 512

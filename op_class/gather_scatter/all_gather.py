@@ -5,13 +5,14 @@ from typing import ClassVar
 from pydantic import Field
 from torch import Tensor
 
+from mc2_harness import Example, register
 from mc2_harness.cases.columns import Switch
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.saved_form import Argument, OutputFiles, SavedForm
-from mc2_harness.op_interface.space import Example, Point, Size
+from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.specs import TensorSpec
 from op_class.common import HALF, MatmulOp, world_sizes
 from op_class.parts.model_layers import column_parallel
@@ -21,7 +22,6 @@ from op_class.parts.saved_forms import (
     listed_form,
     tensors,
 )
-from op_class.registry import register
 
 _SMALL = {"m": 9, "k": 257, "n": 129, "gather_output": True}
 GATHERED_FILES = {"gather_out": OutputFiles.called("gather_output")._replace(program="gatherout_npu.bin")}

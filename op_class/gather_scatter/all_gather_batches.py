@@ -7,13 +7,14 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 from torch import Tensor
 
+from mc2_harness import Example, register
 from mc2_harness.cases.columns import Dtype, Integer, OneOf, Switch
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.saved_form import SavedForm
-from mc2_harness.op_interface.space import Example, Point, Size
+from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.formats import BF16, FORMATS
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.common import HALF, MC2_OP, IsNz, require, world_sizes
@@ -37,7 +38,6 @@ from op_class.parts.saved_forms import (
     listed_form,
     with_outer_reference,
 )
-from op_class.registry import register
 
 _SMALL = {"b": 2, "m": 9, "k": 257, "n": 129}
 

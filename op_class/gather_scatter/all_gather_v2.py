@@ -6,13 +6,14 @@ from typing import Any, ClassVar
 from pydantic import Field
 from torch import Tensor
 
+from mc2_harness import Example, register
 from mc2_harness.cases.columns import Switch
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.saved_form import SavedForm
-from mc2_harness.op_interface.space import Example, Point, Size
+from mc2_harness.op_interface.space import Point, Size
 from op_class.gather_scatter.all_gather import GATHERED_FILES, gathered_argument
 from op_class.gather_scatter.v2_base import TwoScaleOp
 from op_class.gather_scatter.v2_cases import (
@@ -35,7 +36,6 @@ from op_class.parts.saved_forms import (
 from op_class.parts.scaling import (
     PerBlockScaling,
 )
-from op_class.registry import register
 
 _INTEGER_MODES = (
     Mode.of(dtype="int8", out="fp16", scale="fp32", pertoken=True),

@@ -1,4 +1,4 @@
-"""AllGatherMatmul and MatmulReduceScatter, plain and quantised."""
+"""The cpu kernels of AllGatherMatmul and MatmulReduceScatter, plain and quantised."""
 
 from collections.abc import Iterator
 

@@ -4,12 +4,13 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from mc2_harness import Example, register
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.saved_form import SavedForm
-from mc2_harness.op_interface.space import Example, Size
+from mc2_harness.op_interface.space import Size
 from op_class.common import HALF, MatmulOp, require_even_shares, world_sizes
 from op_class.parts.model_layers import row_parallel
 from op_class.parts.saved_forms import (
@@ -18,7 +19,6 @@ from op_class.parts.saved_forms import (
     listed_form,
     tensors,
 )
-from op_class.registry import register
 
 _SMALL = {"m": 48, "k": 257, "n": 129}
 

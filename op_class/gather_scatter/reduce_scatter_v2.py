@@ -5,13 +5,14 @@ from typing import ClassVar
 from pydantic import Field
 from torch import Tensor
 
+from mc2_harness import Example, register
 from mc2_harness.cases.columns import Integer
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.saved_form import SavedForm
-from mc2_harness.op_interface.space import Example, Size
+from mc2_harness.op_interface.space import Size
 from op_class.common import require_even_shares
 from op_class.gather_scatter.v2_base import TwoScaleOp
 from op_class.gather_scatter.v2_cases import (
@@ -35,7 +36,6 @@ from op_class.parts.saved_forms import (
     REDUCE,
     listed_form,
 )
-from op_class.registry import register
 
 _INTEGER_MODES = (
     Mode.of(dtype="int8", out="fp16", scale="fp32", pertoken=True, bias=True),

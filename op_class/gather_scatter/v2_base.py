@@ -7,10 +7,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, PrivateAttr
 from torch import Tensor
 
+from mc2_harness import Operator
 from mc2_harness.cases.columns import Dtype, Integer, OneOf, Switch
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Value
-from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.saved_form import Argument
 from mc2_harness.op_interface.space import Point
 from mc2_harness.tensors.formats import FORMATS, FP16, FP32, INT32, PACKED_SCALE, Format

@@ -1,6 +1,6 @@
 """The modes and cases that AllGatherMatmulV2 and MatmulReduceScatterV2 share."""
 
-from mc2_harness.op_interface.space import Example
+from mc2_harness import Example
 from op_class.parts.modes import Mode
 from op_class.parts.quant_formats import (
     E4M3,

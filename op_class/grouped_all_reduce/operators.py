@@ -8,15 +8,15 @@ from typing import Annotated, ClassVar, TypeVar
 from pydantic import Field
 from torch import Tensor
 
+from mc2_harness import Example, Operator, register
 from mc2_harness.cases.columns import Dtypes, Integer, Integers, OneOf, Ranges, Shapes, Switch
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.extras import Extras
-from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.saved_form import Argument, SavedForm
-from mc2_harness.op_interface.space import Example, Point, Size
+from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.formats import FORMATS
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.common import HALF, require, world_sizes
@@ -36,7 +36,6 @@ from op_class.parts.saved_forms import (
     integers,
     with_outer_reference,
 )
-from op_class.registry import register
 
 _T = TypeVar("_T")
 

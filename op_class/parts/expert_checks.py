@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mc2_harness.cases.columns import ColumnError
+from mc2_harness import ColumnError
 from mc2_harness.tensors.specs import TensorSpec
 from op_class.common import PLAIN, require
 

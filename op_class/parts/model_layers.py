@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from mc2_harness.op_interface.space import Example
+from mc2_harness import Example
 
 RANKS = 8
 DECODE_TOKENS = 96

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mc2_harness.op_interface.operator import Operator
+from mc2_harness import Operator
 from mc2_harness.op_interface.space import Point
 
 OFF_ON = (False, True)

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from pydantic import ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
-from mc2_harness.cases.columns import ColumnError, Dtype, Integer, Range, Shape
-from mc2_harness.op_interface.operator import Operator
+from mc2_harness import ColumnError, Operator
+from mc2_harness.cases.columns import Dtype, Integer, Range, Shape
 from mc2_harness.tensors.formats import E8M0, FORMATS, PACKED_SCALE
 from mc2_harness.tensors.specs import Role, TensorSpec, swapped
 from op_class.common import require

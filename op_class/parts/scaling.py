@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from mc2_harness.cases.columns import ColumnError
+from mc2_harness import ColumnError
 from mc2_harness.tensors.formats import E8M0, MX_BLOCK
 from mc2_harness.tensors.specs import Role, TensorSpec, swapped
 from op_class.common import require

@@ -9,15 +9,15 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 from torch import Tensor
 
+from mc2_harness import Example, Operator, register
 from mc2_harness.cases.columns import Dtype, OneOf, Range, Shape, Word
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.extras import Extras
-from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.saved_form import SavedForm
-from mc2_harness.op_interface.space import Example, Point, Size
+from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.formats import E8M0, FORMATS, FP32, MX_BLOCK
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.common import BATCHES, PLAIN, require, require_even_shares, world_sizes
@@ -36,7 +36,6 @@ from op_class.parts.quant_formats import (
     FP8,
     operand_range,
 )
-from op_class.registry import register
 
 _GROUP = 128
 _ELEMENTS = ("int8", *BYTE_FLOATS)

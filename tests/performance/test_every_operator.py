@@ -2,6 +2,7 @@ import pytest
 
 from mc2_harness.results.store import load_run
 from op_class.registry import operators
+from tests.operators.optional_parts import has_matmul
 from tests.tool import ROOT, launch
 
 
@@ -13,7 +14,7 @@ def test_every_operator_is_timed(tmp_path):
     assert timings.keys() == operators().keys()
     for op, timing in timings.items():
         assert timing.valid and timing.fused.bus_gb_per_s and timing.fused.memory_mb, op
-        assert bool(timing.fused.tflops) == ("matmul" in op.lower()), op
+        assert bool(timing.fused.tflops) == has_matmul(op), op
 
     # One fp16 row of K=1024 from each of 4 ranks, times 512 columns.
     gathered = timings["aclnnAllGatherMatmul"].fused

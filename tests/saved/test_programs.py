@@ -5,8 +5,10 @@ from itertools import islice
 
 import pytest
 
+from mc2_harness.op_interface.extras import class_extras_of
 from mc2_harness.tools.generate.draws import Draws, Scope, named_apart
 from op_class.registry import operators
+from tests.operators.optional_parts import with_cpp_golden
 from tests.saved.benches import ALL_REDUCE, Bench, case, not_passed
 from tests.standin.machine import Fault, StandIn
 
@@ -28,13 +30,13 @@ def test_unit_tests_under_the_sanitizers(sanitized, tmp_path):
 
 @pytest.fixture(scope="module")
 def every_operator(tmp_path_factory, programs):
-    cases = [each for op in operators() for each in modes(op, 4)]
+    cases = [each for op in with_cpp_golden() for each in modes(op, 4)]
     bench = Bench(tmp_path_factory.mktemp("goldens"), cases, programs, ranks=4)
     assert not not_passed(bench.run("aclnn_golden"))
     return bench, bench.run("aclnn")
 
 
-@pytest.mark.parametrize("op", operators())
+@pytest.mark.parametrize("op", with_cpp_golden())
 def test_the_two_goldens_agree(every_operator, op):
     records = {name: record for name, record in every_operator[1].items() if record.op == op}
     assert records
@@ -110,8 +112,9 @@ def test_arguments_that_were_saved_for_another_chip_are_an_error(tmp_path, progr
 def test_the_runner_calls_each_operators_own_symbol(tmp_path, programs):
     standin = StandIn(tmp_path, "910D")
     cases = []
-    for op, operator in operators().items():
-        ranks = 4 if operator.established_rule == "A'" else 2  # it needs two groups of two
+    for op in with_cpp_golden():
+        operator = operators()[op]
+        ranks = 4 if class_extras_of(operator).keeps_own_groups else 2  # it needs two groups of two
         rows = modes(op, ranks, ["910D"] if "910D" in operator.chips else [])
         cases.append((op, rows[-1][1] | {"is_nz": 0}))
     bench = Bench(tmp_path, cases, programs, 4, standin.environment())

@@ -9,6 +9,7 @@ from mc2_harness.cases.writer import write_workbook
 from mc2_harness.scenes.table import SCENES
 from mc2_harness.tools.generate.shipped import sheets_of
 from op_class.registry import operators
+from tests.operators.optional_parts import with_cpp_golden
 from tests.tool import launch
 
 RANKS = 4
@@ -33,9 +34,11 @@ def folder(tmp_path_factory):
     return folder
 
 
-def assert_all_pass(folder, scene, *flags):
-    run = launch(folder, "--xlsx", "books", "--world_size", RANKS, "--scene", scene, *flags)
-    assert {record.op for record in run.run.records} == set(operators())
+def assert_all_pass(folder, scene, *flags, names=None):
+    names = names or operators()
+    books = [f"books/{name}.xlsx" for name in names]
+    run = launch(folder, "--xlsx", *books, "--world_size", RANKS, "--scene", scene, *flags)
+    assert {record.op for record in run.run.records} == set(names)
     assert [f"{each.case_name}: {each.message}" for each in run.run.records if each.status != "PASS"] == []
 
 
@@ -52,8 +55,8 @@ def test_saved_outputs_of_each_operator_pass(folder):
 def test_the_cpp_golden_of_each_operator_passes(folder):
     if not all(map(shutil.which, ("c++", "cmake", "make"))):
         pytest.skip("the C++ golden needs c++, cmake and make")
-    assert_all_pass(folder, "aclnn_golden")
-    assert_all_pass(folder, "aclnn")
+    assert_all_pass(folder, "aclnn_golden", names=with_cpp_golden())
+    assert_all_pass(folder, "aclnn", names=with_cpp_golden())
 
 
 def test_every_shipped_illegal_case_is_refused(folder):

@@ -34,7 +34,8 @@ def test_the_operators_page_is_up_to_date():
 
 def test_every_operator_has_enough_cases_on_each_sheet(shipped):
     for sheet in ("Sheet1", "models", "exception"):
-        assert {book.op for book in shipped if book.sheets[sheet]} == set(OPERATORS.values())
+        wanted = {op for op in OPERATORS.values() if op.models or sheet != "models"}
+        assert {book.op for book in shipped if book.sheets[sheet]} == wanted
     for book in shipped:
         small = book.sheets["Sheet1"]
         assert len(small) >= (50 if book.op is ALL_REDUCE else 20), book.path
