@@ -62,7 +62,8 @@ class MC2_OP(Operator, Extras):
 class MatmulOp(MC2_OP):
     """One product of x1 and x2, which are the first two entries of the lists. A bias is the third."""
 
-    linear_in_columns = True
+    linear_in_columns: ClassVar[bool] = True
+    """Has no effect, since tracing decides. Operators of the first release may set it."""
     x1_axes: ClassVar[Sequence[int]] = (2,)
 
     is_trans_b: Switch = Field(False, description="x2 is stored as [N,K], and its shape is written so.")

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 
 from mc2_harness import torch_compat
 from mc2_harness.devices.cpu_kernels.library import kernels
-from mc2_harness.devices.device import POISON_BYTE, Device, Kernel, MissingEntry
+from mc2_harness.devices.device import Device, Kernel, MissingEntry
 from mc2_harness.devices.host_memory import allocations_filled_with
 
 
@@ -43,6 +43,6 @@ class Cpu(Device):
         return torch_compat.aot_eager_backend()
 
     @contextmanager
-    def poisoned(self, sizes: Sequence[int]) -> Iterator[None]:
-        with super().poisoned(sizes), allocations_filled_with(POISON_BYTE):
+    def poisoned(self, sizes: Sequence[int], byte: int) -> Iterator[None]:
+        with super().poisoned(sizes, byte), allocations_filled_with(byte):
             yield

@@ -11,6 +11,8 @@ from torch.distributed import ProcessGroup
 
 # As fp16, bf16 or fp32 this is a huge finite number, which no computation gives by accident.
 POISON_BYTE = 0x7B
+# As every float that has a NaN, this is one. A multiplication by 0 hides a finite number, but not this.
+NAN_BYTE = 0xFF
 
 Kernel = Callable[..., Any]
 
@@ -53,10 +55,8 @@ class Device(ABC):
         return {"torch": torch.__version__}
 
     @contextmanager
-    def poisoned(self, sizes: Sequence[int]) -> Iterator[None]:
+    def poisoned(self, sizes: Sequence[int], byte: int) -> Iterator[None]:
         """Fills the free memory that allocations of these sizes will get, so that no old result is in it."""
-        blocks = [
-            torch.full((size,), POISON_BYTE, dtype=torch.uint8, device=self.torch_device) for size in sizes
-        ]
+        blocks = [torch.full((size,), byte, dtype=torch.uint8, device=self.torch_device) for size in sizes]
         del blocks
         yield

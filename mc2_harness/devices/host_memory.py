@@ -17,7 +17,8 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def allocations_filled_with(byte: int) -> Iterator[None]:
-    _mallopt(_M_PERTURB, byte ^ 0xFF)
+    # glibc fills with the inverse of the lowest byte, and takes 0 to mean no filling.
+    _mallopt(_M_PERTURB, byte ^ 0x1FF)
     try:
         yield
     finally:

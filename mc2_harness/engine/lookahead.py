@@ -6,6 +6,7 @@ import torch
 
 from mc2_harness.engine.workers import Worker
 from mc2_harness.launch.channel import Json
+from mc2_harness.op_interface.tracing import traits_of
 from mc2_harness.verdict.rank_case import RankCase
 
 _MOST_INPUT_BYTES = 512 << 20
@@ -22,7 +23,7 @@ class Lookahead:
         upcoming = worker.context.upcoming
         if upcoming and draws_ahead and torch.get_num_threads() > 1:
             ahead = _new_case(worker, upcoming)
-            if ahead.operator.workload()[0] <= _MOST_INPUT_BYTES:
+            if traits_of(ahead.operator).workload.input_bytes <= _MOST_INPUT_BYTES:
                 ahead.draw_ahead(self._drawer)
                 self._next = upcoming, ahead
         return case

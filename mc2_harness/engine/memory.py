@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 
 from mc2_harness.op_interface.operator import Operator
+from mc2_harness.op_interface.tracing import traits_of
 
 # Of cgroups v2 and v1.
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
@@ -31,8 +32,10 @@ def memory_shortage(
         0,
     )
     if with_outputs:
-        per_element = _FULL_BYTES if full_truth or not operator.linear_in_columns else _SAMPLED_BYTES
-        output_bytes = per_element * operator.workload()[1]
+        per_element = (
+            _FULL_BYTES if full_truth or not traits_of(operator).linear_in_columns else _SAMPLED_BYTES
+        )
+        output_bytes = per_element * traits_of(operator).workload.output_elements
     needed = local_ranks * (_WORKER_BYTES + _INPUT_COPIES * input_bytes + output_bytes)
     if needed <= available:
         return None

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from mc2_harness.engine.planned import DEFAULT_WORLD_SIZE, Planned, place
 from mc2_harness.op_interface.placement import ranks_wanted
+from mc2_harness.op_interface.tracing import traits_of
 
 # Roughly nanoseconds of a host's time. Only their ratios matter.
 _PER_CASE = 50_000_000
@@ -21,7 +22,7 @@ def estimated_cost(case: Planned) -> int:
     placed = place(replace(case), wanted or DEFAULT_WORLD_SIZE)
     if placed.early_result or placed.operator is None:
         return _PER_CASE
-    input_bytes, outputs, multiplications = placed.operator.workload()
+    input_bytes, outputs, multiplications = traits_of(placed.operator).workload
     moving = _PER_INPUT_BYTE * input_bytes + _PER_OUTPUT_ELEMENT * outputs
     return _PER_CASE + moving + multiplications // _MULTIPLICATIONS_PER_UNIT
 

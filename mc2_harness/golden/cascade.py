@@ -2,27 +2,35 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2_harness.devices import collectives
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.device import Device
-from mc2_harness.golden import lossy, quantised_cascade
+from mc2_harness.golden import applying, lossy, quantised_cascade
 from mc2_harness.golden.small_ops import ACTIVATIONS, SmallOps, column_blocks
 from mc2_harness.golden.values import Index, Value
-from mc2_harness.tensors.formats import INT8, PACKED_SCALE, Format
+from mc2_harness.tensors.formats import INT8, PACKED_SCALE, Dtype, Format, as_format
 from mc2_harness.tensors.specs import spread
 
 
 class Cascade(SmallOps):
-    def __init__(self, group: Group, device: Device, with_magnitude: bool = False) -> None:
-        """With magnitude, a sum over ranks gains one layer: the sum of its terms' absolute values."""
+    def __init__(
+        self, group: Group, device: Device, with_magnitude: bool = False, timed: bool = False
+    ) -> None:
+        """With magnitude, a sum over ranks gains one layer: the sum of its terms' absolute values.
+
+        If it is timed, all_reduce overwrites its operand, as it does in a model. Nothing reads those values.
+        """
         super().__init__(group)
         self._device = device
         self._with_magnitude = with_magnitude
+        self._timed = timed
 
     @property
     def _transport(self) -> ProcessGroup:
@@ -35,13 +43,13 @@ class Cascade(SmallOps):
         self,
         left: Value,
         right: Value,
-        out: Format,
+        out: Dtype,
         *,
         left_scale: Value | None,
         right_scale: Value,
         bias: Value | None = None,
     ) -> Value:
-        scales = left_scale, right_scale
+        scales, out = (left_scale, right_scale), as_format(out)
         return Value(quantised_cascade.quant_matmul(self._device, left, right, out, scales, bias), out)
 
     def scale_product(self, first: Value, second: Value) -> Value:
@@ -52,7 +60,8 @@ class Cascade(SmallOps):
         product = quantised_cascade.weight_quant_matmul(self._device, left, right, scale, offset)
         return Value(product, left.format)
 
-    def dequantize(self, x: Value, scale: Value, out: Format) -> Value:
+    def dequantize(self, x: Value, scale: Value, out: Dtype) -> Value:
+        out = as_format(out)
         values, scales = (quantised_cascade.widened(each, torch.float32) for each in (x, scale))
         return Value((values * spread(scales, scale.block, values.shape)).to(out.stored), out)
 
@@ -65,15 +74,40 @@ class Cascade(SmallOps):
     def split_matmul(self, left: Value, right: Value, blocks: int) -> Value:
         return self.matmul(left, right).map(lambda product: column_blocks(product, blocks))
 
-    def take(self, x: Value, rows: Index) -> Value:
+    def take(self, x: Value, rows: Index | ArrayLike) -> Value:
         """Rows of a table in host memory go to the device."""
         return super().take(x, rows).map(lambda tensor: tensor.to(self._device.torch_device))
 
     def add(self, x: Value, addend: Value | None) -> Value:
         return x if addend is None else Value((x.data + addend.data).to(x.format.stored), x.format)
 
-    def cast(self, x: Value, out: Format) -> Value:
-        return replace(x.map(lambda tensor: tensor.to(out.stored)), format=out)
+    def given(self, values: Index | ArrayLike, dtype: Dtype = "int32") -> Value:
+        return super().given(values, dtype).map(lambda tensor: tensor.to(self._device.torch_device))
+
+    def cast(self, x: Value, out: Dtype) -> Value:
+        to = as_format(out)
+        plain = x if x.format.code is None else replace(x, data=quantised_cascade.widened(x, torch.float32))
+        return replace(plain.map(lambda tensor: applying.within(tensor, to).to(to.stored)), format=to)
+
+    def apply(self, function: applying.Function, *values: object, out: applying.Out = None) -> Any:
+        def as_argument(value: Value) -> Tensor:
+            dtype = torch.int64 if applying.is_index(value.format) else torch.float32
+            widened = quantised_cascade.widened(value, dtype)
+            return widened.clone() if widened is value.data else widened
+
+        # Tensors that the function makes belong beside its arguments.
+        with self._device.torch_device:
+            returned = function(*(as_argument(each) if isinstance(each, Value) else each for each in values))
+        results, first = (
+            applying.results_of(returned),
+            next(each for each in values if isinstance(each, Value)),
+        )
+        formats = applying.formats_of(out, first.format, len(results))
+        made = [
+            Value(applying.within(each, to).to(to.stored), to)
+            for each, to in zip(results, formats, strict=True)
+        ]
+        return applying.like_returned(returned, made)
 
     def activation(self, x: Value, name: str) -> Value:
         return Value(ACTIVATIONS[name](x.data), x.format)
@@ -85,7 +119,7 @@ class Cascade(SmallOps):
 
     def all_reduce(self, x: Value) -> Value:
         def reduce(terms: torch.Tensor) -> torch.Tensor:
-            total = terms.contiguous()
+            total = terms.contiguous() if self._timed else terms.clone(memory_format=torch.contiguous_format)
             collectives.all_reduce(total, self._transport)
             return total
 

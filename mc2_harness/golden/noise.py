@@ -10,6 +10,9 @@ from mc2_harness.golden.values import Value
 from mc2_harness.tensors.formats import FP32, Format
 
 ACCUMULATOR_ROUNDOFF = FP32.unit_roundoff
+_LEAST_UNIT = 1e-100
+# Within so many noise units of a format's largest number, a value may overflow.
+_OVERFLOW_UNITS = 6
 
 
 class Noise(NamedTuple):
@@ -23,6 +26,11 @@ class Noise(NamedTuple):
     """The largest partial sum that some order forms; where it overflows, so may the result."""
     low: Tensor
 
+    @property
+    def unit(self) -> Tensor:
+        """Above 0 even where an element must be exact, so that errors can be divided by it."""
+        return self.variance.sqrt().clamp_(min=_LEAST_UNIT)
+
 
 def start(x: Value, variance: Tensor) -> Value:
     """Gives a freshly computed value its first noise."""
@@ -30,11 +38,33 @@ def start(x: Value, variance: Tensor) -> Value:
     return replace(x, layers=Noise(variance, variance, x.data.clamp(min=0), x.data.clamp(max=0)))
 
 
-def widened(x: Value, variance: Tensor) -> Value:
+def lifted(x: Value, with_noise: bool = True) -> Value:
+    """A copy of an input as a computed value that has no error yet."""
+    if not x.is_copy:
+        return x
+    exact = replace(x, data=x.data.double())
+    return start(exact, exact.data.new_zeros(())) if with_noise else exact
+
+
+def passed_on(x: Value) -> Tensor:
+    """The variance that x brings to a later step: infinite where a correct kernel may have overflowed."""
+    noise = Noise(*x.layers)
+    reach = torch.maximum(noise.high, -noise.low).add_(noise.variance.sqrt(), alpha=_OVERFLOW_UNITS)
+    return (
+        noise.variance.masked_fill(reach > x.format.largest, torch.inf)
+        if x.format.bits > 8
+        else noise.variance
+    )
+
+
+def widened(x: Value, variance: Tensor, typical_share: float = 1) -> Value:
     """x after a step whose own error has this variance."""
     noise = Noise(*x.layers)
     return replace(
-        x, layers=noise._replace(variance=noise.variance + variance, typical=noise.typical + variance)
+        x,
+        layers=noise._replace(
+            variance=noise.variance + variance, typical=noise.typical.add(variance, alpha=typical_share)
+        ),
     )
 
 
@@ -47,7 +77,7 @@ def rounded(x: Value, out: Format) -> Value:
     if not x.layers:
         return replace(x, format=out)
     noise = Noise(*x.layers)
-    error = x.data.to(out.host).double().sub_(x.data)
+    error = (out.round(x.data) if out.bits <= 8 else x.data.to(out.host)).double().sub_(x.data)
     layers = noise._replace(
         variance=rounding_variance(x.data, out).add_(noise.variance),
         typical=error.square_().add_(noise.typical),
@@ -62,7 +92,7 @@ def drift(total: Tensor, depth: int) -> Tensor:
 
 def summed(terms: Value) -> Value:
     """The sum over the first axis, made in the terms' format in any order."""
-    total = terms.data.sum(0)
+    total = terms.data.sum(0, dtype=terms.data.dtype)
     if not terms.layers:
         return replace(terms, data=total)
     noise = Noise(*(layer.sum(0) for layer in terms.layers))

@@ -5,17 +5,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2_harness.devices import collectives
 from mc2_harness.devices.communicators import Group
-from mc2_harness.golden.values import Index, Value
-from mc2_harness.tensors.formats import Format
+from mc2_harness.golden.applying import Function, Out
+from mc2_harness.golden.values import Index, Part, Value, as_index
+from mc2_harness.tensors.formats import Dtype, Format, as_format
 
 Ops = TypeVar("Ops", bound="SmallOps")
 
@@ -67,7 +70,7 @@ class SmallOps(ABC):
         self,
         left: Value,
         right: Value,
-        out: Format,
+        out: Dtype,
         *,
         left_scale: Value | None,
         right_scale: Value,
@@ -95,15 +98,22 @@ class SmallOps(ABC):
         """left @ right, with its columns cut into blocks: [blocks, M, N / blocks]."""
 
     @abstractmethod
-    def dequantize(self, x: Value, scale: Value, out: Format) -> Value:
+    def dequantize(self, x: Value, scale: Value, out: Dtype) -> Value:
         """x * scale, for a scale with a block."""
 
     @abstractmethod
     def add(self, x: Value, addend: Value | None) -> Value:
-        """x plus an input, if there is one, in x's format."""
+        """x plus the addend, if there is one, in x's format."""
 
     @abstractmethod
-    def cast(self, x: Value, out: Format) -> Value: ...
+    def cast(self, x: Value, out: Dtype) -> Value: ...
+
+    @abstractmethod
+    def apply(self, function: Function, *values: object, out: Out = None) -> Any:
+        """A local step in plain torch, computed in fp32 and rounded to `out`, or to the first value's dtype.
+
+        Arguments that are no values are passed as they are. A tuple of tensors gives a tuple of values.
+        """
 
     @abstractmethod
     def activation(self, x: Value, name: str) -> Value:
@@ -142,13 +152,35 @@ class SmallOps(ABC):
 
         return self._move(x, sum(receive), exchange)
 
-    def take(self, x: Value, rows: Index) -> Value:
-        return x.map(lambda tensor: tensor.index_select(0, rows.to_device_of(tensor)))
+    def take(self, x: Value, rows: Index | ArrayLike) -> Value:
+        """The rows with these numbers."""
+        index = as_index(rows)
+        return x.map(lambda tensor: tensor.index_select(0, index.to_device_of(tensor)))
 
     def join(self, parts: Sequence[Value]) -> Value:
         """Stacks the parts' rows."""
-        data, *layers = map(torch.cat, zip(*((part.data, *part.layers) for part in parts), strict=True))
-        return replace(parts[0], data=data, layers=tuple(layers), depth=max(part.depth for part in parts))
+        data, *layers = map(torch.cat, zip(*((part.data, *part.layers) for part in parts), strict=False))
+        return replace(
+            parts[0],
+            data=data,
+            layers=tuple(layers),
+            depth=max(part.depth for part in parts),
+            lossy=any(part.lossy for part in parts),
+            shares_noise=any(part.shares_noise for part in parts),
+        )
+
+    def given(self, values: Index | ArrayLike, dtype: Dtype = "int32") -> Value:
+        """Whole numbers that the operator has worked out itself, such as counts."""
+        return Value(as_index(values).host.to(as_format(dtype).stored), as_format(dtype))
+
+    def prefix(self, x: Value, capacity: int) -> Value:
+        """An output of `capacity` rows that starts with x. Its other rows are not defined."""
+        return replace(x, part=Part(torch.arange(len(x.data)), capacity))
+
+    def masked(self, x: Value, defined: ArrayLike) -> Value:
+        """An output like x, of which only the rows that are true in `defined` count."""
+        rows = Index(np.flatnonzero(defined))
+        return replace(self.take(x, rows), part=Part(rows.host, len(x.data)))
 
     @staticmethod
     def _move(x: Value, rows: int, collective: Callable[[Tensor, Tensor], object]) -> Value:

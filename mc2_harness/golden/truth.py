@@ -1,8 +1,9 @@
 """A golden on the host, in float64 over gloo, with each element's noise."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -10,13 +11,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2_harness.devices.communicators import Group
-from mc2_harness.golden import lossy, noise
+from mc2_harness.golden import applying, lossy, noise
 from mc2_harness.golden.dequantising import dequantised, dequantised_rows
 from mc2_harness.golden.noise import ACCUMULATOR_ROUNDOFF, Noise
 from mc2_harness.golden.small_ops import ACTIVATIONS, SmallOps, column_blocks
 from mc2_harness.golden.values import Index, Value
 from mc2_harness.golden.views import EVERYTHING, Selection, View, in_float64, thin_product
-from mc2_harness.tensors.formats import FP32, PACKED_SCALE, Format
+from mc2_harness.tensors.formats import FP32, PACKED_SCALE, Dtype, Format, as_format
 from mc2_harness.tensors.specs import row_pieces
 
 # No activation of ours is steeper.
@@ -30,29 +31,90 @@ _SUMMED_BY_ONE_RANK = 1 << 13
 _Loss = Callable[[Tensor], Tensor]
 
 
+_Step = TypeVar("_Step", bound=Callable[..., Value])
+
+
+def _carrying_noise(step: _Step) -> _Step:
+    """For a step that is written for exact operands: adds the noise of those that are computed."""
+
+    @wraps(step)
+    def carried(truth: "Truth", *arguments: Any, **keywords: Any) -> Value:
+        result = step(truth, *arguments, **keywords)
+        given = {**dict(enumerate(arguments)), **keywords}
+        computed = {key: each for key, each in given.items() if isinstance(each, Value) and not each.is_copy}
+
+        def run(moved: list[Value]) -> list[Tensor]:
+            changed = given | dict(zip(computed, moved, strict=True))
+            places = (changed[place] for place in range(len(arguments)))
+            return [
+                step(
+                    Truth(truth.group, with_noise=False), *places, **{key: changed[key] for key in keywords}
+                ).data
+            ]
+
+        if not computed:
+            return result
+        if result.layers:
+            operands = [truth.without_probe_noise(each) for each in computed.values()]
+            [spread] = applying.spread_of(run, operands, [result.data])
+            result = noise.widened(result, spread, applying.typical_share(operands))
+        return replace(result, lossy=True, shares_noise=True)
+
+    return cast(_Step, carried)
+
+
 class Truth(SmallOps):
-    def __init__(self, group: Group, view: View = EVERYTHING, with_noise: bool = True) -> None:
+    def __init__(
+        self, group: Group, view: View = EVERYTHING, with_noise: bool = True, is_probe: bool = False
+    ) -> None:
         super().__init__(group)
         self._view = view
         self._with_noise = with_noise
+        self._is_probe = is_probe
 
     @property
     def _transport(self) -> ProcessGroup:
         return self.group.on_host
 
     def matmul(self, left: Value, right: Value) -> Value:
-        return noise.rounded(self._product(left.data, right.data), left.format)
+        product = self._product(left.data, right.data)
+        if left.is_copy and right.is_copy:
+            return noise.rounded(product, left.format)
+        left, right = map(self.without_probe_noise, (left, right))
+        if left.layers:
+            variance = _weight_noise(right.data.double().mT, noise.passed_on(left).mT).mT
+            product = noise.widened(product, variance, applying.typical_share([left]))
+        if right.layers:
+            variance = _weight_noise(left.data.double(), noise.passed_on(right))
+            product = noise.widened(product, variance, applying.typical_share([right]))
+        return noise.rounded(replace(product, lossy=True, shares_noise=True), left.format)
 
+    def apply(self, function: applying.Function, *values: object, out: applying.Out = None) -> Any:
+        arguments = [self.without_probe_noise(each) if isinstance(each, Value) else each for each in values]
+        return applying.applied(function, arguments, out, self._with_noise)
+
+    def without_probe_noise(self, x: Value) -> Value:
+        """On the probe nothing rounds before the first lossy step, so that step can be judged strictly."""
+        if (
+            not (self._is_probe and x.layers)
+            or x.lossy
+            or not torch.equal(x.format.round(x.data).double(), x.data)
+        ):
+            return x
+        return noise.start(x, x.data.new_zeros(()))
+
+    @_carrying_noise
     def quant_matmul(
         self,
         left: Value,
         right: Value,
-        out: Format,
+        out: Dtype,
         *,
         left_scale: Value | None,
         right_scale: Value,
         bias: Value | None = None,
     ) -> Value:
+        out = as_format(out)
         if left_scale and right_scale.block:
             weight = dequantised(right.data, right_scale, view=self._view)
             return noise.rounded(self._product_with(weight, right.shape[-1], left.data, left_scale), out)
@@ -62,7 +124,7 @@ class Truth(SmallOps):
         else:
             weight = dequantised(right.data, right_scale, view=self._view)
             product = self._product_with(weight, right.shape[-1], left.data)
-            total = self.add(product, bias and replace(bias, data=bias.data * per_column))
+            total = self.add(product, bias and Value(bias.data * per_column, bias.format))
         if left_scale:
             per_row = left_scale.data.double()
             total = _times(total, per_row.reshape((*left.shape[:-1], 1) if per_row.numel() > 1 else 1))
@@ -71,6 +133,7 @@ class Truth(SmallOps):
     def scale_product(self, first: Value, second: Value) -> Value:
         return Value(PACKED_SCALE.round(first.data.float() * second.data.float()), PACKED_SCALE)
 
+    @_carrying_noise
     def weight_quant_matmul(self, left: Value, right: Value, scale: Value, offset: Value | None) -> Value:
         weight = dequantised(right.data, scale, offset, self._view)
         product = self._product_with(weight, right.shape[-1], left.data)
@@ -81,6 +144,7 @@ class Truth(SmallOps):
             product = noise.widened(product, torch.cat(variance, dim=-2))
         return noise.rounded(product, left.format)
 
+    @_carrying_noise
     def grouped_matmul(self, left: Value, right: Value, ends: Index) -> Value:
         runs = zip(left.data.tensor_split(ends.host[:-1].tolist()), right.data, strict=True)
         return noise.rounded(self.join([self._product(run, weight) for run, weight in runs]), left.format)
@@ -89,27 +153,48 @@ class Truth(SmallOps):
         # Cutting the weight first makes a view take the same columns of every block.
         return self.matmul(left, right.map(lambda weight: column_blocks(weight, blocks)))
 
-    def dequantize(self, x: Value, scale: Value, out: Format) -> Value:
-        return noise.rounded(self._exact(dequantised(x.data, scale)), out)
+    @_carrying_noise
+    def dequantize(self, x: Value, scale: Value, out: Dtype) -> Value:
+        return noise.rounded(self._exact(dequantised(x.data, scale)), as_format(out))
 
     def add(self, x: Value, addend: Value | None) -> Value:
         if addend is None:
             return x
-        term = self._view(addend.data)
-        total = replace(x, data=x.data + term)
+        if x.is_copy and addend.is_copy and not x.format.is_float:
+            return replace(x, data=(x.data + addend.data).to(x.data.dtype))
+        x = noise.lifted(x, self._with_noise)
+        # A computed addend is within the view already.
+        term = addend.data if addend.width is not None else self._view(addend.data)
+        total = replace(
+            x,
+            data=x.data + term,
+            depth=max(x.depth, addend.depth),
+            lossy=x.lossy or addend.lossy,
+            shares_noise=x.shares_noise or addend.shares_noise,
+        )
         if x.layers:
-            before = Noise(*x.layers)
-            reach = {"high": before.high + term.clamp(min=0), "low": before.low + term.clamp(max=0)}
+            exact = term.new_zeros(())
+            other = addend.layers or Noise(exact, exact, term.clamp(min=0), term.clamp(max=0))
+            layers = tuple(
+                (ours + theirs).expand_as(total.data) for ours, theirs in zip(x.layers, other, strict=True)
+            )
             # A kernel may start its accumulator from the addend.
             carried = noise.drift(term, x.depth).add_(term.abs(), alpha=ACCUMULATOR_ROUNDOFF * x.depth**0.5)
-            total = noise.widened(replace(total, layers=before._replace(**reach)), carried.square_())
+            total = noise.widened(replace(total, layers=layers), carried.square_())
         return noise.rounded(total, x.format)
 
-    def cast(self, x: Value, out: Format) -> Value:
-        return noise.rounded(x, out)
+    def cast(self, x: Value, out: Dtype) -> Value:
+        to = as_format(out)
+        if x.is_copy:
+            return replace(x, data=to.round(applying.within(x.data, to)), format=to)
+        if to.bits > 8:
+            return noise.rounded(x, to)
+        saturated = x.data.clamp(-to.largest - (not to.is_float), to.largest)
+        return noise.rounded(replace(x, data=saturated, lossy=True), to)
 
     def activation(self, x: Value, name: str) -> Value:
-        result = replace(x, data=ACTIVATIONS[name](x.data), lossy=name != "relu")
+        x = self._lifted(x)
+        result = replace(x, data=ACTIVATIONS[name](x.data), lossy=x.lossy or name != "relu")
         if x.layers:
             before = Noise(*x.layers)
             # An infinity of either sign can come out as anything.
@@ -122,6 +207,7 @@ class Truth(SmallOps):
                 result = noise.widened(result, (x.data.abs().clamp(max=1) ** 2 * _APPROXIMATION_ERROR) ** 2)
         return noise.rounded(result, x.format)
 
+    @_carrying_noise
     def segment_sum(self, x: Value, segments: Index, count: int) -> Value:
         def per_segment(rows: Tensor) -> Tensor:
             return rows.new_zeros((count, *rows.shape[1:])).index_add_(0, segments.host, rows)
@@ -137,7 +223,7 @@ class Truth(SmallOps):
         return noise.rounded(total, x.format)
 
     def all_reduce(self, x: Value) -> Value:
-        shape, ranks = x.data.shape, self.group.size
+        x, shape, ranks = self._lifted(x), x.data.shape, self.group.size
         if 0 < shape.numel() <= _SUMMED_BY_ONE_RANK:
             terms = x.map(lambda tensor: tensor[None]).map_rows(lambda own: self.group.to_first(own[0]))
             return (x if self.group.rank else noise.summed(terms)).map_rows(self.group.from_first)
@@ -165,7 +251,7 @@ class Truth(SmallOps):
         return self.cast(noise.widened(total, sum_loss(total.data)), out)
 
     def reduce_scatter(self, x: Value) -> Value:
-        return self._sum_own_share(x)
+        return self._sum_own_share(self._lifted(x))
 
     def all_gather(self, x: Value) -> Value:
         # One step, where gloo's all-gather takes one for each rank.
@@ -175,6 +261,14 @@ class Truth(SmallOps):
         ranks = self.group.size
         terms = self.all_to_all(x.map(lambda tensor: tensor.unflatten(0, (ranks, len(tensor) // ranks))))
         return noise.summed(terms)
+
+    def join(self, parts: Sequence[Value]) -> Value:
+        are_copies = all(part.is_copy for part in parts)
+        return super().join(parts if are_copies else [noise.lifted(part, self._with_noise) for part in parts])
+
+    def _lifted(self, x: Value) -> Value:
+        """Sums of integers stay exact."""
+        return noise.lifted(x, self._with_noise) if x.format.is_float else x
 
     def _exact(self, data: Tensor) -> Value:
         value = Value(data, FP32)
@@ -224,7 +318,7 @@ def _times(x: Value, factor: Tensor) -> Value:
 
 
 def _weight_noise(left: Tensor, roundings: Tensor) -> Tensor:
-    """Equal integers under one scale round alike, so their errors add up where left has a mean."""
+    """`roundings` is the right operand's variance. Equal values round alike, so their errors can add up."""
     independent = left.square() @ roundings
     distinct_weights = 16
     return independent + (left @ roundings.sqrt()).square() / distinct_weights

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -52,6 +52,17 @@ class Index:
         return self._copies[tensor.device]
 
 
+def as_index(numbers: Index | ArrayLike) -> Index:
+    return numbers if isinstance(numbers, Index) else Index(numbers)
+
+
+class Part(NamedTuple):
+    """The rows of an output that are defined. A kernel may leave anything in the others."""
+
+    rows: Tensor
+    capacity: int
+
+
 @dataclass(frozen=True)
 class Value:
     """A tensor as one interpreter of a golden holds it. Goldens only pass it on, or `map` it."""
@@ -69,9 +80,13 @@ class Value:
     """The length of the last axis, when the data holds only a view of it."""
     lossy: bool = False
     """Whether no device can give it exactly, whatever the inputs."""
+    shares_noise: bool = False
+    """Whether the errors of a whole row may have one cause, as after a normalisation."""
+    part: Part | None = None
+    """Where the data lies in a kernel's output, if that has more rows."""
 
     def map(self, rearrange: Callable[[Tensor], Tensor]) -> "Value":
-        """Reshapes, slices or permutes it. The last axis must stay last; do not assume its length."""
+        """Reshapes, slices or permutes it. Tracing refuses a function that computes."""
         return replace(self, data=rearrange(self.data), layers=tuple(map(rearrange, self.layers)))
 
     def map_rows(self, move: Callable[[Tensor], Tensor]) -> "Value":

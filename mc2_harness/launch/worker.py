@@ -139,7 +139,7 @@ class WorkerProcess:
 
 
 def _share_cores(topology: Topology, size: int) -> None:
-    chosen = os.environ.get("OMP_NUM_THREADS")
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
     set_by_torchrun = chosen == "1" and topology.torchrun_pid is not None
-    if not chosen or set_by_torchrun:
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // topology.local_size(size)))
+    share = len(os.sched_getaffinity(0)) // topology.local_size(size)
+    torch.set_num_threads(max(int(chosen) if chosen.isdecimal() and not set_by_torchrun else share, 1))

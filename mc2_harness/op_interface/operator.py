@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from math import prod
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -14,7 +13,7 @@ from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.parameters import Choice
 from mc2_harness.op_interface.space import Example, Point, Size
-from mc2_harness.tensors.specs import Role, TensorSpec
+from mc2_harness.tensors.specs import TensorSpec
 
 
 class Operator(Columns):
@@ -30,8 +29,6 @@ class Operator(Columns):
     """Whether EP and TP sizes mean anything to it."""
     opaque_outputs: ClassVar[Sequence[str]] = ()
     """Outputs that `fused` returns and nothing compares."""
-    gathers_rows: ClassVar[bool] = False
-    linear_in_columns: ClassVar[bool] = False
 
     sizes: ClassVar[Mapping[str, Size]] = {}
     """Filled from the `size` fields."""
@@ -87,18 +84,6 @@ class Operator(Columns):
         """The number of ranks that this case runs on."""
         assert self.world_size is not None, "place the case first"
         return self.world_size
-
-    def workload(self) -> tuple[int, int, int]:
-        """Roughly, per rank: input bytes on the host, output elements, and multiplications."""
-        specs = list(self.inputs(0))
-        outputs = sum(prod(spec.shape) for spec in specs if spec.role is Role.DATA)
-        multiplications = 0
-        for left in (spec for spec in specs if spec.role is Role.LEFT):
-            right = next(spec for spec in specs if spec.role is Role.RIGHT and spec.product == left.product)
-            elements = prod((*left.shape[:-1], *right.shape[-1:])) * (self.ranks if self.gathers_rows else 1)
-            outputs += elements
-            multiplications += elements * prod(left.shape[-1:])
-        return sum(prod(spec.shape) * spec.format.host.itemsize for spec in specs), outputs, multiplications
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         # pydantic would raise here, and so stop the other operators of the file. Loading reports it instead.

@@ -11,6 +11,7 @@ from mc2_harness.op_interface.mistakes import OperatorError, blaming
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.points import WORLD_SIZES, cells_of, legal, modest_point
 from mc2_harness.op_interface.space import Example
+from mc2_harness.op_interface.tracing import traits_of
 
 _HOOKS = ("inputs", "golden", "fused", "check", "prepare", "runs_on", "warnings", "point")
 
@@ -85,3 +86,4 @@ def _try_a_case(op: type[Operator]) -> None:
     if operator := legal(op, cells_of(op, modest_point(op, ranks)), ranks):
         with blaming(op, "point"):
             list(operator.warnings())
+        traits_of(operator)

@@ -18,6 +18,7 @@ Fault = Literal[
     "non-finite",
     "input-modified",
     "aliased",
+    "out-of-bounds",
     "unwritten",
     "stale",
     "missing-rank",

@@ -18,6 +18,10 @@ from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec, companion, s
 
 # bf16 holds every integer up to 256, which is over ten such deviations.
 DEVIATION = 24
+# A second product multiplies the sums again, and must not overflow fp16.
+CHAIN_DEVIATION = 8
+# Sums this small do not saturate a softmax or an activation.
+GENTLE_DEVIATION = 3
 # int8 communication holds those up to 127.
 INT8_DEVIATION = 16
 # Partial sums that carry it lose their units in any accumulator narrower than fp32.
@@ -47,21 +51,32 @@ class _Pairing:
     right: Tensor
 
 
-def probe_inputs(specs: Mapping[str, TensorSpec], seeds: Seeds, ranks: int, recipe: Recipe) -> HostInputs:
+def probe_inputs(
+    specs: Mapping[str, TensorSpec], products: Mapping[str, str], seeds: Seeds, ranks: int, recipe: Recipe
+) -> HostInputs:
+    """Inputs that have one label in `products` are multiplied. Other operands are plain +-1."""
     operands = {name: spec for name, spec in specs.items() if spec.role in (Role.LEFT, Role.RIGHT)}
-    inputs = {name: _plain(spec, seeds, recipe) for name, spec in specs.items() if name not in operands}
+    inputs: HostInputs = {}
     live = _live_count(specs, ranks, recipe.deviation)
-    for left in (spec for spec in operands.values() if spec.role is Role.LEFT):
+    for left in (spec for spec in operands.values() if spec.role is Role.LEFT and spec.name in products):
+        label = products[left.name]
         rights = [
-            spec for spec in operands.values() if spec.role is Role.RIGHT and spec.product == left.product
+            spec for name, spec in operands.items() if products.get(name) == label and _pairs_with(left, spec)
         ]
-        order = seeds.shared(f"pairs {left.product}").permutation(left.shape[-1])
-        pairing = _pairing(order, live, (left.format, rights[0].format) if recipe.demands_precision else None)
-        for spec in (left, *rights):
-            inputs[spec.name] = _operand(spec, pairing, seeds)
+        if rights:
+            order = seeds.shared(f"pairs {label}").permutation(left.shape[-1])
+            demanded = (left.format, rights[0].format) if recipe.demands_precision else None
+            pairing = _pairing(order, live, demanded)
+            inputs |= {spec.name: _operand(spec, pairing, seeds) for spec in (left, *rights)}
+    inputs |= {name: _plain(spec, seeds, recipe) for name, spec in specs.items() if name not in inputs}
     for spec in operands.values():
         _undo_dequantisation(inputs, spec, specs)
     return inputs
+
+
+def _pairs_with(left: TensorSpec, right: TensorSpec) -> bool:
+    is_matrix = right.role is Role.RIGHT and len(right.shape) > 1 < len(left.shape)
+    return is_matrix and right.shape[-2] % max(left.shape[-1], 1) == 0
 
 
 def _signs(shape: tuple[int, ...], stream: np.random.Generator) -> Tensor:

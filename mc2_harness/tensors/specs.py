@@ -43,8 +43,6 @@ class TensorSpec:
     """Equal on all ranks under --weight_same."""
     shared: bool = False
     """Always equal on all ranks."""
-    product: str = ""
-    """Tells which LEFT meets which RIGHT, when an operator has several products."""
     applies_to: str = ""
     """The operand that an OFFSET, or a SCALE with a block, belongs to."""
     block: Block | None = None

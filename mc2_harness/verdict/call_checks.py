@@ -1,4 +1,4 @@
-"""Looks at a call: first in the cheapest way that can clear it, and closely only if some rank has doubts."""
+"""Checks a call: first in the cheapest way that can clear it, and closely only if some rank has doubts."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -32,8 +32,12 @@ class CallCheck:
 
     @property
     def failed(self) -> bool:
-        broken = self.malformations or self.call.damage
+        broken = self.malformations or self.call.damage or self.call.overwritten
         return bool(broken) or any(comparison.failed for comparison in self.comparisons.values())
+
+    def is_exact(self, name: str) -> bool:
+        """Whether this output must equal its truth."""
+        return self.exact and not (self.truth[name].lossy and self.truth[name].layers)
 
     @property
     def cascade_objection(self) -> str | None:
@@ -45,21 +49,23 @@ class CallCheck:
 
 
 def check_call(case: RankCase, call: Call, view: View, exact: bool, with_noise: bool = True) -> CallCheck:
-    return compare(case, call, view, case.truth(call.inputs, view, with_noise), exact)
+    return compare(
+        case, call, view, case.truth(call.inputs, view, with_noise, call.is_probe and exact), exact
+    )
 
 
 def compare(case: RankCase, call: Call, view: View, truth: Outputs, exact: bool) -> CallCheck:
     case.rank.phase("checking")
-    checked = CallCheck(call, view, truth, exact)
+    checked = CallCheck(call, view, truth, exact, malformations=list(call.malformations))
     # A few columns chosen for their errors say nothing of the whole.
-    on_the_whole = not isinstance(view, Chosen) and (not call.is_probe)
+    on_the_whole = not isinstance(view, Chosen)
     for name, expected in truth.items():
         cascade = call.cascade[name].data if call.cascade else None
         if malformation := checks.malformation(name, call.outputs.get(name), expected):
             checked.malformations.append(malformation)
         elif expected.is_copy:
             checked.comparisons[name] = checks.compare_bits(call.outputs[name], expected, cascade)
-        elif exact:
+        elif checked.is_exact(name):
             checked.comparisons[name] = checks.compare_exactly(view(call.outputs[name]), expected)
         else:
             checked.comparisons[name] = checks.compare_within_noise(
@@ -68,29 +74,39 @@ def compare(case: RankCase, call: Call, view: View, truth: Outputs, exact: bool)
                 None if cascade is None else view(cascade),
                 case.device.saturates,
                 on_the_whole,
+                call.is_probe,
             )
     return checked
 
 
 def first_check(case: RankCase, call: Call, sampled: bool) -> CallCheck:
     if call.is_probe:
-        view = Projection() if case.operator.linear_in_columns else EVERYTHING
-        return check_call(case, call, view, exact=True, with_noise=False)
-    if not sampled:
-        return check_call(case, call, EVERYTHING, exact=False)
-    sample = sample_of(case)
-    checked = check_call(case, call, sample, exact=False)
-    assert call.cascade is not None
-    for name in checked.comparisons:
-        if not checked.truth[name].is_copy:
+        view = Projection() if case.traits.linear_in_columns else EVERYTHING
+        return check_call(case, call, view, exact=True, with_noise=case.traits.is_lossy)
+    view = sample_of(case) if sampled else EVERYTHING
+    return _screened(check_call(case, call, view, exact=False))
+
+
+def check_repeat(case: RankCase, call: Call, original: CallCheck) -> CallCheck:
+    """It needs no truth of its own, and so does not communicate."""
+    if call.outputs is original.call.outputs and not call.malformations:
+        return replace(original, call=call)
+    return _screened(compare(case, call, original.view, original.truth, original.exact))
+
+
+def _screened(checked: CallCheck) -> CallCheck:
+    call, truth = checked.call, checked.truth
+    if isinstance(checked.view, Sample):
+        assert call.cascade is not None
+        for name in (name for name in checked.comparisons if not truth[name].is_copy):
             checked.suspects += suspect_columns(
-                call.outputs[name], call.cascade[name], checked.truth[name], sample
+                call.outputs[name], call.cascade[name], truth[name], checked.view
             )
     return checked
 
 
 def closer_check(case: RankCase, first: CallCheck, sampled: bool) -> CallCheck:
-    """Settles the doubts of a first look. The result's view is a Selection."""
+    """Settles the doubts of a first check. The result's view is a Selection."""
     call, group = first.call, case.group
     if call.is_probe:
         return _closer_check_of_probe(case, first, sampled) if group.anyone(first.in_doubt) else first
@@ -105,10 +121,7 @@ def _closer_check_of_probe(case: RankCase, first: CallCheck, sampled: bool) -> C
     cascade = run_cascade(case, case.upload(first.call.inputs))
     call = replace(first.call, cascade=cascade)
     cascade_as_kernel = Call(True, call.inputs, {name: value.data for name, value in cascade.items()})
-    is_lossy = any(value.lossy for value in first.truth.values())
-    exact = not case.group.anyone(
-        is_lossy or compare(case, cascade_as_kernel, first.view, first.truth, True).failed
-    )
+    exact = not case.group.anyone(compare(case, cascade_as_kernel, first.view, first.truth, True).failed)
     if not sampled:
         return check_call(case, call, EVERYTHING, exact)
     suspects: list[int] = []
@@ -119,7 +132,7 @@ def _closer_check_of_probe(case: RankCase, first: CallCheck, sampled: bool) -> C
 
 
 def _search(case: RankCase, on_sample: CallCheck, own_suspects: list[int]) -> CallCheck:
-    """The first batch of suspect columns in which some rank finds a fault; else the look at the sample."""
+    """The first batch of suspect columns in which some rank finds a fault; else the check of the sample."""
     if case.group.anyone(bool(on_sample.malformations or on_sample.cascade_objection)):
         return on_sample
     suspects = sorted(set(chain(*case.group.share(own_suspects))))
@@ -137,4 +150,4 @@ def _search(case: RankCase, on_sample: CallCheck, own_suspects: list[int]) -> Ca
 def _rows(case: RankCase) -> int:
     """Of the output, roughly; the same on every rank."""
     widths = [spec.shape[-1] for spec in case.operator.inputs(0) if spec.role is Role.RIGHT]
-    return max(case.operator.workload()[1] // max([*widths, 1]), 1)
+    return max(case.traits.workload.output_elements // max([*widths, 1]), 1)

@@ -1,21 +1,26 @@
 """Calls the kernel in the way that shows the most, and keeps what each call took and gave."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 
 from torch import Tensor
 
+from mc2_harness.devices.device import NAN_BYTE, POISON_BYTE
 from mc2_harness.golden.values import Outputs
+from mc2_harness.tensors.probe import GENTLE_DEVIATION, Recipe
 from mc2_harness.tensors.specs import HostInputs
 from mc2_harness.verdict.rank_case import RankCase
-from mc2_harness.verdict.uploads import Upload
+from mc2_harness.verdict.uploads import FINITE_GUARD, Upload, same_bytes
 
 # Past this many output elements, a sample of the truth and a screen cost less than the whole.
 SCREENED_OUTPUT = 1 << 13
-# Past either, the whole truth is too dear even after a failure.
+# Above either limit, the full float64 reference is too slow, even after a failure.
 LARGE_OUTPUT = 1 << 18
 LARGE_PRODUCT = 1 << 28
+# Far from the numbers of the other calls, which give their seeds.
+_GENTLE_CALL = 1 << 29
 
 
 class Method(Enum):
@@ -36,17 +41,26 @@ class Call:
     aliased: list[str] = field(default_factory=list)
     """Outputs that lie in the same memory as a later call's."""
     cascade: Outputs | None = None
+    malformations: list[str] = field(default_factory=list)
+    overwritten: list[str] = field(default_factory=list)
+    """Earlier outputs that the caller still holds, and whose memory was used again."""
+    on_device: dict[str, Tensor] = field(default_factory=dict)
+    """The outputs as the kernel returned them."""
+    in_nan_memory: bool = False
+    """Whether the guards and the free memory read as NaN."""
+    repeats: "Call | None" = None
+    """The call whose inputs this one got again, refilled into tensors that had held others."""
 
 
 def is_large(case: RankCase) -> bool:
-    _, outputs, multiplications = case.operator.workload()
-    return case.operator.linear_in_columns and (outputs > LARGE_OUTPUT or multiplications > LARGE_PRODUCT)
+    _, outputs, multiplications = case.traits.workload
+    return case.traits.linear_in_columns and (outputs > LARGE_OUTPUT or multiplications > LARGE_PRODUCT)
 
 
 def method_for(case: RankCase) -> Method:
     if is_large(case):
         return Method.SAMPLED
-    screens = case.operator.linear_in_columns and case.operator.workload()[1] > SCREENED_OUTPUT
+    screens = case.traits.linear_in_columns and case.traits.workload.output_elements > SCREENED_OUTPUT
     return Method.SAMPLED_FIRST if screens else Method.FULL
 
 
@@ -56,43 +70,91 @@ def run_cascade(case: RankCase, upload: Upload, with_magnitude: bool = False) ->
     return {name: value.map(Tensor.cpu) for name, value in outputs.items()}
 
 
-def call_twice(case: RankCase, method: Method) -> list[Call]:
-    """The workbook's data and then the exact probe, back to back."""
+def call_for_verdict(case: RankCase, method: Method) -> list[Call]:
+    """The case's data in NaN memory, the exact probe, and the case's data again in the probe's tensors."""
     uploads = []
-    for draw in (case.random_inputs, case.probe_inputs):
-        uploads.append(case.upload(draw()))
+    for draw, guard in _draws(case):
+        uploads.append(case.upload(draw(), guard))
         if method is Method.SAMPLED:
             uploads[-1].forget_host(draw)
     cascade = run_cascade(case, uploads[0], with_magnitude=method is not Method.FULL)
-    random, probe = call_in_a_row(case, uploads, cascade, release=True)
-    random.is_probe, random.cascade = False, cascade
-    return [random, probe]
+    with case.on_device("fused"):
+        returned = [_launch(case, upload, cascade) for upload in uploads]
+        case.refill(uploads[0], uploads[-1])
+        returned.append(_launch(case, uploads[0], cascade))
+    random, *probes, again = calls = _read(case, returned, cascade)
+    if _same_outputs(again, random):
+        again.outputs = random.outputs
+    random.overwritten = [
+        f"{name} of an earlier call"
+        for name in random.aliased
+        if not _same_outputs(random, probes[0], [name])
+    ] + case.rank.earlier_outputs.changed()
+    if method is Method.SAMPLED:  # they are too large to hold
+        returned.clear()
+        for call in calls:
+            call.on_device = {}
+    for call, upload in zip((random, *probes), uploads, strict=True):
+        _add_inputs(call, upload)
+        upload.release()  # before the next one's inputs are drawn again
+    for call in (random, again):
+        call.is_probe, call.cascade, call.inputs, call.in_nan_memory = False, cascade, random.inputs, True
+    again.repeats = random
+    return calls
 
 
 def call_in_a_row(
-    case: RankCase,
-    uploads: Sequence[Upload],
-    like: Outputs,
-    before_each: Callable[[], None] = lambda: None,
-    release: bool = False,
+    case: RankCase, uploads: Sequence[Upload], like: Outputs, before_each: Callable[[], None] = lambda: None
 ) -> list[Call]:
     """Reads nothing until the last call has returned. `like` names the outputs, and gives their sizes."""
-    sizes = [value.data.nbytes for value in like.values()] * len(uploads)
-    returned = []
-    with case.device.poisoned(sizes), case.on_device("fused"):
-        for upload in uploads:
-            case.arguments(upload)  # preparing may hold a barrier, which would absorb a delay
-            before_each()
-            outputs = case.fused(upload)
-            returned.append({name: outputs[name] for name in like if isinstance(outputs.get(name), Tensor)})
-    calls = []
-    for index, upload in enumerate(uploads):
-        on_host = {name: tensor.detach().cpu() for name, tensor in returned[index].items()}
-        aliased = _overlapping(returned[index], returned[index + 1 :])
-        calls.append(Call(True, upload.host, on_host, list(upload.damage()), aliased))
-        if release:  # before the next one's inputs are drawn again
-            upload.release()
+    with case.on_device("fused"):
+        returned = [_launch(case, upload, like, before_each) for upload in uploads]
+    calls = _read(case, returned, like)
+    for call, upload in zip(calls, uploads, strict=True):
+        _add_inputs(call, upload)
     return calls
+
+
+def _draws(case: RankCase) -> Iterator[tuple[Callable[[], HostInputs], int]]:
+    yield case.random_inputs, NAN_BYTE
+    yield case.probe_inputs, FINITE_GUARD
+    if case.traits.applies:
+        yield partial(case.probe_inputs, _GENTLE_CALL, Recipe(GENTLE_DEVIATION)), FINITE_GUARD
+
+
+def _launch(case: RankCase, upload: Upload, like: Outputs, before: Callable[[], None] = lambda: None) -> Call:
+    sizes = [value.data.nbytes for value in like.values()]
+    with case.device.poisoned(sizes, NAN_BYTE if upload.guard == NAN_BYTE else POISON_BYTE):
+        case.arguments(upload)  # preparing may hold a barrier, which would absorb a delay
+        before()
+        outputs, malformations = case.compared_outputs(case.fused(upload), like)
+    # An output may be a view of an input, which is about to be refilled.
+    outputs = {name: tensor.clone() if upload.holds(tensor) else tensor for name, tensor in outputs.items()}
+    return Call(True, {}, {}, malformations=malformations, on_device=outputs)
+
+
+def _read(case: RankCase, launched: Sequence[Call], like: Outputs) -> list[Call]:
+    for index, call in enumerate(launched):
+        call.outputs = {
+            name: case.defined_rows(each.cpu(), like[name]) for name, each in call.on_device.items()
+        }
+        call.aliased = _overlapping(call.on_device, [later.on_device for later in launched[index + 1 :]])
+    return list(launched)
+
+
+def _add_inputs(call: Call, upload: Upload) -> None:
+    call.inputs, call.damage = upload.host, list(upload.damage())
+
+
+def _same_outputs(first: Call, second: Call, names: Sequence[str] = ()) -> bool:
+    pairs = (
+        (first.outputs.get(name), second.outputs.get(name))
+        for name in names or first.outputs | second.outputs
+    )
+    return all(
+        a is not None and b is not None and (a.shape, a.dtype) == (b.shape, b.dtype) and same_bytes(a, b)
+        for a, b in pairs
+    )
 
 
 def _overlapping(outputs: Mapping[str, Tensor], later: Sequence[Mapping[str, Tensor]]) -> list[str]:

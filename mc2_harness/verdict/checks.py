@@ -23,7 +23,7 @@ class Comparison:
     objection: str | None = None
     """What is wrong on the whole."""
     unchecked: int = 0
-    """How many elements are rightly NaN or infinite, and so say nothing of the arithmetic."""
+    """How many elements say nothing of the arithmetic: NaN or infinite as expected, or too noisy."""
     cascade_objection: str | None = None
 
     @property
@@ -55,15 +55,15 @@ def compare_bits(actual: Tensor, truth: Value, cascade: Tensor | None) -> Compar
 
 
 def compare_exactly(actual: Tensor, truth: Value) -> Comparison:
-    unit = Noise(*truth.layers).variance.sqrt() if truth.layers else None
+    unit = Noise(*truth.layers).unit if truth.layers else None
     return Comparison(actual, truth.data, _if_any(actual != truth.data), unit)
 
 
 def compare_within_noise(
-    actual: Tensor, truth: Value, cascade: Tensor | None, saturates: bool, on_the_whole: bool
+    actual: Tensor, truth: Value, cascade: Tensor | None, saturates: bool, on_the_whole: bool, is_probe: bool
 ) -> Comparison:
-    unit = Noise(*truth.layers).variance.sqrt()
-    errors, unchecked = errors_in_units(actual, truth, unit, saturates)
+    unit = Noise(*truth.layers).unit
+    errors, excused = errors_in_units(actual, truth, unit, saturates)
     cascade_errors = (
         torch.zeros(1) if cascade is None else errors_in_units(cascade, truth, unit, saturates)[0]
     )
@@ -71,21 +71,29 @@ def compare_within_noise(
     if cascade_worst > thresholds.UNUSABLE_CASCADE_UNITS:
         return Comparison(actual, truth.data, cascade_objection=f"it is {cascade_worst:.3g} noise units off")
     limit = max(thresholds.ELEMENT_UNITS, thresholds.TIMES_THE_CASCADE * cascade_worst)
+    if not errors.numel():
+        return Comparison(actual, truth.data, None, unit)
     objection = None
-    if on_the_whole and errors.numel():
+    if on_the_whole and not is_probe:
         objection = (
             _spread_objection(errors, cascade_errors, truth)
-            or _slope_objection(errors, cascade_errors, truth.data / unit)
+            or _slope_objection(errors, cascade_errors, truth, unit)
             or _lean_objection(errors, cascade_errors, truth)
         )
-    return Comparison(actual, truth.data, _if_any(errors.abs() > limit), unit, objection, unchecked)
+    elif on_the_whole and truth.shares_noise:
+        objection = _slope_objection(errors, cascade_errors, truth, unit)
+    unchecked = _too_noisy(truth, limit * unit)
+    count = int((unchecked if excused is None else unchecked | excused).sum())
+    return Comparison(actual, truth.data, _if_any(errors.abs() > limit), unit, objection, count)
 
 
-def errors_in_units(actual: Tensor, truth: Value, unit: Tensor, saturates: bool) -> tuple[Tensor, int]:
-    """Signed errors, and how many are unchecked. A NaN or infinity counts 0 if allowed, else infinity."""
+def errors_in_units(
+    actual: Tensor, truth: Value, unit: Tensor, saturates: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Signed errors, and where they say nothing. A NaN or infinity counts 0 if allowed, else infinity."""
     errors = (actual - truth.data).div_(unit)
-    if not saturates and errors.sum().isfinite():
-        return errors, 0
+    if not saturates and (errors.sum() + unit.sum()).isfinite():
+        return errors, None
     noise, largest = Noise(*truth.layers), truth.format.largest
     margin = thresholds.ELEMENT_UNITS * unit.nan_to_num(0, 0, 0)
     rises, falls = noise.high + margin >= largest, noise.low - margin <= -largest
@@ -101,8 +109,10 @@ def errors_in_units(actual: Tensor, truth: Value, unit: Tensor, saturates: bool)
         excess = (noise.high - largest).clamp(min=0) + (-noise.low - largest).clamp(min=0)
         is_near = (actual - truth.data).abs() <= excess + margin
         allowed |= ((rises | falls) & is_near) | ~truth.data.isfinite()
+    # A correct kernel may have overflowed in an earlier step.
+    allowed |= truth.data.isfinite() & ~unit.isfinite() & (actual.isfinite() | truth.shares_noise)
     errors = errors.nan_to_num_(torch.inf, torch.inf, -torch.inf)
-    return errors.masked_fill_(allowed, 0), int(allowed.sum())
+    return errors.masked_fill_(allowed, 0), allowed
 
 
 def _spread_objection(errors: Tensor, cascade_errors: Tensor, truth: Value) -> str | None:
@@ -110,28 +120,43 @@ def _spread_objection(errors: Tensor, cascade_errors: Tensor, truth: Value) -> s
     # A sum that overflows in rank order has no typical error; one unit stands in for it.
     typical = float((noise.typical / noise.variance).nan_to_num_(0, 1).mean().sqrt())
     spread, usual = _rms(errors), max(_rms(cascade_errors), typical)
-    if spread <= thresholds.TIMES_THE_CASCADE * usual or not _is_varied(truth.data):
+    has_few_causes = truth.shares_noise and _rows(errors) < thresholds.LEAST_DISTINCT_ROWS
+    if spread <= thresholds.TIMES_THE_CASCADE * usual or has_few_causes or not _is_varied(truth.data):
         return None
     return f"its RMS error is {spread:.3g} noise units, where a plain implementation has {usual:.3g}"
 
 
-def _slope_objection(errors: Tensor, cascade_errors: Tensor, signal: Tensor) -> str | None:
+def _slope_objection(errors: Tensor, cascade_errors: Tensor, truth: Value, unit: Tensor) -> str | None:
     """Where noise is coarse, a small wrong factor hides in every element but shows in the fit of them all."""
-    signal = signal.nan_to_num(0, 0, 0)
+    signal = (truth.data / unit).nan_to_num_(0, 0, 0)
     energy = float(signal.square().sum())
     if not energy:
         return None
     tilt, cascade_tilt = (float((each * signal).sum()) / energy for each in (errors, cascade_errors))
-    by_chance = thresholds.ELEMENT_UNITS * _rms(errors) / energy**0.5
-    limit = max(by_chance, thresholds.TIMES_THE_CASCADE * abs(cascade_tilt), thresholds.LEAST_SLOPE_ERROR)
-    if abs(tilt) <= limit or not _is_varied(signal):
+    if truth.shares_noise:
+        # At worst, all the elements of a row, or of a column, are off in the same way.
+        lines = signal.abs().reshape(-1, signal.shape[-1])
+        together = max(float(lines.sum(axis).norm()) for axis in (0, 1)) / energy
+        least = truth.format.unit_roundoff if truth.format.bits == 16 else thresholds.LEAST_SLOPE_ERROR
+        by_chance, varied = (
+            least + thresholds.SHARED_SLOPE_UNITS * together,
+            (truth.data, thresholds.LEAST_DISTINCT_ROWS),
+        )
+    else:
+        by_chance = max(thresholds.ELEMENT_UNITS * _rms(errors) / energy**0.5, thresholds.LEAST_SLOPE_ERROR)
+        varied = signal, thresholds.LEAST_DISTINCT_VALUES
+    if abs(tilt) <= max(by_chance, thresholds.TIMES_THE_CASCADE * abs(cascade_tilt)) or not _is_varied(
+        *varied
+    ):
         return None
-    return f"it follows the truth with a slope of {1 + tilt:.3f}"
+    return f"it follows the truth with a slope of {1 + tilt:.4f}"
 
 
 def _lean_objection(errors: Tensor, cascade_errors: Tensor, truth: Value) -> str | None:
     """Truncating only doubles the RMS error, but the errors all point one way."""
     if truth.format is FP32:  # an accumulator's own drift leans too
+        return None
+    if truth.shares_noise and _rows(errors) < thresholds.LEAST_ROWS_OF_SHARED_NOISE:
         return None
     # A scale that is fitted to a column of few values makes every column round alike.
     if len(truth.data[..., 0].unique()) < thresholds.LEAST_DISTINCT_ROWS:
@@ -147,8 +172,19 @@ def _lean_objection(errors: Tensor, cascade_errors: Tensor, truth: Value) -> str
     return None
 
 
-def _is_varied(values: Tensor) -> bool:
-    return len(values[values.isfinite()].unique()) >= thresholds.LEAST_DISTINCT_VALUES
+def _too_noisy(truth: Value, tolerance: Tensor) -> Tensor:
+    """Where a large error would pass. An element near zero is measured against the output's usual size."""
+    size = truth.data.abs().nan_to_num_(0, 0)
+    least = max(thresholds.UNCHECKED_ERROR * _rms(size), 2 * thresholds.ELEMENT_UNITS * truth.format.smallest)
+    return tolerance > size.mul_(thresholds.UNCHECKED_ERROR).clamp_(min=least)
+
+
+def _rows(values: Tensor) -> int:
+    return values.numel() // values.shape[-1]
+
+
+def _is_varied(values: Tensor, least: int = thresholds.LEAST_DISTINCT_VALUES) -> bool:
+    return len(values[values.isfinite()].unique()) >= least
 
 
 def _rms(values: Tensor) -> float:

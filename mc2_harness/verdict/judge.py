@@ -6,8 +6,9 @@ from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.results.record import Result, Status, WrongOutput
 from mc2_harness.results.wording import name_ranks
 from mc2_harness.verdict import standards
-from mc2_harness.verdict.call_checks import CallCheck, closer_check, first_check
+from mc2_harness.verdict.call_checks import CallCheck, check_repeat, closer_check, first_check
 from mc2_harness.verdict.calls import Call, Method
+from mc2_harness.verdict.coverage import is_partly_unjudged, why_unjudged
 from mc2_harness.verdict.diagnosis.diagnose import diagnose
 from mc2_harness.verdict.rank_case import RankCase
 from mc2_harness.verdict.wrong_outputs import wrong_outputs
@@ -18,12 +19,17 @@ def judge(
 ) -> Result:
     """A named standard needs the whole truth, and judges the first call."""
     sampled = method is not Method.FULL
-    call_checks = [first_check(case, call, sampled) for call in calls]
+    call_checks: list[CallCheck] = []
+    for call in calls:
+        repeated = (check_repeat(case, call, each) for each in call_checks if each.call is call.repeats)
+        call_checks.append(next(repeated, None) or first_check(case, call, sampled))
     result = Result(status=Status.PASS)
-    if case.group.anyone(any(checked.in_doubt for checked in call_checks)):
+    if case.group.anyone(any(checked.in_doubt for checked in call_checks) or is_partly_unjudged(call_checks)):
         if method is Method.SAMPLED_FIRST:
             return judge(case, calls)
-        call_checks = [closer_check(case, checked, sampled) for checked in call_checks]
+        call_checks = [
+            closer_check(case, each, sampled) for each in call_checks if _adds_something(case, each.call)
+        ]
         result = _findings(case, call_checks)
     if standard and result.status is not Status.ERROR:
         result = _by_standard(case, call_checks[0], standard, result)
@@ -38,7 +44,7 @@ def judge(
 
 
 def objection_of(case: RankCase, checked: CallCheck, standard: str) -> str | None:
-    """This rank's objection under a named standard, from a look at the whole of a call with a cascade."""
+    """This rank's objection under a named standard, from a check of the whole of a call with a cascade."""
     assert checked.call.cascade is not None
     found = list(checked.malformations)
     for name, comparison in checked.comparisons.items():
@@ -56,6 +62,13 @@ def objection_of(case: RankCase, checked: CallCheck, standard: str) -> str | Non
     return found[0] if found else None
 
 
+def _adds_something(case: RankCase, call: Call) -> bool:
+    """A repeat that gave the same bytes on every rank does not."""
+    return not call.repeats or case.group.anyone(
+        call.outputs is not call.repeats.outputs or bool(call.malformations)
+    )
+
+
 def _findings(case: RankCase, call_checks: Sequence[CallCheck]) -> Result:
     unusable = next(filter(None, (checked.cascade_objection for checked in call_checks)), None)
     by_rank = case.group.share([unusable, any(checked.failed for checked in call_checks)])
@@ -66,7 +79,8 @@ def _findings(case: RankCase, call_checks: Sequence[CallCheck]) -> Result:
         return Result(status=Status.ERROR, message=message, ranks=culprits)
     wrong = [rank for rank, (_, failed) in enumerate(by_rank) if failed]
     if not wrong:
-        return Result(status=Status.PASS)
+        reason = why_unjudged(case.group, call_checks)
+        return Result(status=Status.ERROR, message=reason) if reason else Result(status=Status.PASS)
     shared = case.group.share([output.model_dump() for output in wrong_outputs(call_checks, case.group.rank)])
     fault, sentence = diagnose(case, call_checks)
     return Result(

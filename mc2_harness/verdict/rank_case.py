@@ -2,10 +2,10 @@
 
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,19 +15,22 @@ from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.device import Device, Kernel, MissingEntry
 from mc2_harness.devices.graph import Graph
 from mc2_harness.devices.kernels import Kernels, KernelSource
+from mc2_harness.errors import did_you_mean
 from mc2_harness.golden.cascade import Cascade
 from mc2_harness.golden.truth import Truth
-from mc2_harness.golden.values import Inputs, Outputs
+from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.golden.views import EVERYTHING, View
 from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.op_interface.loading import is_shipped
 from mc2_harness.op_interface.mistakes import OperatorError
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import specs_of
-from mc2_harness.tensors.probe import Recipe, probe_inputs
+from mc2_harness.op_interface.tracing import Traits, trace_on, traits_of
+from mc2_harness.tensors.probe import CHAIN_DEVIATION, Recipe, probe_inputs
 from mc2_harness.tensors.random_inputs import Seeds, random_inputs
 from mc2_harness.tensors.specs import HostInputs, Role
-from mc2_harness.verdict.uploads import Upload, as_values
+from mc2_harness.verdict.earlier_outputs import EarlierOutputs
+from mc2_harness.verdict.uploads import FINITE_GUARD, Upload, as_values
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Rank:
     """Stops the case's timeout, as for compilation."""
     graph: bool = False
     """Whether kernels run compiled."""
+    earlier_outputs: EarlierOutputs = field(default_factory=EarlierOutputs)
 
 
 class RankCase:
@@ -60,6 +64,17 @@ class RankCase:
         self._prepared: Any = None
         self._prepared_for: weakref.ref[Upload] | None = None
         self._drawn_ahead: dict[int, Future[HostInputs]] = {}
+
+    @cached_property
+    def traits(self) -> Traits:
+        if not is_shipped(type(self.operator)):
+            trace_on(self.operator, self.group.rank)  # a golden may take other steps on this rank
+        return traits_of(self.operator)
+
+    @property
+    def probe_deviation(self) -> float:
+        usual = extras_of(self.operator).probe_deviation
+        return min(usual, CHAIN_DEVIATION) if self.traits.chains_products else usual
 
     def load_entry(self) -> None:
         """Raises MissingEntry now, and not in the middle of the case, if the main kernel is missing."""
@@ -82,11 +97,17 @@ class RankCase:
 
     def probe_inputs(self, call: int = 1, recipe: Recipe | None = None) -> HostInputs:
         self.rank.phase("making inputs")
-        recipe = recipe or Recipe(extras_of(self.operator).probe_deviation)
-        return probe_inputs(self.specs, self._seeds(call), self.group.size, recipe)
+        recipe = recipe or Recipe(self.probe_deviation)
+        return probe_inputs(self.specs, self.traits.products, self._seeds(call), self.group.size, recipe)
 
-    def upload(self, inputs: HostInputs) -> Upload:
-        return Upload(self.specs, inputs, self.device)
+    def upload(self, inputs: HostInputs, guard: int = FINITE_GUARD) -> Upload:
+        return Upload(self.specs, inputs, self.device, guard)
+
+    def refill(self, upload: Upload, other: Upload) -> None:
+        """Moves the upload into the tensors that held the other."""
+        self.device.synchronize()
+        upload.trade_places(other)
+        self._prepared_for = None
 
     def arguments(self, upload: Upload) -> Inputs[Tensor]:
         """What the operator's `fused` takes. Only the latest that this gave may be used."""
@@ -105,12 +126,40 @@ class RankCase:
             kernels = Kernels(self._find_kernel, self.device.chip, self._graph.compiled)
             return self.operator.fused(inputs, kernels, self.group)
 
-    def cascade(self, upload: Upload, with_magnitude: bool = False) -> Outputs:
-        return self.operator.golden(upload.values(), Cascade(self.group, self.device, with_magnitude))
+    def compared_outputs(self, returned: object, like: Outputs) -> tuple[dict[str, Tensor], list[str]]:
+        """The outputs that `like` names, and what is wrong with the length of a partly defined one."""
+        op = type(self.operator)
+        if not isinstance(returned, Mapping):
+            raise OperatorError(
+                f"{op.__name__}.fused returns a {type(returned).__name__}, expected a dict of outputs"
+            )
+        for name in returned.keys() - {*like, *op.opaque_outputs}:
+            if returned[name] is not None:
+                hint = did_you_mean(str(name), like) or " Compute it there, or name it in opaque_outputs."
+                raise OperatorError(f"{op.__name__}.fused returns {name}, which its golden does not.{hint}")
+        outputs, malformations = {}, []
+        for name, expected in like.items():
+            tensor, part = returned.get(name), expected.part
+            if isinstance(tensor, Tensor) and part and tensor.shape[:1] != (part.capacity,):
+                malformations.append(f"{name} has shape {list(tensor.shape)}, expected {part.capacity} rows")
+            elif isinstance(tensor, Tensor):
+                outputs[name] = tensor.detach()
+        return outputs, malformations
 
-    def truth(self, inputs: HostInputs, view: View = EVERYTHING, with_noise: bool = True) -> Outputs:
+    def defined_rows(self, output: Tensor, like: Value) -> Tensor:
+        """Of an output on the host."""
+        return output[like.part.rows] if like.part else output
+
+    def cascade(self, upload: Upload, with_magnitude: bool = False, timed: bool = False) -> Outputs:
+        return self.operator.golden(upload.values(), Cascade(self.group, self.device, with_magnitude, timed))
+
+    def truth(
+        self, inputs: HostInputs, view: View = EVERYTHING, with_noise: bool = True, is_probe: bool = False
+    ) -> Outputs:
         self.rank.phase("truth")
-        return self.operator.golden(as_values(self.specs, inputs), Truth(self.group, view, with_noise))
+        return self.operator.golden(
+            as_values(self.specs, inputs), Truth(self.group, view, with_noise, is_probe)
+        )
 
     @contextmanager
     def on_device(self, phase: str) -> Iterator[None]:

@@ -21,7 +21,7 @@ def suspect_columns(actual: Tensor, cascade: Value, truth: Value, sample: Select
     """
     if not actual.numel():
         return []
-    actual, unit = actual.flatten(0, -2), Noise(*truth.layers).variance.sqrt().flatten(0, -2).float()
+    actual, unit = actual.flatten(0, -2), Noise(*truth.layers).unit.flatten(0, -2).float()
     cascade = cascade.map(lambda tensor: tensor.flatten(0, -2))
     columns = sample.columns(actual.shape[-1])
     every_few_rows = slice(None, None, len(actual) // _ROWS_FOR_A_MEAN + 1)

@@ -80,5 +80,10 @@ LEAST_SLOPE_ERROR = 0.01
 LEAST_LEAN = 0.35
 LEAST_LEAN_UNITS = 0.15
 LEAST_DISTINCT_ROWS = 16
+# Where a row's errors may have one cause, rows count and not elements.
+LEAST_ROWS_OF_SHARED_NOISE = 256
+SHARED_SLOPE_UNITS = 3.0
+# An element counts as unchecked if an error of this share would pass.
+UNCHECKED_ERROR = 0.25
 # One step of the output's format is up to 3.5 units, and two correct results often differ by one.
 SCREEN_UNITS = 4.0

@@ -12,7 +12,8 @@ from mc2_harness.golden.values import Inputs, Value
 from mc2_harness.tensors.specs import HostInputs, TensorSpec
 
 # Keeps the alignment that the NPU's allocator gives.
-_GUARD = torch.full((512,), 0x7A, dtype=torch.uint8)
+_GUARD_LENGTH = 512
+FINITE_GUARD = 0x7A
 _COMPARED_AT_ONCE = 1 << 18
 
 
@@ -30,12 +31,18 @@ def same_bytes(first: Tensor, second: Tensor) -> bool:
 
 class Upload:
     def __init__(
-        self, specs: Mapping[str, TensorSpec], host: HostInputs, device: Device, guarded: bool = True
+        self,
+        specs: Mapping[str, TensorSpec],
+        host: HostInputs,
+        device: Device,
+        guard: int | None = FINITE_GUARD,
     ) -> None:
+        """`guard` is the byte that lies before and after each tensor."""
+        self.guard = guard
         self._draw: Callable[[], HostInputs] = lambda: host
         self.tensors: dict[str, Tensor] = {}
         self._specs = specs
-        self._guard = _GUARD if guarded else _GUARD[:0]
+        self._guard = torch.full((0 if guard is None else _GUARD_LENGTH,), guard or 0, dtype=torch.uint8)
         self._buffers: dict[str, Tensor] = {}
         for name, spec in specs.items():
             stored = spec.store(host[name])
@@ -50,6 +57,19 @@ class Upload:
     def forget_host(self, draw_again: Callable[[], HostInputs]) -> None:
         """Frees the host's copy until it is asked for, by when the kernel's own memory is free again."""
         self._draw = draw_again
+
+    def trade_places(self, other: "Upload") -> None:
+        """Each moves into the other's tensors, as when a framework refills its tensors in place."""
+        for name, ours in self._buffers.items():
+            theirs, spare = other._buffers[name], ours.clone()
+            ours.copy_(theirs)
+            theirs.copy_(spare)
+        self._buffers, other._buffers = other._buffers, self._buffers
+        self.tensors, other.tensors = other.tensors, self.tensors
+
+    def holds(self, tensor: Tensor) -> bool:
+        address = tensor.untyped_storage().data_ptr()
+        return any(buffer.data_ptr() == address for buffer in self._buffers.values())
 
     def release(self) -> None:
         """Frees the device's copy."""

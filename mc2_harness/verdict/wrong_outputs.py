@@ -53,6 +53,8 @@ def _describe(checked: CallCheck, name: str, rank: int) -> WrongOutput:
     for position in ranking.topk(min(_WORST_ELEMENTS, int(wrong.sum()))).indices.tolist():
         index = tuple(map(int, np.unravel_index(position, wrong.shape)))
         place = [*index[:-1], int(columns[index[-1]])]
+        if part := checked.truth[name].part:
+            place[0] = int(part.rows[index[0]])
         worst.append(Element(index=place, expected=float(expected[index]), actual=float(actual[index])))
     return WrongOutput(
         rank=rank,

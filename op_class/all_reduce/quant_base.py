@@ -93,11 +93,6 @@ class QuantAllReduceOp(AllReduceOp):
         return isinstance(self.communication, Fp8Communication)
 
     @property
-    def linear_in_columns(self) -> bool:  # type: ignore[override]
-        """Under fp8 communication, a column's noise depends on its tile's peak."""
-        return not self.per_tile
-
-    @property
     def probe_deviation(self) -> float:
         return self.communication.probe_deviation
 

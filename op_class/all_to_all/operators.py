@@ -139,10 +139,6 @@ class AlltoAllMatmul(_EvenExchange):
         super().check_shapes()
         require(x1[0] % ranks == 0, column, f"M={x1[0]} does not divide by {ranks} ranks")
 
-    def workload(self) -> tuple[int, int, int]:
-        input_bytes, outputs, multiplications = super().workload()
-        return input_bytes, outputs // self.ranks, multiplications
-
     def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
         by_source = ops.all_to_all(x.x1.map(lambda x1: x1.unflatten(0, (self.ranks, len(x1) // self.ranks))))
         joined = by_source.map(lambda blocks: blocks.transpose(0, 1).flatten(1))

@@ -41,7 +41,6 @@ class RoutedMatmul(MC2_OP):
     """Each rank holds some tokens and hosts some experts. Every EP group runs by itself."""
 
     uses_groups = True
-    linear_in_columns = True
     sizes: ClassVar = {
         "m": Size(high=52428799),
         "e": Size(high=32),
@@ -126,8 +125,8 @@ class RoutedMatmul(MC2_OP):
         """mm_x and mm_weight, or nothing."""
         if not self.mm_out_flag:
             return ()
-        weight = self.listed(5, "mm_weight", Role.RIGHT, self.trans_mm_weight_flag, product="mm")
-        return self.listed(4, "mm_x", Role.LEFT, product="mm"), weight
+        weight = self.listed(5, "mm_weight", Role.RIGHT, self.trans_mm_weight_flag)
+        return self.listed(4, "mm_x", Role.LEFT), weight
 
     def inputs(self, rank: int) -> Iterator[TensorSpec]:
         x = self.gmm_x
@@ -160,15 +159,6 @@ class RoutedMatmul(MC2_OP):
             if shared and not 2 * (batch := shared[0].shape[0]) <= tokens <= 8 * batch:
                 yield f"top-k is outside 2 to 8: rank {rank} routes {tokens} rows, and mm_x has {batch}"
                 return
-
-    def workload(self) -> tuple[int, int, int]:
-        input_bytes, outputs, multiplications = super().workload()
-        k, n = prod(self.gmm_x.shape[1:]), prod(self.gmm_weight.shape[-1:])
-        routes = map(self.route, range(self.ranks))
-        busiest = max(max(sum(route.held), sum(route.hosted)) for route in routes)
-        more = busiest - sum(self.counts(0)[0])
-        element_bytes = self.gmm_x.format.host.itemsize
-        return input_bytes + more * k * element_bytes, outputs + more * n, multiplications + more * k * n
 
     def shared_output(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
         return {"mm_out": ops.matmul(x.mm_x, x.mm_weight)} if self.mm_out_flag else {}

@@ -118,12 +118,6 @@ class _Engram(MC2_OP):
             needed = max(self.most_tokens, 1)
             require(room >= needed, "num_max_tokens_per_rank", f"found {room}, expected at least {needed}")
 
-    def workload(self) -> tuple[int, int, int]:
-        input_bytes = sum(
-            prod(spec.shape) * spec.format.host.itemsize for spec in self.inputs(self.ranks - 1)
-        )
-        return input_bytes, self.most_tokens * prod(self.storage.shape[1:]), 0
-
     def fetched(self, x: Inputs[Value], ops: SmallOps) -> Value:
         lookup = _lookup(self, ops.group.rank)
         rows = ops.all_to_all_v(ops.take(x.storage, lookup.served_rows), lookup.served, lookup.asked)
@@ -238,7 +232,7 @@ class EngramFetchGrad(_Engram):
         return {
             "fetched": self.fetched(x, ops),
             "grad_unique": ops.segment_sum(rows, lookup.segments, len(lookup.distinct_rows.host)),
-            "unique_local_entry": x.indices.map(lambda ids: lookup.distinct_rows.to_device_of(ids).int()),
+            "unique_local_entry": ops.given(lookup.distinct_rows),
         }
 
     def fused(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> dict[str, Tensor]:

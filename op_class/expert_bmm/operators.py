@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from math import gcd, prod
+from math import gcd
 from typing import Annotated, ClassVar
 
 from pydantic import Field
@@ -103,10 +103,6 @@ class AlltoAllAllGatherBatchMatMul(MC2_OP):
     )
 
     @property
-    def linear_in_columns(self) -> bool:  # type: ignore[override]
-        return self.act_type == "none"
-
-    @property
     def x1(self) -> TensorSpec:
         return self.listed(0, "x1", Role.LEFT)
 
@@ -157,11 +153,6 @@ class AlltoAllAllGatherBatchMatMul(MC2_OP):
             yield "need_activation_feature needs an act_type"
         if not layout_of(self).is_grid:
             yield "the ranks of a TP group have different places in their EP groups, and so different experts"
-
-    def workload(self) -> tuple[int, int, int]:
-        rows = prod(self.x1.shape[:2]) * ((self.tp_size or 1) if self.shard_type else 1)
-        hidden, n = prod(self.x2.shape[1:2]), prod(self.x2.shape[2:])
-        return super().workload()[0], rows * n * (1 + self.need_activation_feature), rows * hidden * n
 
     def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
         local = x.x2.shape[0]

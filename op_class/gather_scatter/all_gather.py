@@ -41,7 +41,6 @@ class AllGatherMatmul(MatmulOp):
     entry = "npu_all_gather_base_mm"
     chips: ClassVar = {"910B": world_sizes(2, 8), "910C": world_sizes(2, 32), "910D": world_sizes(2, 32)}
     established_rule = "B-cascade"
-    gathers_rows = True
     same_weights_same_output = True
     sizes: ClassVar = {"m": Size(), "k": Size(256, 65534), "n": Size()}
     options: ClassVar = {"dtype": HALF, "transposed": (False, True), "gather_output": (False, True)}

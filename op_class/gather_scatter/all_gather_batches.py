@@ -49,8 +49,6 @@ class AllGatherQuantBatchMatMul(MC2_OP):
     entry = "npu_all_gather_quant_bmm"
     chips: ClassVar = {"910B": world_sizes(2, 8)}
     result_stem = "allgather_quant_bmm"
-    gathers_rows = True
-    linear_in_columns = True
     sizes: ClassVar = {"b": Size(), "m": Size(), "k": Size(), "n": Size()}
     options: ClassVar = {
         "mode": (

@@ -52,7 +52,6 @@ class AllGatherMatmulV2(TwoScaleOp):
     """Stacks the ranks' x1, with the scales of their rows, and multiplies that by the rank's own x2."""
 
     entry = "npu_all_gather_quant_mm"
-    gathers_rows = True
     sizes: ClassVar = {"m": Size(), "k": Size(256, 65534), "n": Size()}
     options: ClassVar = {
         "mode": (*HALF_MODES, *_INTEGER_MODES, *FLOAT_MODES),

@@ -57,7 +57,6 @@ class GroupedMatMulAllReduce(Operator, Extras):
 
     entry = "npu_grouped_mat_mul_all_reduce"
     chips: ClassVar = {"910B": world_sizes(2, 8)}
-    linear_in_columns = True
     # M and N are the first group's.
     sizes: ClassVar = {
         "groups": Size(high=_MOST_GROUPS),
@@ -132,9 +131,7 @@ class GroupedMatMulAllReduce(Operator, Extras):
                 require(k % self.ranks == 0, f"{kind}_shape", reason)
                 shape[k_axis] = k // self.ranks
             described = f"{kind}_{index}", role, tuple(shape), FORMATS[dtypes[0]], (low, high)
-            specs.append(
-                TensorSpec(*described, weight=kind != "x1", product="" if self.cuts_x1 else str(index))
-            )
+            specs.append(TensorSpec(*described, weight=kind != "x1"))
         return specs
 
     def inputs(self, rank: int) -> Iterator[TensorSpec]:
@@ -193,12 +190,6 @@ class GroupedMatMulAllReduce(Operator, Extras):
         yield from dtype_warnings(x2s[0], *self.tensors("bias")[:1])
         if any(max(x2.shape) > MAX_AXIS for x2 in x2s) or any(len(shape) > 6 for shape in self.x1_shape):
             yield f"a rank's K and N may be {MAX_AXIS} at most, and x1 may have 6 axes"
-
-    def workload(self) -> tuple[int, int, int]:
-        groups = list(zip(self.group_rows, (x2.shape for x2 in self.tensors("x2")), strict=False))
-        input_bytes = sum(prod(spec.shape) * spec.format.host.itemsize for spec in self.inputs(0))
-        outputs = sum(rows * prod(x2[1:]) for rows, x2 in groups)
-        return input_bytes, outputs, sum(rows * prod(x2) for rows, x2 in groups)
 
     def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
         terms = []

@@ -5,6 +5,7 @@ import torch
 
 from mc2_harness.golden.small_ops import ACTIVATIONS
 from mc2_harness.golden.views import Chosen, Projection, Sample
+from mc2_harness.op_interface.tracing import traits_of
 from tests.operators.routing_rows import (
     BATCHED,
     COMBINE,
@@ -158,7 +159,7 @@ def test_the_activations_of_1_and_minus_2(name, expected):
 )
 def test_the_truth_in_a_view_is_the_view_of_the_truth(op, point, view):
     operator = checked(op, {"m": 12, "k": 10, "n": 26, "transposed": True, "bias": True} | point)
-    assert operator.linear_in_columns
+    assert traits_of(operator).linear_in_columns
 
     def truths(case):
         inputs = case.probe_inputs()
@@ -171,4 +172,4 @@ def test_the_truth_in_a_view_is_the_view_of_the_truth(op, point, view):
 
 
 def test_an_activation_is_not_linear():
-    assert not checked(BATCHED, {"ranks": 4, "activation": "relu"}).linear_in_columns
+    assert not traits_of(checked(BATCHED, {"ranks": 4, "activation": "relu"})).linear_in_columns

@@ -8,6 +8,7 @@ from mc2_harness.cases.columns import ColumnError
 from mc2_harness.op_interface.layout import Layout
 from mc2_harness.op_interface.placement import layout_of, placed, validate
 from mc2_harness.op_interface.points import row_of
+from mc2_harness.op_interface.tracing import traits_of
 from op_class.all_to_all_v.routing import ROUTINGS
 from op_class.registry import operators
 from tests.operators.routing_rows import (
@@ -258,4 +259,4 @@ def test_an_unchecked_row_can_be_planned_whatever_its_shapes(name):
         row_of(op, op.examples[0], **{column: [shape] * 6}) for column in columns for shape in odd_shapes
     ]
     for row in rows:
-        assert min(placed(op.from_row(row), 4).workload()) >= 0
+        assert min(traits_of(placed(op.from_row(row), 4)).workload) >= 0

@@ -10,6 +10,7 @@ from mc2_harness.cases.writer import write_workbook
 from mc2_harness.op_interface.placement import placed, ranks_wanted, validate
 from mc2_harness.op_interface.points import WORLD_SIZES, row_of
 from mc2_harness.op_interface.space import Example, Size
+from mc2_harness.op_interface.tracing import traits_of
 from mc2_harness.results.store import load_run
 from mc2_harness.tools.generate.draws import Draws, Scope, generate, landmarks
 from tests.tool import call, launch
@@ -67,7 +68,7 @@ def test_generated_rows_are_legal_and_lead_back_to_their_points(op):
         for ranks in [ranks_wanted(row)] if ranks_wanted(row) else WORLD_SIZES:
             operator = placed(row, ranks)
             validate(operator)
-            assert not list(operator.warnings()) and operator.workload()[0] <= 2 << 20
+            assert not list(operator.warnings()) and traits_of(operator).workload.input_bytes <= 2 << 20
         again = op.cells({**operator.point(), "ranks": ranks})
         assert {name: case.get(name) for name in again if "range" not in name} == {
             name: value for name, value in again.items() if "range" not in name

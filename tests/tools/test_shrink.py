@@ -8,6 +8,7 @@ from mc2_harness.cases.writer import write_workbook
 from mc2_harness.op_interface.placement import placed
 from mc2_harness.op_interface.points import example_cells, row_of
 from mc2_harness.op_interface.space import Example
+from mc2_harness.op_interface.tracing import traits_of
 from mc2_harness.tools.generate.shipped import sheets_of
 from mc2_harness.tools.shrink.search import Search
 from tests.standin.machine import Fault, StandIn
@@ -55,7 +56,7 @@ def test_every_operator_shrinks(op):
     given = placed(op.from_row(row), 8)
     found = smallest(op, row, 8, lambda _: True)
     assert found.ranks <= min(4, given.ranks)
-    assert found.workload()[0] < given.workload()[0]
+    assert traits_of(found).workload.input_bytes < traits_of(given).workload.input_bytes
 
 
 def shrink(folder, *flags, point=POINT, **options):

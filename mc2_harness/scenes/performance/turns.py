@@ -43,10 +43,10 @@ def take_turn(
 
     The inputs are made anew for each turn, so a round of any size holds only one case's on the device.
     """
-    upload = Upload(case.specs, case.random_inputs(), case.device, guarded=False)
+    upload = Upload(case.specs, case.random_inputs(), case.device, guard=None)
     contest = Contest(
         fused=Contender(partial(case.fused, upload), Readings(traces[0])),
-        cascade=Contender(partial(case.cascade, upload), Readings(traces[1])),
+        cascade=Contender(partial(case.cascade, upload, timed=True), Readings(traces[1])),
     )
     with case.on_device("cascade"):
         work = count_work(case, upload)

@@ -13,7 +13,7 @@ from mc2_harness.results.record import Result, Status
 from mc2_harness.results.wording import name_ranks
 from mc2_harness.scenes.precision.evidence import keep_evidence
 from mc2_harness.scenes.precision.stress import stress
-from mc2_harness.verdict.calls import Call, Method, call_twice, method_for
+from mc2_harness.verdict.calls import Call, Method, call_for_verdict, method_for
 from mc2_harness.verdict.judge import judge
 from mc2_harness.verdict.rank_case import RankCase
 from mc2_harness.verdict.uploads import as_bytes
@@ -29,7 +29,7 @@ class PrecisionRunner(CaseRunner):
 def check_precision(case: RankCase, config: RunConfig, evidence: Path | None) -> tuple[Result, Call]:
     """The verdict, and the call that took the workbook's data."""
     method = Method.FULL if config.standard else method_for(case)
-    calls = call_twice(case, method)
+    calls = call_for_verdict(case, method)
     result = judge(case, calls, method, config.standard)
     random = calls[0]
     if config.stress and result.status is Status.PASS and (failure := stress(case, random, config.stress)):
@@ -38,6 +38,8 @@ def check_precision(case: RankCase, config: RunConfig, evidence: Path | None) ->
         _compare_ranks(case, random, result)
     if result.status is Status.FAIL and evidence:
         result.notes += keep_evidence(case, calls, evidence)
+    if result.status is Status.PASS:
+        case.rank.earlier_outputs.hold(case.operator.case_name, [call.on_device for call in calls])
     return result, random
 
 

@@ -17,7 +17,7 @@ _LONGEST_BURST = 64
 def stress(case: RankCase, like: Call, calls: int) -> tuple[Result, list[Call]] | None:
     """The verdict on the first burst that fails, with its calls. Probes are used, as they check cheaply."""
     assert like.cascade is not None
-    input_bytes, output_elements, _ = case.operator.workload()
+    input_bytes, output_elements, _ = case.traits.workload
     burst_length = min(max(_BURST_BYTES // (2 * input_bytes + 4 * output_elements + 1), 2), _LONGEST_BURST)
     turns = count()
 

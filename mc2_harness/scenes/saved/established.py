@@ -54,7 +54,7 @@ def judge_without_manifest(folder: CaseFolder, versions: Sequence[str], standard
 
 def _expected_forms(case: RankCase) -> Outputs:
     """The outputs' names, formats and shapes. Their values are of no use: that tool draws other inputs."""
-    view = Chosen([0]) if case.operator.linear_in_columns else EVERYTHING
+    view = Chosen([0]) if case.traits.linear_in_columns else EVERYTHING
     return case.truth(case.random_inputs(calibrated=False), view, with_noise=False)
 
 

@@ -21,6 +21,7 @@ from mc2_harness.op_interface.points import (
     legal,
 )
 from mc2_harness.op_interface.space import Point, Size
+from mc2_harness.op_interface.tracing import traits_of
 from mc2_harness.tensors.specs import Role
 
 _T = TypeVar("_T")
@@ -49,7 +50,7 @@ class Scope:
     """Each case is documented for one of these. Empty: any of the operator's."""
 
     def affords(self, operator: Operator) -> bool:
-        input_bytes, outputs, _ = operator.workload()
+        input_bytes, outputs, _ = traits_of(operator).workload
         return input_bytes + _OUTPUT_BYTES * outputs <= self.budget_mb * 2**20
 
     def takes(self, operator: Operator, any_ranks: bool = False) -> bool:

@@ -40,12 +40,12 @@ def _several_rows(injector: FaultInjector) -> bool:
 
 
 def _gathers_plain_rows(injector: FaultInjector) -> bool:
-    return _several_ranks(injector) and injector.operator.gathers_rows and not injector.with_role(Role.SCALE)
+    return _several_ranks(injector) and injector.traits.gathers_rows and not injector.with_role(Role.SCALE)
 
 
 def _interleaves_ranks(injector: FaultInjector) -> bool:
     """Whether its output's rows are ordered by batch, expert or index first, and by rank only then."""
-    batched = (Role.LEFT, Role.RIGHT) if injector.operator.gathers_rows else (Role.RIGHT,)
+    batched = (Role.LEFT, Role.RIGHT) if injector.traits.gathers_rows else (Role.RIGHT,)
     return bool(injector.with_role(Role.INDEX)) or any(
         len(spec.shape) > 2 for spec in injector.with_role(*batched)
     )
@@ -196,7 +196,7 @@ inputs(
         TERMS if injector.is_sender else (),
         lambda t, spec: spec.format.round(2 * t.float()),
     ),
-    lambda injector: _several_ranks(injector) and injector.is_computed and not injector.operator.gathers_rows,
+    lambda injector: _several_ranks(injector) and injector.is_computed and not injector.traits.gathers_rows,
 )
 inputs(
     "duplicated-rank",
@@ -326,7 +326,7 @@ kernel(
     "accumulates in 16 bits",
     _narrow_accumulator,
     lambda injector: (
-        _wide_operands(injector) and injector.format is not FP32 and injector.operator.linear_in_columns
+        _wide_operands(injector) and injector.format is not FP32 and injector.traits.linear_in_columns
     ),
 )
 by_role("low-precision", "narrows its operands", _OPERANDS, _fewer_bits, _wide_operands)

@@ -1,11 +1,12 @@
 """A case whose kernel is wrapped, and what a wrapper may know and do."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from torch import Tensor
 
+from mc2_harness.golden.values import Outputs, Value
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.results.record import Fault
 from mc2_harness.tensors.alterations import ROWS, zeroed
@@ -34,6 +35,7 @@ class FaultInjector(RankCase):
         self.kept: dict[str, Tensor] = {}
         """What a wrapper carries from call to call."""
         truth = self.truth(self.probe_inputs(), with_noise=False)
+        self._like = truth
         self.main, main = next(iter(truth.items()))
         self.is_lossy, self.is_computed, self.format = main.lossy, not main.is_copy, main.format
         sent = sum(prod(spec.shape) for spec in self.with_role(*ROWS))
@@ -50,7 +52,7 @@ class FaultInjector(RankCase):
         self.is_receiver = self.group.rank == max(ranks, key=lambda rank: prod(self.shapes[rank]))
 
     def _is_asked(self, rank: int) -> bool:
-        """Indices may pass a rank's rows by, and then nothing that is done to them is a fault."""
+        """The indices may select no row of this rank. Then a change to its rows is no fault."""
         if not self.with_role(Role.INDEX):
             return True
         its_rows_alone = zeroed(self.specs, self.probe_inputs(), () if rank == self.group.rank else ROWS)
@@ -62,7 +64,20 @@ class FaultInjector(RankCase):
         return self._wrapper.kernel(self, upload)
 
     def real(self, upload: Upload) -> Returned:
-        return super().fused(upload)
+        """Without the rows that are not defined, where nothing would be a fault."""
+        outputs = super().compared_outputs(super().fused(upload), self._like)[0]
+        return {
+            name: tensor[part.rows.to(tensor.device)] if (part := self._like[name].part) else tensor
+            for name, tensor in outputs.items()
+        }
+
+    def compared_outputs(self, returned: object, like: Outputs) -> tuple[dict[str, Tensor], list[str]]:
+        return super().compared_outputs(
+            returned, {name: replace(value, part=None) for name, value in like.items()}
+        )
+
+    def defined_rows(self, output: Tensor, like: Value) -> Tensor:
+        return output
 
     def real_on(self, inputs: HostInputs) -> Returned:
         return self.real(self.upload(inputs))

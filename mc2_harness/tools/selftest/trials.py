@@ -13,12 +13,13 @@ from mc2_harness.launch.channel import Json
 from mc2_harness.launch.cluster import Cluster
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of
+from mc2_harness.op_interface.tracing import traits_of
 from mc2_harness.results.record import Result, Status
 from mc2_harness.tools.selftest.faults import FAULTS
 from mc2_harness.tools.selftest.injector import FaultInjector, Wrapper
 from mc2_harness.tools.selftest.variants import VARIANTS
 from mc2_harness.verdict.call_checks import check_call
-from mc2_harness.verdict.calls import Method, call_twice
+from mc2_harness.verdict.calls import Method, call_for_verdict
 from mc2_harness.verdict.judge import judge, objection_of
 from mc2_harness.verdict.thresholds import STANDARDS
 
@@ -78,8 +79,8 @@ def run_trial(worker: Worker, task: Json) -> Json:
         return Result(status=Status.SKIP, message=str(missing)).model_dump()
     if not wrapper.applies(injector) or (wrapper.fault and not injector.rows):
         return None
-    method = Method.SAMPLED if task["sampled"] and operator.linear_in_columns else Method.FULL
-    calls = call_twice(injector, method)
+    method = Method.SAMPLED if task["sampled"] and traits_of(operator).linear_in_columns else Method.FULL
+    calls = call_for_verdict(injector, method)
     result = judge(injector, calls, method)
     whole = check_call(injector, calls[0], EVERYTHING, exact=True, with_noise=False)
     objecting = [standard for standard in STANDARDS if objection_of(injector, whole, standard)]

@@ -15,20 +15,24 @@ from mc2_harness.verdict.uploads import Upload
 
 
 def expectations(case: RankCase, upload: Upload, is_probe: bool) -> dict[str, dict[str, Any]]:
-    truth, cascade = case.truth(upload.host), run_cascade(case, upload)
-    computed = {name: value for name, value in truth.items() if not value.is_copy}
-    rounds = any(value.lossy or (cascade[name].data != value.data).any() for name, value in computed.items())
-    exact = is_probe and not case.group.anyone(rounds)
+    truth, cascade = case.truth(upload.host, is_probe=is_probe), run_cascade(case, upload)
+    summed = [name for name, value in truth.items() if not value.is_copy and not value.lossy]
+    exact = is_probe and not case.group.anyone(
+        any((cascade[name].data != truth[name].data).any() for name in summed)
+    )
     return {
-        name: _copy(value.format.encode(value.data.contiguous()).clone())
-        if value.is_copy
-        else _bounds(value, cascade[name].data, exact, case.device.saturates)
+        name: (
+            _copy(value.format.encode(value.data.contiguous()).clone())
+            if value.is_copy
+            else _bounds(value, cascade[name].data, exact and name in summed, case.device.saturates)
+        )
+        | (value.part._asdict() if value.part else {})
         for name, value in truth.items()
     }
 
 
 def _bounds(truth: Value, cascade: Tensor, exact: bool, saturates: bool) -> dict[str, Any]:
-    unit = Noise(*truth.layers).variance.sqrt()
+    unit = Noise(*truth.layers).unit
     errors = errors_in_units(cascade, truth, unit, saturates)[0]
     worst = float(errors.abs().max()) if errors.numel() else 0.0
     units = 0 if exact else max(thresholds.ELEMENT_UNITS, thresholds.TIMES_THE_CASCADE * worst)
@@ -36,7 +40,7 @@ def _bounds(truth: Value, cascade: Tensor, exact: bool, saturates: bool) -> dict
         word: errors_in_units(torch.full_like(truth.data, float(word)), truth, unit, saturates)[0] == 0
         for word in ("nan", "inf", "-inf")
     }
-    tolerance = (units * unit).nan_to_num(0, 0, 0)
+    tolerance = (units * unit).nan_to_num(torch.inf, torch.inf).masked_fill(~truth.data.isfinite(), 0)
     if saturates:
         tolerance[allowed["inf"] | allowed["-inf"]] = torch.inf
     return {"truth": truth.data.clone(), "tolerance": tolerance, "dtype": str(truth.format.stored), **allowed}

@@ -123,6 +123,10 @@ def dtype_of(node: dict[str, Any]) -> torch.dtype:
 def wrong(actual: torch.Tensor, check: dict[str, Any]) -> str | None:
     dtype = dtype_of(check)
     expected = check["copy"].view(dtype) if "copy" in check else check["truth"]
+    if "rows" in check:  # the others are not defined
+        if actual.shape[:1] != (check["capacity"],):
+            return f"got {list(actual.shape)}, expected {check['capacity']} rows"
+        actual = actual[check["rows"]]
     if (actual.shape, actual.dtype) != (expected.shape, dtype):
         return f"got {actual.dtype} {list(actual.shape)}, expected {dtype} {list(expected.shape)}"
     if "copy" in check:

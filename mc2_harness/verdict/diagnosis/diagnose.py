@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.tensors.probe import Recipe
 from mc2_harness.tensors.specs import Role
 from mc2_harness.verdict.call_checks import CallCheck
@@ -35,6 +34,8 @@ def diagnose(case: RankCase, call_checks: Sequence[CallCheck]) -> Finding:
     exact = all(checked.exact for checked in call_checks if checked.call.is_probe)
     return (
         patterns.poison(first)
+        or other_calls.depends_on_foreign_memory(first)
+        or other_calls.depends_on_refilling(first, call_checks)
         or patterns.non_finite(first)
         or other_calls.depends_on_other_calls(first, call_checks)
         or _on_the_plainest_data(first, call_checks, exact)
@@ -61,12 +62,17 @@ def _plain_to_see(case: RankCase, call_checks: Sequence[CallCheck]) -> Finding |
         for name in checked.call.aliased
         if name in checked.comparisons and checked.comparisons[name].failed
     ]
+    own += [
+        ("aliased", f"the kernel wrote over the output {what}, which its caller still holds")
+        for checked in call_checks
+        for what in checked.call.overwritten
+    ]
     return next(((found[0][0], found[0][1]) for found in case.group.share(own[:1]) if found), None)
 
 
 def _on_the_plainest_data(first: Inquiry, call_checks: Sequence[CallCheck], exact: bool) -> Finding:
     # This probe asks for no precision, so whatever is wrong on it is something else.
-    easy = Recipe(extras_of(first.case.operator).probe_deviation, demands_precision=False)
+    easy = Recipe(first.case.probe_deviation, demands_precision=False)
     inquiry = first.probe_again(easy, exact)
     if inquiry is None:
         return (

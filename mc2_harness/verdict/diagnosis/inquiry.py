@@ -16,6 +16,7 @@ from mc2_harness.verdict.call_checks import CallCheck, check_call
 from mc2_harness.verdict.calls import Call, call_in_a_row, run_cascade
 from mc2_harness.verdict.rank_case import RankCase
 from mc2_harness.verdict.thresholds import ELEMENT_UNITS
+from mc2_harness.verdict.uploads import FINITE_GUARD
 
 Finding = tuple[Fault, str]
 Hypothesis = tuple[Finding, HostInputs]
@@ -70,7 +71,7 @@ class Inquiry:
 
     def is_reproduced_by(self, other: Value) -> bool:
         """Whether the wrong elements are right for another truth."""
-        unit = Noise(*other.layers).variance.sqrt() if other.layers else torch.zeros_like(self.unit)
+        unit = Noise(*other.layers).unit if other.layers else torch.zeros_like(self.unit)
         if other.data.shape != self.actual.shape:
             return False
         return self.explains(other.data.double(), ELEMENT_UNITS * unit, self.wrong)
@@ -113,16 +114,27 @@ class Inquiry:
         is_copy = self.checked.truth[self.name].is_copy
         return self.format.decode(output.contiguous()).double() if is_copy else self.checked.view(output)
 
-    def call_with(self, inputs: HostInputs) -> Call:
+    def call_with(self, inputs: HostInputs, guard: int = FINITE_GUARD) -> Call:
         assert self.checked.call.cascade is not None
-        return call_in_a_row(self.case, [self.case.upload(inputs)], self.checked.call.cascade)[0]
+        return call_in_a_row(self.case, [self.case.upload(inputs, guard)], self.checked.call.cascade)[0]
 
     def is_unchanged_by(self, inputs: HostInputs) -> bool:
         """Whether the kernel gives the same wrong elements for these inputs, on every rank."""
         again = self.in_view(self.call_with(inputs))
-        tolerance = 0 if self.checked.exact else 2 * ELEMENT_UNITS * self.unit
+        tolerance = 0 if self.checked.is_exact(self.name) else 2 * ELEMENT_UNITS * self.unit
         same = (again == self.actual) | ((again - self.actual).abs() <= tolerance)
         return not self.group.anyone(not bool((same | self.actual.isnan())[self.wrong].all()))
+
+    def is_right_on(self, inputs: HostInputs, guard: int = FINITE_GUARD) -> bool:
+        """Whether the kernel passes on these inputs on every rank, with the tolerance of the failed call."""
+        call = self.call_with(inputs, guard)
+        call.is_probe, call.cascade = (
+            self.checked.call.is_probe,
+            run_cascade(self.case, self.case.upload(inputs)),
+        )
+        return not self.group.anyone(
+            check_call(self.case, call, self.checked.view, self.checked.exact).failed
+        )
 
     def probe_again(self, recipe: Recipe, exact: bool) -> "Inquiry | None":
         """Calls the kernel on another probe. None if it gets that one right."""

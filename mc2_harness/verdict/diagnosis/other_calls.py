@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from mc2_harness.devices.device import NAN_BYTE
 from mc2_harness.tensors.alterations import ROWS, taken_from
 from mc2_harness.tensors.specs import Role
 from mc2_harness.verdict.call_checks import CallCheck
@@ -10,6 +11,35 @@ from mc2_harness.verdict.diagnosis.inquiry import Finding, Hypothesis, Inquiry
 from mc2_harness.verdict.diagnosis.patterns import describe
 
 _REPEATS = 2
+
+
+def depends_on_foreign_memory(inquiry: Inquiry) -> Finding | None:
+    call = inquiry.checked.call
+    if not call.in_nan_memory or call.repeats:
+        return None
+    for _ in range(_REPEATS):
+        if not inquiry.is_right_on(call.inputs) or inquiry.is_right_on(call.inputs, NAN_BYTE):
+            return None
+    sentence = (
+        f"the result is wrong in {describe(inquiry)} when free memory and the bytes next to the inputs "
+        "hold NaN, and right when they do not: the kernel reads outside its tensors, or before it writes"
+    )
+    return inquiry.agree(("out-of-bounds", sentence))
+
+
+def depends_on_refilling(inquiry: Inquiry, call_checks: Sequence[CallCheck]) -> Finding | None:
+    """Only the last call is wrong, whose tensors had held the inputs of the call before it."""
+    if not inquiry.checked.call.repeats:
+        return None
+    before, inputs = call_checks[-2].call.inputs, inquiry.inputs
+    kept = {"all its inputs": before} | {name: inputs | {name: before[name]} for name in inputs}
+    return inquiry.first_reproducing(
+        (
+            ("stale", f"after its tensors were refilled in place, the kernel used the old values of {what}"),
+            mixed,
+        )
+        for what, mixed in kept.items()
+    )
 
 
 def depends_on_other_calls(inquiry: Inquiry, call_checks: Sequence[CallCheck]) -> Finding | None:

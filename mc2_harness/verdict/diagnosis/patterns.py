@@ -37,7 +37,7 @@ def left_at_zero(inquiry: Inquiry) -> Finding | None:
     is_blank = (
         is_blank and inquiry.checked.call.is_probe and bool((inquiry.expected[inquiry.wrong] > 0).any())
     )
-    return inquiry.agree(("unwritten", f"only zeros stand in {describe(inquiry)}") if is_blank else None)
+    return inquiry.agree(("unwritten", f"the kernel left zeros in {describe(inquiry)}") if is_blank else None)
 
 
 def isolated(inquiry: Inquiry) -> Finding | None:

@@ -1,0 +1,104 @@
+"""What tracing an operator's golden tells about a case."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple, cast
+
+from mc2_harness.golden.trace import Observations, Place, Trace, Traced, is_computed
+from mc2_harness.golden.values import Inputs
+from mc2_harness.op_interface.mistakes import blaming
+from mc2_harness.op_interface.operator import Operator
+from mc2_harness.op_interface.placement import layout_of, specs_of
+from mc2_harness.tensors.specs import Role
+
+_CACHE = "_traits"
+
+
+class Workload(NamedTuple):
+    """Of the busier of the first and the last rank."""
+
+    input_bytes: int
+    """On the host."""
+    output_elements: int
+    multiplications: int
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The same on every rank."""
+
+    workload: Workload
+    linear_in_columns: bool
+    """Whether each output column depends linearly on that column of the weight and addends, and no other."""
+    is_lossy: bool
+    """Whether some step is not exact even on the probe."""
+    applies: bool
+    chains_products: bool
+    """Whether some matmul takes a computed operand."""
+    gathers_rows: bool
+    """Whether it multiplies every rank's rows, and not only as many as it holds."""
+    products: Mapping[str, str]
+    """For each input that is multiplied by another as it is: a label that they share."""
+
+
+def traits_of(operator: Operator) -> Traits:
+    """Of a placed case. Raises OperatorError if its golden has a mistake."""
+    if _CACHE not in vars(operator):
+        vars(operator)[_CACHE] = _traits(operator)
+    return cast(Traits, vars(operator)[_CACHE])
+
+
+def trace_on(operator: Operator, rank: int) -> tuple[Observations, Workload]:
+    specs, layout, seen = specs_of(operator, rank), layout_of(operator), Observations()
+    ep, tp = (
+        next((Place(group.index(rank), len(group)) for group in groups if rank in group), None)
+        for groups in (layout.ep, layout.tp)
+    )
+    x: Any = Inputs(
+        {name: Traced(each.shape, each.format, seen, frozenset([name])) for name, each in specs.items()}
+    )
+    with blaming(type(operator), "golden"):
+        returned = operator.golden(x, cast(Any, Trace(Place(rank, layout.size), seen, ep, tp)))
+        outputs = _outputs(returned, operator)
+    input_bytes = sum(prod(spec.shape) * spec.format.host.itemsize for spec in specs.values())
+    computed = sum(prod(each.shape) for each in outputs if is_computed(each))
+    moved = max(
+        (prod(spec.shape) for spec in specs.values() if spec.role is Role.DATA and not spec.on_host),
+        default=0,
+    )
+    elements = max(seen.computed_elements, computed, moved) or prod(outputs[0].shape)
+    return seen, Workload(input_bytes, elements, seen.multiplications)
+
+
+def _traits(operator: Operator) -> Traits:
+    seen, workloads = zip(*(trace_on(operator, rank) for rank in {0, operator.ranks - 1}), strict=True)
+    products: dict[str, str] = {}
+    for lefts, rights in (meeting for each in seen for meeting in each.meetings):
+        names = sorted(lefts | rights)
+        label = next(
+            (products[name] for name in names if name in products), str(len(set(products.values())) or "")
+        )
+        products |= dict.fromkeys(names, label)
+    return Traits(
+        Workload(*map(max, zip(*workloads, strict=True))),
+        linear_in_columns=bool(products) and not any(each.mixes_columns for each in seen),
+        is_lossy=any(each.is_lossy for each in seen),
+        applies=any(each.applies for each in seen),
+        chains_products=any(each.chains_products for each in seen),
+        gathers_rows=any(each.gathers_rows for each in seen),
+        products=products,
+    )
+
+
+def _outputs(returned: object, operator: Operator) -> list[Traced]:
+    if not isinstance(returned, dict) or not returned:
+        raise TypeError('it must return a dict with at least one output, such as {"y": y}')
+    for name, value in returned.items():
+        if not isinstance(name, str) or not name.isidentifier():
+            raise TypeError(f"an output is called {name!r}, but a name has only letters, digits and _")
+        if not isinstance(value, Traced):
+            raise TypeError(f"its output {name} is a {type(value).__name__}, not the result of a step of ops")
+        if name in operator.opaque_outputs:
+            raise ValueError(f"it computes {name}, which opaque_outputs says is never compared")
+    return list(returned.values())

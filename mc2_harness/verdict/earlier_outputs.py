@@ -1,0 +1,40 @@
+"""Holds the outputs of earlier cases, as a model holds its activations, and sees that they stay unchanged."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from mc2_harness.verdict.uploads import same_bytes
+
+# A kernel that takes turns between so many buffers, or fewer, comes back to one that is still held.
+_MOST_TENSORS = 24
+_MOST_BYTES = 8 << 20
+
+
+class _Held(NamedTuple):
+    label: str
+    tensor: Tensor
+    copy: Tensor
+
+
+class EarlierOutputs:
+    def __init__(self) -> None:
+        self._held: deque[_Held] = deque(maxlen=_MOST_TENSORS)
+
+    def hold(self, case_name: str, calls: Iterable[Mapping[str, Tensor]]) -> None:
+        for name, tensor in (output for outputs in calls for output in outputs.items()):
+            if tensor.nbytes <= _MOST_BYTES:
+                self._held.append(
+                    _Held(f"{name} of the earlier case {case_name}", tensor, tensor.to("cpu", copy=True))
+                )
+        while sum(each.copy.nbytes for each in self._held) > _MOST_BYTES:
+            self._held.popleft()
+
+    def changed(self) -> list[str]:
+        """Each change is told once."""
+        labels = [each.label for each in self._held if not same_bytes(each.tensor.cpu(), each.copy)]
+        if labels:
+            self._held.clear()
+        return labels
