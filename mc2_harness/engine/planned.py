@@ -15,6 +15,7 @@ from mc2_harness.op_interface.loading import Operators, operator_called
 from mc2_harness.op_interface.mistakes import blaming
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of, placed, ranks_wanted, validate
+from mc2_harness.op_interface.tracing import traits_of
 from mc2_harness.results.record import Result, Status
 
 DEFAULT_WORLD_SIZE = 8
@@ -88,6 +89,7 @@ def place(case: Planned, world_size: int, ep: int = 0, tp: int = 0, checks_cells
 
 def _try_hooks(operator: Operator) -> None:
     """The leader calls these later. An error in one must cost this case, and not the run."""
+    traits_of(operator)
     with blaming(type(operator), "warnings"):
         list(operator.warnings())
     with blaming(type(operator), "runs_on"):

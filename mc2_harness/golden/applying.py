@@ -31,7 +31,7 @@ def is_index(number_format: Format) -> bool:
 
 
 def results_of(returned: object) -> list[Tensor]:
-    results = list(returned) if isinstance(returned, tuple | list) else [returned]
+    results: list[Any] = list(returned) if isinstance(returned, tuple | list) else [returned]
     if not results or not all(isinstance(each, Tensor) and each.ndim for each in results):
         raise TypeError("the function of ops.apply must return tensors that have at least one axis")
     return results

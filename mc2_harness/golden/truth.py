@@ -40,7 +40,7 @@ def _carrying_noise(step: _Step) -> _Step:
     @wraps(step)
     def carried(truth: "Truth", *arguments: Any, **keywords: Any) -> Value:
         result = step(truth, *arguments, **keywords)
-        given = {**dict(enumerate(arguments)), **keywords}
+        given: dict[object, Any] = dict([*enumerate(arguments), *keywords.items()])
         computed = {key: each for key, each in given.items() if isinstance(each, Value) and not each.is_copy}
 
         def run(moved: list[Value]) -> list[Tensor]:

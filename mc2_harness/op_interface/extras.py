@@ -46,6 +46,10 @@ class Extras(BaseModel):
         """Where the documents disagree: "bias" or "scale", and this row read the other way."""
         return ()
 
+    def busiest_rank(self) -> tuple[int, int] | None:
+        """Its input bytes and output elements, where routing can load any rank, not only the traced ones."""
+        return None
+
     @property
     def probe_deviation(self) -> float:
         """How large the probe's sums are. Under coarse noise, small sums keep a lost unit visible."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from mc2_harness.golden.trace import Observations, Place, Trace, Traced, is_computed
 from mc2_harness.golden.values import Inputs
+from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.op_interface.mistakes import blaming
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of, specs_of
@@ -16,7 +17,7 @@ _CACHE = "_traits"
 
 
 class Workload(NamedTuple):
-    """Of the busier of the first and the last rank."""
+    """Of a busy rank."""
 
     input_bytes: int
     """On the host."""
@@ -72,7 +73,8 @@ def trace_on(operator: Operator, rank: int) -> tuple[Observations, Workload]:
 
 
 def _traits(operator: Operator) -> Traits:
-    seen, workloads = zip(*(trace_on(operator, rank) for rank in {0, operator.ranks - 1}), strict=True)
+    ranks = {0, operator.ranks - 1}
+    seen, workloads = zip(*(trace_on(operator, rank) for rank in ranks), strict=True)
     products: dict[str, str] = {}
     for lefts, rights in (meeting for each in seen for meeting in each.meetings):
         names = sorted(lefts | rights)
@@ -80,8 +82,11 @@ def _traits(operator: Operator) -> Traits:
             (products[name] for name in names if name in products), str(len(set(products.values())) or "")
         )
         products |= dict.fromkeys(names, label)
+    workload = Workload(*map(max, zip(*workloads, strict=True)))
+    if busiest := extras_of(operator).busiest_rank():
+        workload = Workload(*busiest, workload.multiplications)
     return Traits(
-        Workload(*map(max, zip(*workloads, strict=True))),
+        workload,
         linear_in_columns=bool(products) and not any(each.mixes_columns for each in seen),
         is_lossy=any(each.is_lossy for each in seen),
         applies=any(each.applies for each in seen),

@@ -83,8 +83,7 @@ def first_check(case: RankCase, call: Call, sampled: bool) -> CallCheck:
     if call.is_probe:
         view = Projection() if case.traits.linear_in_columns else EVERYTHING
         return check_call(case, call, view, exact=True, with_noise=case.traits.is_lossy)
-    view = sample_of(case) if sampled else EVERYTHING
-    return _screened(check_call(case, call, view, exact=False))
+    return _screened(check_call(case, call, sample_of(case) if sampled else EVERYTHING, exact=False))
 
 
 def check_repeat(case: RankCase, call: Call, original: CallCheck) -> CallCheck:

@@ -134,6 +134,15 @@ class RoutedMatmul(MC2_OP):
         yield self.gmm_weight
         yield from self.shared_expert(rank)
 
+    def busiest_rank(self) -> tuple[int, int]:
+        rows = max(max(sum(route.held), sum(route.hosted)) for route in map(self.route, range(self.ranks)))
+        x, shared = replace(self.gmm_x, shape=(rows, *self.gmm_x.shape[1:])), self.shared_expert(0)
+        input_bytes = sum(
+            prod(spec.shape) * spec.format.host.itemsize for spec in (x, self.gmm_weight, *shared)
+        )
+        shared_outputs = shared[0].shape[0] * shared[1].shape[-1] if shared else 0
+        return input_bytes, rows * self.gmm_weight.shape[-1] + shared_outputs
+
     def check(self) -> None:
         x, weight = self.gmm_x, self.gmm_weight
         _check_product(x, "A,H", weight, "e,H,N", "trans_gmm_weight_flag")
