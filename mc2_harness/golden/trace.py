@@ -85,11 +85,10 @@ class Place(NamedTuple):
 class Trace:
     """Has each step of SmallOps."""
 
-    def __init__(
-        self, group: Place, seen: Observations, ep: Place | None = None, tp: Place | None = None
-    ) -> None:
-        self.group, self._seen = group, seen
-        self.ep, self.tp = (Trace(each, seen) if each else self for each in (ep, tp))
+    def __init__(self, group: Place, seen: Observations, ep_and_tp: Sequence[Place] = ()) -> None:
+        """Only the whole world has EP and TP groups."""
+        self.group, self._seen, self._is_world = group, seen, bool(ep_and_tp)
+        self.ep, self.tp = [Trace(each, seen) for each in ep_and_tp] or (self, self)
 
     def matmul(self, left: Traced, right: Traced) -> Traced:
         if _checked(left).format not in (FP16, BF16, FP32) or _checked(right).format is not left.format:
@@ -184,7 +183,7 @@ class Trace:
 
     def all_gather(self, x: Traced) -> Traced:
         gathered = self._with_rows(x, _checked(x).shape[0] * self.group.size)
-        gathered._is_gathered = True
+        gathered._is_gathered = self._is_world
         return gathered
 
     def all_to_all(self, x: Traced) -> Traced:

@@ -52,15 +52,16 @@ def traits_of(operator: Operator) -> Traits:
 
 def trace_on(operator: Operator, rank: int) -> tuple[Observations, Workload]:
     specs, layout, seen = specs_of(operator, rank), layout_of(operator), Observations()
-    ep, tp = (
-        next((Place(group.index(rank), len(group)) for group in groups if rank in group), None)
+    world = Place(rank, layout.size)
+    ep_and_tp = [
+        next((Place(group.index(rank), len(group)) for group in groups if rank in group), world)
         for groups in (layout.ep, layout.tp)
-    )
+    ]
     x: Any = Inputs(
         {name: Traced(each.shape, each.format, seen, frozenset([name])) for name, each in specs.items()}
     )
     with blaming(type(operator), "golden"):
-        returned = operator.golden(x, cast(Any, Trace(Place(rank, layout.size), seen, ep, tp)))
+        returned = operator.golden(x, cast(Any, Trace(world, seen, ep_and_tp)))
         outputs = _outputs(returned, operator)
     input_bytes = sum(prod(spec.shape) * spec.format.host.itemsize for spec in specs.values())
     computed = sum(prod(each.shape) for each in outputs if is_computed(each))

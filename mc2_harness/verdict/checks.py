@@ -60,7 +60,12 @@ def compare_exactly(actual: Tensor, truth: Value) -> Comparison:
 
 
 def compare_within_noise(
-    actual: Tensor, truth: Value, cascade: Tensor | None, saturates: bool, on_the_whole: bool, is_probe: bool
+    actual: Tensor,
+    truth: Value,
+    cascade: Tensor | None,
+    saturates: bool,
+    on_the_whole: bool,
+    is_probe: bool = False,
 ) -> Comparison:
     unit = Noise(*truth.layers).unit
     errors, excused = errors_in_units(actual, truth, unit, saturates)

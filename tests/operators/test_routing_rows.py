@@ -5,10 +5,10 @@ import pytest
 
 from mc2_harness.cases.case import Case
 from mc2_harness.cases.columns import ColumnError
+from mc2_harness.engine.memory import memory_shortage
 from mc2_harness.op_interface.layout import Layout
 from mc2_harness.op_interface.placement import layout_of, placed, validate
 from mc2_harness.op_interface.points import row_of
-from mc2_harness.op_interface.tracing import traits_of
 from op_class.all_to_all_v.routing import ROUTINGS
 from op_class.registry import operators
 from tests.operators.routing_rows import (
@@ -259,4 +259,4 @@ def test_an_unchecked_row_can_be_planned_whatever_its_shapes(name):
         row_of(op, op.examples[0], **{column: [shape] * 6}) for column in columns for shape in odd_shapes
     ]
     for row in rows:
-        assert min(traits_of(placed(op.from_row(row), 4)).workload) >= 0
+        assert memory_shortage(placed(op.from_row(row), 4), 4, False, 1 << 40, with_outputs=False) is None

@@ -65,7 +65,7 @@ def test_nothing_rounds_on_the_probe_and_every_k_counts(k, number_format, ranks,
     total = torch.zeros(9, 11, dtype=number_format.host)
     exact = total.double()
     for rank in range(ranks):
-        inputs = probe_inputs(specs, Seeds(k, 1, rank), ranks, Recipe())
+        inputs = probe_inputs(specs, {"x1": "", "x2": ""}, Seeds(k, 1, rank), ranks, Recipe())
         assert inputs["x1"].all()
         assert inputs["x2"].all()
         total += (inputs["x1"].float() @ inputs["x2"].float()).to(total.dtype)
@@ -76,7 +76,7 @@ def test_nothing_rounds_on_the_probe_and_every_k_counts(k, number_format, ranks,
 @pytest.mark.parametrize("number_format", [FP16, BF16, FP32], ids=lambda each: each.name)
 @pytest.mark.parametrize("operand", ["x1", "x2"])
 def test_a_narrowed_operand_changes_the_probe(number_format, operand):
-    inputs = probe_inputs(product_of(100, number_format), Seeds(1, 1, 0), 2, Recipe())
+    inputs = probe_inputs(product_of(100, number_format), {"x1": "", "x2": ""}, Seeds(1, 1, 0), 2, Recipe())
     lossy = inputs | {operand: narrowed(inputs[operand], min(number_format.mantissa_bits - 1, 11))}
     assert not torch.equal(*(each["x1"].double() @ each["x2"].double() for each in (inputs, lossy)))
 
@@ -85,6 +85,6 @@ def test_pairs_cancel_across_groups_of_scales_and_offsets():
     scale = TensorSpec("scale", Role.SCALE, (128, 11), BF16, applies_to="x2", block=(32, 1))
     offset = replace(scale, name="offset", role=Role.OFFSET)
     specs = product_of(4096, BF16) | by_name(TensorSpec("x2", Role.RIGHT, (4096, 11), INT4), scale, offset)
-    inputs = probe_inputs(specs, Seeds(1, 1, 0), 64, Recipe())
+    inputs = probe_inputs(specs, {"x1": "", "x2": ""}, Seeds(1, 1, 0), 64, Recipe())
     shift, factor = (spread(inputs[name], (32, 1), (4096, 11)).double() for name in ("offset", "scale"))
     assert (inputs["x1"].double() @ ((inputs["x2"] + shift) * factor)).abs().max() <= 8
