@@ -12,7 +12,7 @@ from mc2_harness.cli.terminal import drop_output, fail, warn
 from mc2_harness.engine.config import RunConfig
 from mc2_harness.results.files import printable
 from mc2_harness.results.record import CaseRecord, Status
-from mc2_harness.results.store import THEN, RunWriter
+from mc2_harness.results.run_writer import RunWriter
 from mc2_harness.scenes.performance.text import describe_timing
 
 _STYLES = {Status.PASS: "green", Status.SKIP: "yellow"}
@@ -68,9 +68,6 @@ class SweepConsole:
         info, soc = run.info, self._config.soc
         if info.chip and soc not in (None, info.chip):
             warn(f"--soc {soc} is overridden by the detected chip, {info.chip}")
-        for name, versions in info.versions.items():
-            if THEN in (versions or ""):
-                warn(f"these results mix versions of {name} ({versions}); run without --resume to retest all")
         for (op, symbol), cases in self._other_symbols.items():
             self._console.print(f"note: {cases} of {op}'s cases reach {symbol}, not the workbook's operator")
         if early and not run.counts:

@@ -58,5 +58,11 @@ def _dispatch(argv: list[str]) -> int:
         raise InputError(f"unknown command {argv[0]!r}.{did_you_mean(argv[0], SUBCOMMANDS)}")
     command.add_arguments(parser)
     parser.set_defaults(command=tuple(argv))
-    exit_status: int = command.run(parser.parse_args(argv))
+    try:
+        args = parser.parse_args(argv)
+    except InputError as error:
+        if hasattr(command, "on_refusal"):
+            command.on_refusal(argv, error)
+        raise
+    exit_status: int = command.run(args)
     return exit_status

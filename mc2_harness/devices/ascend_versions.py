@@ -20,3 +20,11 @@ def _field(version_info: Path, key: str) -> str | None:
         return None
     found = re.search(rf"^{key}=(.*)$", version_info.read_text(errors="replace"), re.MULTILINE)
     return found[1].strip() if found else None
+
+
+def custom_operator_folders() -> list[Path]:
+    """Where CANN finds operator packages that replace its own."""
+    folders = [Path(each) for each in os.environ.get("ASCEND_CUSTOM_OPP_PATH", "").split(os.pathsep) if each]
+    if opp := os.environ.get("ASCEND_OPP_PATH"):
+        folders.append(Path(opp, "vendors"))
+    return list(dict.fromkeys(folders))

@@ -13,6 +13,7 @@ from mc2_harness.devices.choice import configure_hccl, import_torch, sign_of_asc
 from mc2_harness.engine.scene import SCENE_SETTINGS, Scene
 from mc2_harness.errors import InputError
 from mc2_harness.launch.topology import Topology
+from mc2_harness.results.record import SuitePart
 
 if TYPE_CHECKING:
     from mc2_harness.op_interface.loading import Operators
@@ -66,6 +67,8 @@ class RunConfig:
     mix: bool = False
     shard: tuple[int, int] | None = None
     fail_on_skip: bool = False
+    label: str | None = None
+    suite_part: SuitePart | None = None
     command: tuple[str, ...] = ()
     """The words after the program's name, for the record."""
 

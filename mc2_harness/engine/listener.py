@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from mc2_harness.results.record import CaseRecord
-from mc2_harness.results.store import RunWriter
+from mc2_harness.results.run_writer import RunWriter
 
 
 class Listener(Protocol):

@@ -13,11 +13,12 @@ def run_sweep(config: RunConfig, listener: Listener) -> int:
     assert config.source is not None
     topology = config.topology
     with ExitStack() as record:
-        run = record.enter_context(recording(config, listener)) if topology.is_leader else None
+        opened = record.enter_context(recording(config, listener)) if topology.is_leader else None
         with without_collector():
             # One process of each server reads the cases, so that the servers can compare them.
             given = config.source.cases(config, listener.warn) if topology.is_server_head else []
             config.import_torch()
+            from mc2_harness.engine.plan_record import write_plan
             from mc2_harness.engine.planning import Plan, plan_cases
             from mc2_harness.engine.run_case import runner_for
             from mc2_harness.engine.sweep import sweep_for
@@ -25,13 +26,15 @@ def run_sweep(config: RunConfig, listener: Listener) -> int:
 
             plan = plan_cases(given, config, listener.warn) if given else Plan([], [], 0)
             runner, sweep_class = runner_for(config), sweep_for(config)
+        if opened:
+            write_plan(opened[0], plan, config)
         with open_ranks(config, runner, agreement(config, [case.given for case in plan.cases])) as cluster:
-            if run is None:
+            if opened is None:
                 return cluster.follow()
+            run, watcher = opened
             # Under torchrun the first process that exits ends the others, so the record is closed first.
             with record.pop_all():
-                run.update(world_size=plan.world_size)
-                status = sweep_class(cluster, run, config, plan, listener).run_all()
+                status = sweep_class(cluster, run, config, plan, listener, watcher).run_all()
                 run.finish(status)
             cluster.finish(status)
             return status

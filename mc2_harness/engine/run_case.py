@@ -44,7 +44,9 @@ class CaseRunner(ABC):
             result = self.run(case, config.out / task["folder"] if "folder" in task else None)
         except MissingEntry as missing:
             result = Result(status=Status.SKIP, message=str(missing))
-        if config.kernels and (called := case.kernels_called) and not called & worker.rank.kernels.replaced:
+        if config.kernels and (called := case.kernels_called):
+            result.used_kernels_file = bool(called & worker.rank.kernels.replaced)
+        if result.used_kernels_file is False:
             result.notes.append(
                 f"{config.kernels} has no {' or '.join(sorted(called))}, so the device's own ran"
             )

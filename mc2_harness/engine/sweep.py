@@ -1,6 +1,5 @@
 """The leader's part of a scene: runs planned cases on the ranks, and records each as it ends."""
 
-import os
 import pkgutil
 import secrets
 from collections.abc import Iterator, Sequence
@@ -9,21 +8,26 @@ from itertools import chain, pairwise
 from pathlib import Path
 
 from mc2_harness.cases.names import folder_name
+from mc2_harness.engine.build import Watcher
 from mc2_harness.engine.config import RunConfig
 from mc2_harness.engine.listener import Listener
 from mc2_harness.engine.outcomes import keep_reports, result_of, undocumented
+from mc2_harness.engine.plan_record import stored_form
 from mc2_harness.engine.planned import Planned
 from mc2_harness.engine.planning import Plan, by_layout
+from mc2_harness.engine.unused_kernels import refuse_unused_kernels, unused_kernels
 from mc2_harness.engine.workers import task_of
+from mc2_harness.errors import InputError
 from mc2_harness.launch.channel import Json
 from mc2_harness.launch.cluster import Cluster
 from mc2_harness.launch.outcome import Outcome
-from mc2_harness.op_interface.extras import class_extras_of, extras_of
+from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.op_interface.layout import Layout
 from mc2_harness.op_interface.operator import Operator
-from mc2_harness.results.exit_status import exit_status
-from mc2_harness.results.record import CaseRecord, Result, Status
-from mc2_harness.results.store import RUNS, RowKey, RunWriter
+from mc2_harness.results.exit_status import NOTHING_RAN, exit_status
+from mc2_harness.results.record import CaseRecord, Result, RowKey, Status
+from mc2_harness.results.run_writer import RunWriter
+from mc2_harness.results.store import RUNS, load_run
 
 
 def sweep_for(config: RunConfig) -> type["Sweep"]:
@@ -40,6 +44,7 @@ class Sweep:
     config: RunConfig
     plan: Plan
     listener: Listener
+    watcher: Watcher
 
     def run_all(self) -> int:
         """Returns the exit status."""
@@ -48,6 +53,7 @@ class Sweep:
         early = True
         try:
             for case, result in self._all_results(pending):
+                self.watcher.check()
                 record = self.record_of(case, result)
                 self.run.append(record)
                 self.listener.case_ended(record)
@@ -64,7 +70,14 @@ class Sweep:
 
     def conclude(self) -> int:
         """The exit status, once every case has its result."""
-        return exit_status(self.run.counts, self.config.fail_on_skip)
+        cases = load_run(self.run.folder).all_cases
+        # Another shard may hold the operators that the file is for.
+        has_every_operator = {case.op for case in cases} == {case.op for case in self.plan.all_shards}
+        if has_every_operator and (complaint := unused_kernels(self.config, cases)):
+            self.run.update(error=complaint)
+            self.listener.error(complaint)
+            return NOTHING_RAN
+        return exit_status(cases, self.config.fail_on_skip)
 
     def skip_reason(self, case: Planned) -> str | None:
         """Why the kernel may refuse this case."""
@@ -103,35 +116,14 @@ class Sweep:
         return Path(RUNS, self.run.info.id, "cases", name)
 
     def record_of(self, case: Planned, result: Result) -> CaseRecord:
-        given = case.given
-        return CaseRecord(
-            **dict(result),
-            op=given.op,
-            workbook=given.origin.workbook,
-            sheet=given.origin.sheet,
-            case_name=given.name,
-            case_number=given.origin.number,
-            fingerprint=given.fingerprint,
-            scene=self.config.scene.name,
-            purpose=self.config.scene.purpose,
-            device=self.config.device,
-            world_size=case.world_size,
-            repro=self._rerun_line(case),
-        )
+        return CaseRecord(**dict(result), **dict(stored_form(case, self.plan, self.config)))
 
     def _pending(self) -> list[Planned]:
-        run, cases = self.run, self.plan.cases
-        hccl = {name: value for name, value in os.environ.items() if name.startswith("HCCL_")}
-        run.update(environment=hccl)
-        stems = {name: class_extras_of(op).result_stem for name, op in self.config.operators.items()}
-        run.csv_files.legacy_stems = {name: stem for name, stem in stems.items() if stem}
-        if run.resumed:
-            run.follow_rows({_key(case): (case.given.name, self._rerun_line(case)) for case in cases})
         failed_too = self.config.resume == "failed"
         return [
             case
-            for case in cases
-            if run.is_pending(*_key(case), case.given.fingerprint, case.world_size, failed_too)
+            for case in self.plan.cases
+            if self.run.is_pending(*_key(case), case.given.fingerprint, case.world_size, failed_too)
         ]
 
     def _all_results(self, cases: Sequence[Planned]) -> Iterator[tuple[Planned, Result]]:
@@ -150,11 +142,15 @@ class Sweep:
     def _start_workers(self, layout: Layout) -> None:
         self.cluster.start_workers(layout.size, layout)
         worker_info = self.cluster.worker_infos[0]
+        refuse_unused_kernels(
+            self.config, {case.op for case in self.plan.all_shards}, worker_info["replaced"]
+        )
+        if self.run.info.chip not in (None, worker_info["chip"]):
+            raise InputError(
+                f"this run began on {self.run.info.chip}, and cannot continue on {worker_info['chip']}"
+            )
         self.run.update(chip=worker_info["chip"])
         self.run.note_versions(worker_info["versions"])
-
-    def _rerun_line(self, case: Planned) -> str:
-        return self.config.rerun_line(case.given, case.world_size, self.plan.world_size)
 
 
 def _key(case: Planned) -> RowKey:

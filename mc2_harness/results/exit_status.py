@@ -1,16 +1,24 @@
 """Which results are red, and the exit status that follows."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
-from mc2_harness.results.record import Status
+from mc2_harness.results.record import CaseRecord, Status
+from mc2_harness.results.timing import Change
 
 PASSED, FAILED, NOTHING_RAN, INTERRUPTED = 0, 1, 2, 130
 
 
-def exit_status(counts: Mapping[Status, int], fail_on_skip: bool) -> int:
-    """0: every case that ran passed. 1: one did not. 2: none ran."""
-    seen = {status for status, count in counts.items() if count}
-    if seen <= {Status.SKIP}:
-        return 2
-    acceptable = {Status.PASS} if fail_on_skip else {Status.PASS, Status.SKIP}
-    return 0 if seen <= acceptable else 1
+def is_red(record: CaseRecord, change: Change | None = None) -> bool:
+    """Whether this result makes its run fail. The exit status, JUnit and the report's gate all ask here.
+
+    `change` replaces the record's own, when a report compares it with another baseline.
+    """
+    change = change or (record.timing.change if record.timing else None)
+    return record.status not in (Status.PASS, Status.SKIP) or bool(change and change.verdict == "slower")
+
+
+def exit_status(records: Sequence[CaseRecord], fail_on_skip: bool) -> int:
+    skipped = sum(record.status is Status.SKIP for record in records)
+    if skipped == len(records):
+        return NOTHING_RAN
+    return FAILED if any(map(is_red, records)) or (skipped and fail_on_skip) else PASSED

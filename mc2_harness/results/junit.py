@@ -11,19 +11,18 @@ from mc2_harness.results.report.merge import REGRESSION, Entry, Merged, grouped,
 from mc2_harness.results.store import load_run
 
 _TOOL = "mc2-test"
-_TAGS = {Status.PASS: None, Status.FAIL: "failure", Status.SKIP: "skipped"}
 
 
 def write_junit(merged: Merged, path: Path) -> None:
     """One suite for each run and operator, and one for what is wrong with the runs as a whole."""
     groups = grouped(merged.entries, lambda entry: (entry.run.id, entry.record.op))
-    _write(map(_suite, groups.values()), [*merged.gaps, *_unexplained_exits(merged)], path)
+    _write(map(_suite, groups.values()), merged.gaps, path)
 
 
-def junit_before_run(path: Path) -> None:
-    """A run that cannot start must not leave an earlier run's file."""
+def junit_before_run(path: Path, problem: str = "The run did not start: see the command's output.") -> None:
+    """A command that stops early must not leave an earlier one's file."""
     if not _is_stream(path):
-        _write([], ["The run did not start: see the command's output."], path)
+        _write([], [problem], path)
 
 
 def _write(suites: Iterable[Element], problems: Sequence[str], path: Path) -> None:
@@ -47,7 +46,7 @@ def junit_of_run(folder: Path, path: Path | None) -> Iterator[None]:
 
     def write() -> None:
         if path:
-            write_junit(merge([load_run(folder)], all_shards=False), path)
+            write_junit(merge([load_run(folder)], all_parts=False), path)
 
     if path and not _is_stream(path):
         write()
@@ -59,14 +58,6 @@ def junit_of_run(folder: Path, path: Path | None) -> Iterator[None]:
 
 def _is_stream(path: Path) -> bool:
     return path.is_fifo() or path.is_char_device()
-
-
-def _unexplained_exits(merged: Merged) -> Iterator[str]:
-    for run in merged.runs:
-        ended_badly = run.info.finished and run.info.exit_status
-        if ended_badly and not any(e.failed or e.regressed for e in merge([run]).entries):
-            cause = "cases were skipped, or none ran or could be compared"
-            yield f"Run {run.info.id} ended with exit status {run.info.exit_status}: {cause}."
 
 
 def _totals(element: Element) -> dict[str, str]:
@@ -101,21 +92,21 @@ def _case(suite: str, entry: Entry) -> Element:
         "testcase",
         classname=f"{suite}.{record.scene}.{record.sheet} {entry.checks}".rstrip(),
         name=record.case_name,
-        file=record.workbook,
+        attrib={"file": record.workbook} if record.workbook else {},
         time=f"{record.seconds.total:.3f}",
     )
-    tag, kind, message = (
-        _TAGS.get(record.status, "error"),
-        record.fault or record.status.value,
-        record.message,
-    )
+    kind, message = record.fault or record.status.value, record.message
     lines = [": ".join(filter(None, [record.status.value, record.fault, message]))]
     if entry.regressed:
-        tag, kind, message = "failure", REGRESSION, str(entry.change)
+        kind, message = REGRESSION, str(entry.change)
         lines = [f"{kind}: {message}"]
     if record.ranks:
         lines.append(f"ranks: {', '.join(map(str, record.ranks))} of {record.world_size}")
-    if tag:
+    if entry.is_red or record.status is Status.SKIP:
+        failure = "failure" if entry.regressed or record.status is Status.FAIL else "error"
+        tag = failure if entry.is_red else "skipped"
         diagnosis = "\n".join([*lines, *record.notes, f"rerun: {record.repro}"])
         SubElement(case, tag, type=kind, message=message or kind).text = diagnosis
+    elif record.notes:
+        SubElement(case, "system-out").text = "\n".join(record.notes)
     return case

@@ -11,7 +11,7 @@ from pydantic import Field
 from mc2_harness.results.stored import Stored
 from mc2_harness.results.timing import Timing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Fault = Literal[
     "shape-or-dtype",
@@ -106,6 +106,8 @@ class Result(Stored):
     same_on_all_ranks: bool | None = None
     refusal: DfxEvidence | None = None
     timing: Timing | None = None
+    # Whether it called a function of --kernels. None without that flag, or if the ranks could not say.
+    used_kernels_file: bool | None = None
 
     @property
     def valid_timing(self) -> Timing | None:
@@ -116,8 +118,8 @@ class Result(Stored):
         )
 
 
-class CaseRecord(Result):
-    """One line of results.jsonl."""
+class PlannedCase(Stored):
+    """One line of plan.jsonl."""
 
     op: str
     workbook: str
@@ -125,13 +127,43 @@ class CaseRecord(Result):
     case_name: str
     case_number: int
     fingerprint: str
-    attempt: int = 1
     scene: str
     purpose: Purpose = "precision"
     device: str
     world_size: int
     repro: str
+
+
+class CaseRecord(PlannedCase, Result):
+    """One line of results.jsonl."""
+
+    # The id of the run that wrote it. Empty in format 1.
+    run: str = ""
+    # 0 for the ERROR that a reader puts in place of a missing result.
+    attempt: int = 1
     finished: datetime = Field(default_factory=now)
+
+
+# A case within one run: workbook, sheet, case number.
+RowKey = tuple[str, str, int]
+
+
+def row_key(case: PlannedCase) -> RowKey:
+    return case.workbook, case.sheet, case.case_number
+
+
+class SuitePart(Stored):
+    """Which sweep of a suite a run is. Groups count from 0, and a group's sweeps from 1."""
+
+    # Of the suite's chip, groups, sweeps and cases.
+    digest: str
+    group: int
+    groups: int
+    sweep: int
+    sweeps: int
+
+    def __str__(self) -> str:
+        return f"{self.digest}:{self.group}/{self.groups}:{self.sweep}/{self.sweeps}"
 
 
 class RunInfo(Stored):
@@ -153,6 +185,16 @@ class RunInfo(Stored):
     world_size: int
     # (index, count) under --shard.
     shard: tuple[int, int] | None = None
-    # Keys: mc2_test, python, torch, torch_npu, cann, cann_timestamp, driver.
+    # Digest of the cases and ranks of all its shards together.
+    all_shards: str | None = None
+    suite: SuitePart | None = None
+    # Digest of plan.jsonl. None in format 1, and until the run has read its cases.
+    plan: str | None = None
+    # Why it stopped early, or why it is not green though no case failed.
+    error: str = ""
+    # What decides which code this server loads, beside the versions. --resume needs the same.
+    setup: dict[str, str | None] = {}
+    # The build. Keys: label, mc2_test, python, kernels, plugins, local_code, custom_ops, torch, torch_npu,
+    # cann, cann_timestamp, driver.
     versions: dict[str, str | None] = {}
     environment: dict[str, str] = {}

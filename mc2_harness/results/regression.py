@@ -12,8 +12,7 @@ from typing import Literal
 import numpy as np
 
 from mc2_harness.errors import InputError
-from mc2_harness.results.record import CaseRecord, RunInfo
-from mc2_harness.results.store import RowKey, row_key
+from mc2_harness.results.record import CaseRecord, RowKey, RunInfo, row_key
 from mc2_harness.results.timing import SMALLEST_EFFECT, Change, Timing
 from mc2_harness.results.timing_statistics import Times
 

@@ -119,6 +119,7 @@ def test_a_run_resumed_with_fewer_rows_is_updated(tmp_path, cli, query):
     cli("upload")
     with writer(tmp_path, resume=True) as resumed:
         resumed.follow_rows({(kept.workbook, kept.sheet, 1): (kept.case_name, kept.repro)})
+        resumed.write_plan([kept])
         resumed.append(record(1, Status.FAIL))
     assert "updated" in cli("upload")
     assert query("SELECT status FROM mc2_results", "sqlite:///mc2_results.db") == [("FAIL",)]

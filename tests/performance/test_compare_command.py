@@ -76,7 +76,9 @@ def test_the_latest_baseline_is_the_newest_other_run_with_results(run, tmp_path)
 
 def test_a_sweep_refuses_another_chip_as_its_baseline(run, tmp_path):
     config = RunConfig(SCENES["performance"], baseline=run(100, chip="910B"), out=tmp_path)
-    sweep = PerformanceSweep(None, SimpleNamespace(info=info(id="new", chip="910D")), config, None, None)
+    sweep = PerformanceSweep(
+        None, SimpleNamespace(info=info(id="new", chip="910D")), config, None, None, None
+    )
     with pytest.raises(InputError, match="chip"):
         next(sweep.results(None, []))
 

@@ -2,8 +2,9 @@
 
 from mc2_harness.results.csv_files import CsvFiles
 from mc2_harness.results.exit_status import exit_status
-from mc2_harness.results.record import CaseRecord, RunInfo, Status
-from mc2_harness.results.store import RunWriter, load_run
+from mc2_harness.results.record import CaseRecord, RunInfo, Status, row_key
+from mc2_harness.results.run_writer import RunWriter
+from mc2_harness.results.store import load_run
 from mc2_harness.results.timing import Measurement, Timing
 
 OP = "aclnnMatmulAllReduce"
@@ -56,7 +57,9 @@ def writer(out, resume=False, **info_fields):
 
 def stored_run(out, records, **info_fields):
     with writer(out, **info_fields) as run:
+        records = list(records)
+        run.write_plan({row_key(each): each for each in records}.values())
         for each in records:
             run.append(each)
-        run.finish(exit_status(run.counts, fail_on_skip=False))
+        run.finish(exit_status(load_run(run.folder).all_cases, fail_on_skip=False))
     return load_run(run.folder)

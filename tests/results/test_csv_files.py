@@ -5,7 +5,7 @@ import pytest
 from mc2_harness.results.csv_files import CsvFiles
 from mc2_harness.results.csv_rows import csv_line
 from mc2_harness.results.record import DfxEvidence, Status
-from mc2_harness.results.store import RunWriter
+from mc2_harness.results.run_writer import RunWriter
 from tests.results.samples import OP, info, record
 
 RESULT = f"{OP}_result.csv"

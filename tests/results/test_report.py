@@ -70,7 +70,10 @@ def test_regressions_come_from_the_baseline_or_else_from_the_run(tmp_path):
 def test_a_shard_of_one_workbook_does_not_stand_in_for_anothers(tmp_path):
     def shard(book, index):
         return stored_run(
-            tmp_path, [], shard=(index, 2), command=["mc2-test", "--xlsx", f"/server{index}/{book}"]
+            tmp_path,
+            [record(index, workbook=book)],
+            shard=(index, 2),
+            command=["mc2-test", "--xlsx", f"/server{index}/{book}"],
         )
 
     runs = [shard("a.xlsx", 0), shard("a.xlsx", 1), shard("b.xlsx", 0)]

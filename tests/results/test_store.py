@@ -2,19 +2,19 @@ import json
 import math
 import os
 import shutil
-from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from mc2_harness.errors import InputError
 from mc2_harness.results.exit_status import exit_status
+from mc2_harness.results.loaded_code import read_loaded
 from mc2_harness.results.record import Element, Status, WrongOutput
 from mc2_harness.results.store import load_run
 from tests.results.processes import child, holding
 from tests.results.samples import record, stored_run, writer
 
-FORMAT_1 = Path(__file__).parent / "format_1"
+FORMAT_1, FORMAT_2 = (Path(__file__).parent / f"format_{version}" for version in (1, 2))
 BOOK = record().workbook
 
 
@@ -44,10 +44,28 @@ def test_format_1_stays_readable():
     assert run.records[1].wrong_outputs[0].worst[0].actual == math.inf
 
 
+def test_format_2_stays_readable():
+    run = load_run(FORMAT_2)
+    assert [(r.case_name, r.status) for r in run.all_cases] == [
+        ("case_1", "PASS"),
+        ("case_2", "FAIL"),
+        ("case_3", "ERROR"),
+    ]
+    assert (str(run.info.suite), run.info.versions["label"]) == ("0f1e2d3c4b5a6978:0/2:1/1", "abc123")
+    assert read_loaded(FORMAT_2) == [("/build/kernels.py", "0123456789abcdef", True)]
+
+
+def test_an_older_run_does_not_take_the_place_of_a_deleted_one(tmp_path):
+    stored_run(tmp_path, [record(1)])
+    shutil.rmtree(stored_run(tmp_path, [record(1, Status.FAIL)]).folder)
+    with pytest.raises(InputError, match="is gone"):
+        load_run(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("run.json", '{"format_version": 2}', "has format 2.*upgrade"),
+        ("run.json", '{"format_version": 3}', "has format 3.*upgrade"),
         ("run.json", '{"format_version": 1}', "damaged"),
         ("run.json", "[", "damaged"),
         ("results.jsonl", '{"op": \n', "line 1 is damaged"),
@@ -101,8 +119,8 @@ def test_resume_knows_what_is_left_and_the_last_attempt_counts(tmp_path):
 
 
 def test_a_run_in_progress_is_not_resumed(tmp_path):
-    with holding(lambda: writer(tmp_path)), writer(tmp_path, resume=True) as run:
-        assert not run.resumed
+    with holding(lambda: writer(tmp_path)), pytest.raises(InputError, match="is still running"):
+        writer(tmp_path, resume=True)
 
 
 def test_a_worker_that_outlives_its_launcher_does_not_hold_the_run(tmp_path):
@@ -132,5 +150,5 @@ def test_a_worker_that_outlives_its_launcher_does_not_hold_the_run(tmp_path):
     ],
 )
 def test_exit_status(statuses, lenient, strict):
-    counts = dict.fromkeys(Status, 0) | Counter(map(Status, statuses.split()))
-    assert (exit_status(counts, False), exit_status(counts, True)) == (lenient, strict)
+    records = [record(1, Status(each)) for each in statuses.split()]
+    assert (exit_status(records, False), exit_status(records, True)) == (lenient, strict)

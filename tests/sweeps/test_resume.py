@@ -86,26 +86,17 @@ def test_a_row_that_asks_for_more_ranks_does_not_repeat_the_others(tmp_path):
     assert attempts(run) == {"fixed": 1, "edited": 2, "all_ranks": 2}
 
 
-def test_resuming_with_other_kernels_says_so(tmp_path):
-    book(tmp_path, [case("only")])
-    warned = []
-    for comment in ("", "", "# rebuilt", "# rebuilt"):
-        (tmp_path / "mine.py").write_text(KERNELS.read_text() + comment)
-        run = launch(tmp_path, *FLAGS[:-1], "mine.py", "--resume")
-        warned.append("these results mix versions of kernels" in run.stderr)
-    assert warned == [False, False, True, True] and run.run.info.versions["kernels"].count("then") == 1
-
-
 def test_two_runs_in_one_folder_do_not_disturb_each_other(tmp_path):
     book(tmp_path, rows := [*plain_cases(5), deed("wait_for_gate")])
     first = start(tmp_path, *FLAGS)
     wait_for((tmp_path / "waiting").exists, 120)
     (tmp_path / "waiting").unlink()
-    second = start(tmp_path, *FLAGS, "--resume")
+    refused = launch(tmp_path, *FLAGS, "--resume")
+    assert refused.status == 2 and "is locked because it is still running" in refused.stderr
+    second = start(tmp_path, *FLAGS)
     wait_for((tmp_path / "waiting").exists, 120)
     (tmp_path / "gate").touch()
     assert (first.wait().status, second.wait().status) == (0, 0)
-    assert "starts afresh" in second.stderr
     assert Counter(map(tuple, first.csv(RESULT))) == {
         (row["case_name"], rank, "PASS"): 2 for row in rows for rank in "01"
     }

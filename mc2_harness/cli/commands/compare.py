@@ -17,9 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from mc2_harness.results.record import Status
+    from mc2_harness.results.record import Status, row_key
     from mc2_harness.results.regression import compare_runs, refuse_unlike
-    from mc2_harness.results.store import load_run, row_key
+    from mc2_harness.results.report.completeness import gaps_in_run
+    from mc2_harness.results.store import load_run
 
     baseline, current = load_run(args.baseline, args.out), load_run(args.run, args.out)
     if baseline.info.id == current.info.id:
@@ -38,6 +39,6 @@ def run(args: argparse.Namespace) -> int:
         print(f"{failed} case(s) did not pass")
     if failed or "slower" in verdicts:
         return 1
-    if not current.info.finished:
-        raise InputError(f"run {current.info.id} has not finished, so cases may be missing: resume it")
+    if gap := next(gaps_in_run(current), None):
+        raise InputError(gap)
     return 0

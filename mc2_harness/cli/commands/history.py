@@ -22,9 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from mc2_harness.results.database.connection import Database
-    from mc2_harness.results.database.trends import load_histories
+    from mc2_harness.results.database.trends import load_histories, runs_without_cases
 
-    histories = load_histories(Database(args.db, args.out), args.days, args.op, args.cases)
+    database = Database(args.db, args.out)
+    histories = load_histories(database, args.days, args.op, args.cases)
     missing = sorted(set(args.cases) - {history.case.case_name for history in histories})
     if missing or not histories:
         wanted = ", ".join(missing) or "any case"
@@ -35,6 +36,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"{title}: {len(findings)} of {len(histories)} cases")
         for history, text in findings:
             print(f"  {_name(history)}\n      {text}")
+    if empty := runs_without_cases(database):
+        print(f"Did not start: {len(empty)} run(s), so the results above may be old: {', '.join(empty)}")
     if args.cases:
         for history in histories:
             _print_timeline(history)
@@ -53,7 +56,9 @@ def _failing(history: History) -> str:
         return ""
     first, last, passed = streak[0], streak[-1], history.last_pass
     verdict = f"{last.status} ({last.fault})" if last.fault else last.status
-    since = f"{verdict} since run {first.run.id}, {len(streak)} run(s) up to {last.run.id}"
+    verdict = verdict if last.attempt else "no result"
+    label = f" (label {first.run.versions['label']})" if first.run.versions.get("label") else ""
+    since = f"{verdict} since run {first.run.id}{printable(label)}, {len(streak)} run(s) up to {last.run.id}"
     since += f"\n      with {_versions(first.run)}\n      "
     if passed is None:
         return since + "no pass in this period"

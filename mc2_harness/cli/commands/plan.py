@@ -3,6 +3,7 @@
 import argparse
 import json
 import shlex
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -11,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from mc2_harness.cli import flags
-from mc2_harness.cli.declarations import declared_operators
 from mc2_harness.cli.terminal import warn
+from mc2_harness.devices.choice import import_torch
 from mc2_harness.errors import InputError
+from mc2_harness.launch.processes import handling, interrupt
 from mc2_harness.results.exit_status import NOTHING_RAN
 
 MOST_GROUPS = 1000
@@ -51,25 +53,47 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _plans(args: argparse.Namespace) -> dict[str, list[dict[str, Any]]]:
-    operators = declared_operators(args)
-    from mc2_harness.tools.suites.suite import commands_of, dealt, read_suite, tasks_of
+    import_torch("cpu", "")
+    from mc2_harness.op_interface.loading import load_operators
+    from mc2_harness.tools.suites.suite import commands_of, dealt, plugins_of, read_suite, tasks_of
 
-    suite = read_suite(args.suite)
+    suite, folder = read_suite(args.suite), args.suite.parent
     if args.soc and args.soc not in suite:
         raise InputError(f"{args.suite} has no chip {args.soc}. Its chips: {', '.join(suite)}")
+    # With --soc, a sweep refuses to fall back to the cpu device.
+    own_flags = ["--soc", args.soc] if args.soc else []
+    own_flags += [word for plugin in args.plugin for word in ("--plugin", plugin)]
     plans, warn_once = {}, cache(warn)
     for chip in [args.soc] if args.soc else suite:
-        tasks = tasks_of(chip, suite[chip], args.suite.parent, operators, warn_once)
+        operators = load_operators([*args.plugin, *plugins_of(suite[chip], folder)])
+        for problem in operators.problems.values():
+            warn_once(problem)
+        tasks = tasks_of(chip, suite[chip], folder, operators, warn_once)
+        groups = dealt(tasks, args.groups)
         plans[chip] = [
             {
                 "tasks": [task.name for task in group],
                 "cases": sum(task.cases for task in group),
                 "cost_share": sum(task.cost for task in group) / sum(task.cost for task in tasks),
-                "commands": commands_of(group),
+                "commands": [[*own_flags, *command] for command in commands],
             }
-            for group in dealt(tasks, args.groups)
+            for group, commands in zip(groups, commands_of(chip, groups), strict=True)
         ]
     return plans
+
+
+def _run_sweep(words: Sequence[str]) -> int:
+    """An interruption is passed on, and the sweep is given the time to close its record."""
+    with (
+        handling(signal.SIGTERM, interrupt),
+        subprocess.Popen([sys.executable, sys.argv[0], *words]) as sweep,
+    ):
+        try:
+            return sweep.wait()
+        except KeyboardInterrupt:
+            sweep.terminate()
+            sweep.wait()
+            raise
 
 
 def _run_group(commands: Sequence[Sequence[str]], more_flags: Sequence[str]) -> int:
@@ -81,7 +105,7 @@ def _run_group(commands: Sequence[Sequence[str]], more_flags: Sequence[str]) -> 
     for number, command in enumerate(commands, 1):
         words = [*command, *more_flags]
         print(f"sweep {number} of {len(commands)}: mc2-test {shlex.join(words)}", flush=True)
-        statuses.append(subprocess.call([sys.executable, sys.argv[0], *words]))
-    unhappy = [f"sweep {number} gave {status}" for number, status in enumerate(statuses, 1) if status]
-    print(f"{statuses.count(0)} of {len(statuses)} sweeps passed", *unhappy, sep="; ")
-    return 1 if 1 in statuses else NOTHING_RAN if unhappy else 0
+        statuses.append(_run_sweep(words))
+    failed = [f"sweep {number} gave {status}" for number, status in enumerate(statuses, 1) if status]
+    print(f"{statuses.count(0)} of {len(statuses)} sweeps passed", *failed, sep="; ")
+    return 1 if 1 in statuses else NOTHING_RAN if failed else 0

@@ -4,8 +4,15 @@ import argparse
 import sys
 from collections import Counter
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mc2_harness.engine.collector import without_collector
+from mc2_harness.errors import InputError
+from mc2_harness.results.exit_status import FAILED, PASSED
+from mc2_harness.results.files import printable
+
+if TYPE_CHECKING:
+    from mc2_harness.results.report.merge import Merged
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,20 +22,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--html", type=Path, metavar="FILE", help="the page (default, with no other output: DIR/report.html)")
     add("--xlsx-out", type=Path, metavar="PATH", help="a copy of the workbook; a folder for several")
     add("--junit", type=Path, metavar="FILE", help="the results as JUnit XML")
+    add(
+        "--gate",
+        choices=("all", "new"),
+        help="exit status 1 on any failure, or on those new since --baseline; on missing results always",
+    )
     add("--out", type=Path, default=Path(), metavar="DIR", help="the folder that holds runs/ (default: .)")
 
 
 @without_collector()
 def run(args: argparse.Namespace) -> int:
-    from mc2_harness.results.junit import write_junit
+    from mc2_harness.results.junit import junit_before_run, write_junit
     from mc2_harness.results.report.merge import NEWS, merge
     from mc2_harness.results.report.page import write_html
-    from mc2_harness.results.store import LATEST, load_run
+    from mc2_harness.results.store import LATEST, load_runs
 
-    merged = merge(
-        [load_run(name, args.out) for name in args.runs or [LATEST]],
-        [load_run(name, args.out) for name in args.baseline],
-    )
+    if args.gate == "new" and not args.baseline:
+        raise InputError("--gate new needs --baseline")
+    if args.junit:
+        junit_before_run(args.junit, "The report could not be made: see the command's output.")
+    merged = merge(load_runs(args.runs or [LATEST], args.out), load_runs(args.baseline, args.out))
     for warning in merged.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     for target in sorted({entry.target for entry in merged.entries}):
@@ -50,4 +63,21 @@ def run(args: argparse.Namespace) -> int:
 
         for copy in write_annotated_workbook(merged.entries, args.xlsx_out):
             print(f"wrote {copy}")
-    return 0
+    return _gate(merged, only_new=args.gate == "new") if args.gate else PASSED
+
+
+def _gate(merged: "Merged", only_new: bool) -> int:
+    red = [entry for entry in merged.entries if (entry.is_newly_red if only_new else entry.is_red)]
+    for entry in red:
+        record = entry.record
+        verdict = "SLOWER" if entry.regressed else record.status.value
+        print(
+            printable(f"gate: {verdict}  {record.op}  {record.case_name}  ({record.scene} on {entry.target})")
+        )
+    if not (red or merged.gaps):
+        print("the gate passes")
+        return PASSED
+    print(
+        f"the gate fails: {len(red)} {'new ' * only_new}failure(s), {len(merged.gaps)} gap(s) in the results"
+    )
+    return FAILED

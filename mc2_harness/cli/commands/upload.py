@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mc2_harness.cli.database_flags import add_database_flags, not_a_url
+from mc2_harness.cli.terminal import warn
 from mc2_harness.devices.ascend_versions import ascend_versions
 from mc2_harness.engine.collector import without_collector
 from mc2_harness.results.files import printable
@@ -31,17 +32,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from mc2_harness.results.database.connection import Database
     from mc2_harness.results.database.upload import upload
-    from mc2_harness.results.store import load_run
+    from mc2_harness.results.report.completeness import gaps_in_run
+    from mc2_harness.results.store import load_runs
 
     database = Database(args.db, args.out)
     if _is_established_call(args.runs, args.out):
         _publish(args.runs[0], args.out, database)
         return 0
-    for each in [load_run(given, args.out) for given in args.runs or ["latest"]]:
+    for each in load_runs(args.runs or ["latest"], args.out):
         outcome = upload(each, database)
         unfinished = "" if each.info.finished else ", unfinished"
         print(f"run {each.info.id} ({len(each.records)} cases on {each.info.device}{unfinished}): ", end="")
         print(f"{outcome} ({database})")
+        for gap in gaps_in_run(each):
+            warn(printable(gap))
     return 0
 
 

@@ -42,6 +42,8 @@ class StoredRun:
 class PastResult(NamedTuple):
     run: StoredRun
     case_number: int
+    attempt: int
+    """0 if the case was planned and has no result."""
     status: str
     fault: str | None
     seconds: float
@@ -74,7 +76,8 @@ class History:
         """Whether the verdict changed twice under one set of library versions."""
         verdicts = defaultdict(list)
         for outcome in self.outcomes:
-            verdicts[frozenset(outcome.run.versions.items())].append(outcome.passed)
+            if outcome.attempt:
+                verdicts[frozenset(outcome.run.versions.items())].append(outcome.passed)
         return any(sum(a != b for a, b in pairwise(each)) >= 2 for each in verdicts.values())
 
     @property
@@ -125,6 +128,17 @@ def load_histories(
             (CaseIdentity(*cells[:split]), fingerprint, PastResult(recent[run], *cells[split:]))
             for run, fingerprint, *cells in connection.execute(query)
         )
+
+
+def runs_without_cases(database: Database) -> list[str]:
+    """Those that stopped before they had read their cases, since the last run of their host that had."""
+    has_cases = sa.exists().where(results.c.run == runs.c.number)
+    query = sa.select(runs.c.id, runs.c.host, has_cases).order_by(runs.c.started_utc, runs.c.id)
+    by_host: dict[str, list[str]] = {}
+    with database.reading() as connection:
+        for run_id, host, is_planned in connection.execute(query):
+            by_host[host] = [] if is_planned else [*by_host.get(host, []), run_id]
+    return [run_id for ids in by_host.values() for run_id in ids]
 
 
 def _group(rows: Iterable[tuple[CaseIdentity, str, PastResult]]) -> list[History]:

@@ -11,7 +11,7 @@ from mc2_harness.results.record import CaseRecord
 from mc2_harness.results.run_flags import checks_of
 from mc2_harness.results.store import WITHDRAWN, Run
 
-_COPIED_FIELDS = set(results.columns.keys()) & set(CaseRecord.model_fields) - {"seconds"}
+_COPIED_FIELDS = set(results.columns.keys()) & set(CaseRecord.model_fields) - {"run", "seconds"}
 
 
 def upload(run: Run, database: Database) -> Literal["uploaded", "updated", "already there"]:
@@ -37,8 +37,10 @@ def upload(run: Run, database: Database) -> Literal["uploaded", "updated", "alre
         else:
             connection.execute(runs.insert(), row)
         number = connection.scalar(sa.select(runs.c.number).where(runs.c.id == info.id))
-        if run.records:
-            rows = [{"run": number, "position": i, **_cells(record)} for i, record in enumerate(run.records)]
+        if run.all_cases:
+            rows = [
+                {"run": number, "position": i, **_cells(record)} for i, record in enumerate(run.all_cases)
+            ]
             connection.execute(results.insert(), rows)
     return "updated" if stored else "uploaded"
 
@@ -47,7 +49,8 @@ def _progress(run: Run) -> int:
     """Grows with each attempt, and again when resuming withdraws one: the count alone would fall back."""
     path = run.folder / WITHDRAWN
     withdrawn = path.read_bytes().count(b"\n") if path.is_file() else 0
-    return sum(record.attempt for record in run.records) + 2 * withdrawn
+    # The plan counts too, since it brings the rows of the missing cases.
+    return sum(record.attempt for record in run.records) + 2 * withdrawn + bool(run.info.plan)
 
 
 def _cells(record: CaseRecord) -> dict[str, object]:

@@ -1,15 +1,16 @@
 """Merges runs or shards, and says what changed since a baseline."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import TypeVar
 
 from mc2_harness.errors import InputError
-from mc2_harness.results.record import CaseRecord, RunInfo, Status
-from mc2_harness.results.run_flags import checks_of, flags_given
-from mc2_harness.results.store import CaseKey, Run, case_key, row_key
+from mc2_harness.results.exit_status import is_red
+from mc2_harness.results.record import CaseRecord, RunInfo, Status, row_key
+from mc2_harness.results.report.completeness import gaps_between_runs, gaps_in_run, target_of
+from mc2_harness.results.run_flags import checks_of
+from mc2_harness.results.store import CaseKey, Run, case_key
 from mc2_harness.results.timing import Change
 
 NEW_FAILURE = "new failure"
@@ -40,6 +41,14 @@ class Entry:
         return _failed(self.record.status)
 
     @property
+    def is_red(self) -> bool:
+        return is_red(self.record, self.change)
+
+    @property
+    def is_newly_red(self) -> bool:
+        return self.is_red and (self.regressed or not _failed(self.before))
+
+    @property
     def regressed(self) -> bool:
         return self.change is not None and self.change.verdict == "slower"
 
@@ -59,33 +68,28 @@ class Merged:
     runs: list[Run]
     baseline: list[Run]
     entries: list[Entry]
-    # Missing shards and unfinished runs. With any, nothing may look like a clean pass.
+    # Missing cases, shards and groups, and runs that do not fit. With any, nothing may look green.
     gaps: list[str]
     # The gaps, and other reasons why the entries may not be the whole truth.
     warnings: list[str]
 
 
-def merge(runs: Iterable[Run], baseline: Iterable[Run] = (), all_shards: bool = True) -> Merged:
+def merge(runs: Iterable[Run], baseline: Iterable[Run] = (), all_parts: bool = True) -> Merged:
     runs, baseline = _oldest_first(runs), _oldest_first(baseline)
     if both := {run.info.id for run in runs} & {run.info.id for run in baseline}:
         raise InputError(f"run {min(both)} cannot be its own baseline: give an earlier run")
     entries = _entries(runs)
-    gaps = [*(_missing_shards(runs) if all_shards else ()), *_unfinished(runs)]
+    gaps = _gaps(runs, all_parts)
     warnings = [*gaps]
-    if repeats := sum(len(run.records) for run in runs) - len(entries):
+    if repeats := sum(len(run.all_cases) for run in runs) - len(entries):
         warnings.append(f"{repeats} result(s) are left out because a newer run has the same case.")
     if baseline:
-        earlier = _entries(baseline)
-        warnings += [
-            f"Baseline: {warning}" for warning in (*_missing_shards(baseline), *_unfinished(baseline))
-        ]
+        # A case that did not run before did not fail before.
+        earlier = [entry for entry in _entries(baseline) if entry.record.attempt]
+        warnings += [f"Baseline: {warning}" for warning in _gaps(baseline, all_parts=True)]
         warnings += _compare_statuses(earlier, entries)
         _compare_timings(earlier, entries)
     return Merged(runs, baseline, entries, gaps, warnings)
-
-
-def target_of(device: str, chip: str | None) -> str:
-    return f"{device} {chip}" if chip and device != "cpu" else device
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -103,39 +107,20 @@ def _oldest_first(runs: Iterable[Run]) -> list[Run]:
     return sorted({run.folder: run for run in runs}.values(), key=lambda run: run.info.started.timestamp())
 
 
+def _gaps(runs: Sequence[Run], all_parts: bool) -> list[str]:
+    between = gaps_between_runs(runs) if all_parts else ()
+    return [*between, *(gap for run in runs for gap in gaps_in_run(run))]
+
+
 def _entries(runs: Sequence[Run]) -> list[Entry]:
     entries = {}
     for run in runs:
         checks = checks_of(run.info)
-        for record in run.records:
+        for record in run.all_cases:
             target = target_of(record.device, run.info.chip)
             entry = Entry(record, run.info, checks, target, record.timing.change if record.timing else None)
             entries[target, checks, row_key(record), case_key(record)] = entry
     return list(entries.values())
-
-
-def _unfinished(runs: Sequence[Run]) -> list[str]:
-    unfinished = [run.info.id for run in runs if not run.info.finished]
-    return [f"Run {run_id} has not finished, so cases may be missing." for run_id in unfinished]
-
-
-def _missing_shards(runs: Sequence[Run]) -> Iterator[str]:
-    present = defaultdict(set)
-    for run in runs:
-        if run.info.shard:
-            index, count = run.info.shard
-            present[_suite(run.info), count].add(index)
-    for (suite, count), indices in present.items():
-        if missing := [f"{index}/{count}" for index in range(count) if index not in indices]:
-            yield f"Missing shard {', '.join(missing)} of {suite}."
-
-
-def _suite(info: RunInfo) -> str:
-    """Names what the shards of one sweep share. Their folders and ports differ from server to server."""
-    given = flags_given(info, ("xlsx", "sheet"))
-    names = [*(PurePath(workbook).name for workbook in given.get("xlsx", [])), *given.get("sheet", [])]
-    place = f"scene {info.scene} on {target_of(info.device, info.chip)}"
-    return " ".join(filter(None, [*names, checks_of(info), place]))
 
 
 def _compare_statuses(earlier: Sequence[Entry], entries: Sequence[Entry]) -> list[str]:
@@ -159,10 +144,15 @@ def _case(entry: Entry) -> tuple[str, CaseKey]:
 
 
 def _closest(namesakes: Sequence[Entry], entry: Entry) -> Entry:
-    """Two workbooks may use one case name, and two sweeps may check one case. Of equals, the newest."""
+    """Two cases may have one name, and two sweeps may check one case. Of equals, the newest."""
     return max(
         reversed(namesakes),
-        key=lambda each: (each.checks == entry.checks, each.record.workbook == entry.record.workbook),
+        key=lambda each: (
+            each.checks == entry.checks,
+            each.record.workbook == entry.record.workbook,
+            each.record.fingerprint == entry.record.fingerprint,
+            each.record.case_number == entry.record.case_number,
+        ),
     )
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from mc2_harness.results.files import printable, replace_file
 from mc2_harness.results.record import CaseRecord, Status, WrongOutput
-from mc2_harness.results.report.merge import NEWS, Entry, Merged, grouped, target_of
+from mc2_harness.results.report.completeness import target_of
+from mc2_harness.results.report.merge import NEWS, Entry, Merged, grouped
 from mc2_harness.results.report.plots import Axis, mask_rate, speed_up
 from mc2_harness.results.wording import name_ranks
 

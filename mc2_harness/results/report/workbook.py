@@ -25,6 +25,8 @@ FAILED_COLOUR = "FFC7CE"
 
 def write_annotated_workbook(entries: Sequence[Entry], path: Path) -> list[Path]:
     """`path` is a workbook's name, or a folder for one copy of each. Returns the copies."""
+    if not (entries := [entry for entry in entries if entry.record.workbook]):
+        raise InputError("--xlsx-out needs results of cases from a workbook, and these runs have none")
     by_source = grouped(entries, lambda entry: Path(entry.record.workbook).resolve())
     copies = _destinations(list(by_source), path)
     for (source, results), copy in zip(by_source.items(), copies, strict=True):

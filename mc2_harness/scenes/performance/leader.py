@@ -13,9 +13,9 @@ from mc2_harness.engine.sweep import Sweep
 from mc2_harness.engine.workers import task_of
 from mc2_harness.launch.outcome import Outcome
 from mc2_harness.op_interface.layout import Layout
-from mc2_harness.results.record import Result, Status
+from mc2_harness.results.record import Result, Status, row_key
 from mc2_harness.results.regression import compare_runs, refuse_unlike
-from mc2_harness.results.store import Run, load_run, row_key
+from mc2_harness.results.store import Run, load_run
 from mc2_harness.results.timing import SMALLEST_EFFECT, TIME_BUDGET_SECONDS, Change
 from mc2_harness.scenes.performance.gate import read_baseline, report_regressions
 from mc2_harness.scenes.performance.ranks import END_ROUND, TURNS

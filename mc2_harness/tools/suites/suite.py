@@ -4,12 +4,14 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from os.path import normpath
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from mc2_harness.cases.names import operator_name
 from mc2_harness.cases.unread import about_unread_files, unread_columns
 from mc2_harness.cases.workbook import find_workbooks, read_sheet
 from mc2_harness.devices.choice import CHIPS
@@ -17,6 +19,8 @@ from mc2_harness.engine.planned import Planned, operator_of_workbook, parse
 from mc2_harness.engine.shards import estimated_cost, shard_of
 from mc2_harness.errors import InputError, did_you_mean
 from mc2_harness.op_interface.loading import Operators, operator_called
+from mc2_harness.results.plans import digest_of
+from mc2_harness.results.record import Result, Status, SuitePart
 from mc2_harness.scenes.table import scene_called
 
 if sys.version_info >= (3, 11):
@@ -25,6 +29,7 @@ else:
     import tomli as tomllib
 
 MOST_PIECES = 1000
+_FILE_FLAGS = ("--kernels", "--plugin", "--baseline", "--waivers")
 _Words = Annotated[list[str], Field(min_length=1)]
 
 
@@ -55,6 +60,8 @@ class SuiteTask:
     """A workbook, and the flags to run it with."""
     cases: int = 0
     cost: int = 0
+    content: list[object] = field(default_factory=list)
+    """What it runs, without the paths that differ between servers."""
 
 
 def read_suite(path: Path) -> dict[str, ChipSuite]:
@@ -81,7 +88,8 @@ def tasks_of(
 ) -> list[SuiteTask]:
     """Sorted as text, as CANN's CI sorts them. `folder` is the suite file's."""
     for name in suite.pieces:
-        operator_called(name, operators)
+        if not operators.problem_of(name):
+            operator_called(name, operators)
     tasks: dict[str, SuiteTask] = {}
     for sweeps in suite.sweeps:
         scenes = [scene_called(scene).name for scene in sweeps.scenes]
@@ -93,8 +101,9 @@ def tasks_of(
             for index in range(count):
                 name = f"{op},{pieces}-{index}" if pieces > 1 else op
                 task, own = tasks.setdefault(name, SuiteTask(name)), shard_of(cases, index, count)
-                flags = [*sweeps.flags, *["--shard", f"{index}/{count}"] * (count > 1)]
+                flags = [*flags_of(sweeps, folder), *["--shard", f"{index}/{count}"] * (count > 1)]
                 task.runs += [(path, ("--sheet", sheet, "--scene", scene, *flags)) for scene in scenes]
+                task.content += [name, sheet, scenes, sweeps.flags, [case.given.fingerprint for case in own]]
                 task.cases += len(own) * len(scenes)
                 task.cost += sum(map(estimated_cost, own)) * len(scenes)
     if not tasks:
@@ -106,8 +115,40 @@ def dealt(tasks: Sequence[SuiteTask], groups: int) -> list[Sequence[SuiteTask]]:
     return [tasks[group::groups] for group in range(groups)]
 
 
-def commands_of(tasks: Sequence[SuiteTask]) -> list[list[str]]:
-    """The arguments of each sweep. Whole operators share one where they can, to start ranks less often."""
+def flags_of(sweeps: Sweeps, folder: Path) -> list[str]:
+    """A file that a flag reads is looked for beside the suite, and then in the working folder."""
+    words = [
+        part for word in sweeps.flags for part in (word.split("=", 1) if word.startswith("--") else [word])
+    ]
+    return [
+        normpath(folder / word) if flag in _FILE_FLAGS and (folder / word).exists() else word
+        for flag, word in pairwise(["", *words])
+    ]
+
+
+def plugins_of(suite: ChipSuite, folder: Path) -> list[str]:
+    pairs = (pair for sweeps in suite.sweeps for pair in pairwise(flags_of(sweeps, folder)))
+    return [word for flag, word in pairs if flag == "--plugin"]
+
+
+def commands_of(chip: str, groups: Sequence[Sequence[SuiteTask]]) -> list[list[list[str]]]:
+    """For each group, the arguments of each sweep. They say which part of the suite the sweep is."""
+    digest = digest_of(ascii([chip, [[task.content for task in group] for group in groups]]).encode())
+    by_group, used = list(map(_sweeps_of, groups)), sum(map(bool, groups))
+
+    def part(group: int, sweep: int) -> str:
+        return str(
+            SuitePart(digest=digest, group=group, groups=used, sweep=sweep, sweeps=len(by_group[group]))
+        )
+
+    return [
+        [["--suite-part", part(group, sweep), *words] for sweep, words in enumerate(sweeps, 1)]
+        for group, sweeps in enumerate(by_group)
+    ]
+
+
+def _sweeps_of(tasks: Sequence[SuiteTask]) -> list[list[str]]:
+    """Whole operators share one where they can, to start ranks less often."""
     workbooks: dict[tuple[Path | None, tuple[str, ...]], list[str]] = defaultdict(list)
     for path, flags in (run for task in tasks for run in task.runs):
         workbooks[path if "--shard" in flags else None, flags].append(str(path))
@@ -122,6 +163,13 @@ def _sheets(
     for warning in about_unread_files(named, operators):
         warn(warning)
     for path in dict.fromkeys(find_workbooks(named)):
+        if problem := operators.problem_of(operator_name(path)):
+            # The sweep records these cases as errors.
+            error = Result(status=Status.ERROR, message=problem)
+            for sheet in sweeps.sheets:
+                if cases := read_sheet(path, sheet).cases:
+                    yield path, sheet, [Planned(case, early_result=error) for case in cases]
+            continue
         op = operator_of_workbook(path, operators)
         if chip in (op.chips or CHIPS) or path in named:
             for sheet in sweeps.sheets:
