@@ -16,7 +16,10 @@ def main() -> int:
     parser.add_argument("file", type=Path, metavar="FILE")
     path = parser.parse_args().file
     try:
-        calls = find_calls(read_profile(path).tasks)
+        profile = read_profile(path)
+        if profile.warning:
+            print(f"warning: {profile.warning}", file=sys.stderr)
+        calls = find_calls(profile.tasks)
         if calls.empty:
             raise InputError(f"the profile {path} has only AI_CPU tasks")
     except InputError as error:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import sys
 from pathlib import Path
 
 from mc2_harness.cases.cells import plain_text
@@ -9,6 +10,7 @@ from mc2_harness.cases.cells import plain_text
 # File systems allow 255, and outputs put a prefix or a suffix on the name.
 MAX_FOLDER_BYTES = 200
 
+_FILE_ENCODING = sys.getfilesystemencoding()
 _HARMLESS = re.compile(r"\w[\w.+=,@-]*")
 _COPY_MARKS = re.compile(r"^(copy of |副本 ?)+|([ _-]*(\(\d+\)|副本)|[ _-]+\(?copy( \d+)?\)?| \d+)+$", re.I)
 
@@ -26,8 +28,10 @@ def column_name(header: str) -> str:
 def folder_name(case_name: str) -> str:
     """One safe path component, different for each name; the name itself when it is harmless."""
     encoded = case_name.encode(errors="surrogatepass")
-    if len(encoded) <= MAX_FOLDER_BYTES and _HARMLESS.fullmatch(case_name):
+    # The locale's encoding may lack some characters.
+    writable = case_name.encode(_FILE_ENCODING, "replace").decode(_FILE_ENCODING)
+    if len(encoded) <= MAX_FOLDER_BYTES and _HARMLESS.fullmatch(writable):
         return case_name
-    readable = re.sub(r"\W+", "_", case_name)[:40].strip("_") or "case"
+    readable = re.sub(r"\W+", "_", writable)[:40].strip("_") or "case"
     # No harmless name holds a tilde, so the two kinds cannot collide.
     return f"{readable}~{hashlib.sha256(encoded).hexdigest()[:32]}"

@@ -1,6 +1,7 @@
 """Chooses between a sweep and a subcommand, and turns errors into exit statuses."""
 
 import argparse
+import errno
 import importlib
 import pkgutil
 import re
@@ -28,6 +29,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str]) -> int:
+    terminal.open_closed_streams()
     terminal.tolerate_any_text()
     try:
         exit_status = _dispatch(list(argv))
@@ -36,6 +38,12 @@ def main(argv: Sequence[str]) -> int:
     except BrokenPipeError:
         terminal.drop_output()
         return CLOSED_PIPE
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        terminal.drop_output()
+        terminal.fail(f"cannot write {error.filename or 'the output'}: {error.strerror}")
+        return NOTHING_RAN
     except InputError as error:
         terminal.fail(str(error))
         return NOTHING_RAN

@@ -9,6 +9,14 @@ import time
 _TURN_SECONDS = 60
 
 
+def open_closed_streams() -> None:
+    """Otherwise the first file that is opened gets a stream's number, and all that is printed."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), number)
+            setattr(sys, name, os.fdopen(number, "w" if number else "r"))
+
+
 def tolerate_any_text() -> None:
     """A terminal that is not UTF-8 gets escapes in place of what it cannot show."""
     if isinstance(sys.stdout, io.TextIOWrapper):

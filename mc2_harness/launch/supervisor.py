@@ -15,6 +15,8 @@ from mc2_harness.launch.rank_context import PhaseSlot
 from mc2_harness.launch.worker import DUMP_AND_DIE, TAIL_BYTES, Job, Network, WorkerProcess, capture_output
 
 _DUMP_SECONDS = 0.5
+_MOST_CAPTURED_BYTES = 1 << 20
+_LIMIT_SECONDS = 0.2
 
 
 class _Capture:
@@ -22,29 +24,39 @@ class _Capture:
 
     def __init__(self) -> None:
         self.file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self._tail = b""
+        self._size = 0
+
+    def limit(self) -> None:
+        """A rank can print gigabytes, and only the end is shown."""
+        if os.fstat(self.file.fileno()).st_size > _MOST_CAPTURED_BYTES:
+            self._drain()
 
     def take_tail(self) -> str:
-        size = self.file.seek(0, os.SEEK_END)
-        if not size:
-            return ""
-        skipped = self.file.seek(max(0, size - TAIL_BYTES))
-        tail = self.file.read(TAIL_BYTES).decode(errors="replace")
-        self.file.seek(0)
-        self.file.truncate()
+        self._drain()
+        tail, skipped = self._tail.decode(errors="replace"), self._size - len(self._tail)
+        self._tail, self._size = b"", 0
         return f"[{skipped} earlier bytes left out]\n{tail}" if skipped else tail
+
+    def _drain(self) -> None:
+        if size := self.file.seek(0, os.SEEK_END):
+            self.file.seek(max(0, size - TAIL_BYTES))
+            self._tail = (self._tail + self.file.read(TAIL_BYTES))[-TAIL_BYTES:]
+            self._size += size
+            self.file.truncate(0)
 
 
 class _WorkerHandle:
     def __init__(self, job: Job, network: Network, rank: int, start: Message) -> None:
         self.rank = rank
         self.unanswered_probes = 0
-        self._phase, self._output, self._stacks = PhaseSlot(), _Capture(), _Capture()
+        self._phase, self.output, self._stacks = PhaseSlot(), _Capture(), _Capture()
         (orders, their_orders), (probes, their_probes) = socket_pair(), socket_pair()
         orders.settimeout(job.bounds.silence / 2)
         self.orders, self.probes = Channel(orders), Channel(probes)
 
         def work() -> None:
-            capture_output(self._output.file.fileno(), self._stacks.file.fileno())
+            capture_output(self.output.file.fileno(), self._stacks.file.fileno())
             WorkerProcess(job, rank, Channel(their_orders), Channel(their_probes), self._phase).serve(
                 network, start
             )
@@ -57,12 +69,12 @@ class _WorkerHandle:
             "rank": self.rank,
             "pid": self.child.pid,
             "phase": self._phase.read(),
-            "output": self._output.take_tail(),
+            "output": self.output.take_tail(),
             "stack": self._stacks.take_tail(),
         }
 
     def close(self) -> None:
-        for resource in (self.orders, self.probes, self._output.file, self._stacks.file):
+        for resource in (self.orders, self.probes, self.output.file, self._stacks.file):
             resource.close()
 
 
@@ -92,7 +104,9 @@ class Supervisor:
     def _relay(self) -> Message | None:
         while self._leader.is_open:
             owners = {c: w for w in self._workers for c in (w.orders, w.probes) if c.is_open}
-            ready = readable([*owners, self._wakeup, self._leader], None)
+            ready = readable([*owners, self._wakeup, self._leader], _LIMIT_SECONDS)
+            for worker in self._workers:
+                worker.output.limit()
             for channel in ready:
                 if channel in owners:
                     self._forward(owners[channel], channel)

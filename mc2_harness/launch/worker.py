@@ -64,6 +64,7 @@ class WorkerProcess:
         self._context: RankContext | None = None
         self._handler: Handler
         self._sending = threading.Lock()
+        self._pid = os.getpid()
 
     def serve(self, network: Network, start: Message) -> None:
         threading.Thread(target=self._answer_probes, daemon=True).start()
@@ -97,7 +98,7 @@ class WorkerProcess:
 
     def _attempt(self, action: Callable[..., Json], *arguments: object) -> None:
         try:
-            result = action(*arguments)
+            result = self._in_this_process(action, *arguments)
             line = encode("report", state="returned", result=result, collectives=self._collectives())
         except BaseException as error:
             line = encode(
@@ -112,6 +113,18 @@ class WorkerProcess:
             )
         flush_output()
         self._send(line)
+
+    def _in_this_process(self, action: Callable[..., Json], *arguments: object) -> Json:
+        """A process that a kernel has forked ends here. It must not go on as a second worker."""
+        status = 1
+        try:
+            return action(*arguments)
+        except SystemExit as error:
+            status = error.code if isinstance(error.code, int) else int(error.code is not None)
+            raise
+        finally:
+            if os.getpid() != self._pid:
+                os._exit(status)
 
     def _notify(self, kind: str) -> None:
         self._send(encode(kind))

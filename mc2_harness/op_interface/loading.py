@@ -2,12 +2,15 @@
 
 import importlib
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
 from importlib.metadata import entry_points
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple, TypeVar
 
 from mc2_harness.devices.python_files import import_file, importable_from
@@ -111,10 +114,24 @@ def load_operators(plugins: Sequence[str] = ()) -> Operators:
     return Operators(usable, problems)
 
 
+def _shipped_package() -> ModuleType:
+    """An unrelated package of the same name may come first on the search path."""
+    spec = find_spec(SHIPPED_PACKAGE)
+    if spec and spec.origin and Path(spec.origin).with_name("registry.py").is_file():
+        return importlib.import_module(SHIPPED_PACKAGE)
+    spec = spec_from_file_location(
+        SHIPPED_PACKAGE, Path(__file__).parents[2] / SHIPPED_PACKAGE / "__init__.py"
+    )
+    assert spec and spec.loader
+    sys.modules[SHIPPED_PACKAGE] = package = module_from_spec(spec)
+    spec.loader.exec_module(package)
+    return package
+
+
 @cache
 def _shipped_classes() -> list[type[Operator]]:
     """Those of each family's folder, and of single files called aclnn_*.py."""
-    for module in pkgutil.iter_modules(importlib.import_module(SHIPPED_PACKAGE).__path__):
+    for module in pkgutil.iter_modules(_shipped_package().__path__):
         if module.ispkg or module.name.startswith("aclnn_"):
             importlib.import_module(f"{SHIPPED_PACKAGE}.{module.name}")
     shipped: dict[str, type[Operator]] = {}

@@ -69,3 +69,19 @@ def test_an_empty_folder_and_a_missing_file_are_told_apart(tmp_path, capsys):
     assert main(["explain", str(tmp_path / "absent")]) == 2
     output = capsys.readouterr()
     assert "No known error in 0 file(s)" in output.out and "does not exist" in output.err
+
+
+@pytest.mark.parametrize(
+    ("line", "said", "not_said"),
+    [
+        (timeout(4294967295), "rank unknown", "4294967295"),
+        ("Task run failed, sqe_type=1(aicpu), errType=0x1(task exception)", "AI CPU", "out of range"),
+        ("An exception occurred during AICPU execution", "AI CPU", "out of range"),
+        ("Task run failed, sqe_type=0(ffts), errType=0x1(task exception)", "out of range", "AI CPU"),
+    ],
+)
+def test_what_a_line_is_taken_for(tmp_path, capsys, line, said, not_said):
+    (tmp_path / "log").write_text(line)
+    assert main(["explain", str(tmp_path / "log")]) == 0
+    output = capsys.readouterr().out
+    assert said in output and not_said not in output

@@ -96,3 +96,18 @@ def test_script(tmp_path):
     assert [line.split()[-1] for line in done.stdout.splitlines()[2:5]] == ["30.2500", "31.7500", "31.0000"]
     refused = subprocess.run([sys.executable, SCRIPT, tmp_path], capture_output=True, text=True)
     assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
+
+
+HEADER = "Name,Type,Accelerator Core,Start Time(us),Duration(us)\n"
+
+
+@pytest.mark.parametrize("rows", ["a,a,AI_CORE,1,2,3,4\n", "a,a,AI_CORE,1,2\na,a,AI_CORE,1,2,3,4\n"])
+def test_a_row_that_is_longer_than_the_header_is_refused(tmp_path, rows):
+    (tmp_path / "profile.csv").write_text(HEADER + rows)
+    with pytest.raises(InputError, match="cannot read the profile"):
+        read_profile(tmp_path / "profile.csv")
+
+
+def test_rows_without_a_time_are_counted(tmp_path):
+    (tmp_path / "profile.csv").write_text(HEADER + "a,a,AI_CORE,1,2\nb,b,AI_CORE,4,2us\nc,c,AI_CORE\n")
+    assert read_profile(tmp_path / "profile.csv").warning.startswith("2 row(s)")

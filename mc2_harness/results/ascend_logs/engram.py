@@ -58,14 +58,15 @@ def events(lines: Iterable[str]) -> Iterator[Event]:
         if named := _OPERATOR.search(line):
             operator = GRADIENT if named[1] else FORWARD
         if timeout := _TIMEOUT.search(line):
-            yield Event(int(timeout[2]), _describe_wait(operator, timeout[1]), timed_out=True)
+            yield Event(_field(line, "rankId"), _describe_wait(operator, timeout[1]), timed_out=True)
         elif assertion := _ASSERTION.search(line):
             peer = _field(line, "dstRank") if "failed" in assertion[1] else None
             yield Event(_field(line, "rankId"), _ASSERTIONS[assertion[1]], timed_out=False, peer=peer)
 
 
 def _field(line: str, name: str) -> int | None:
-    match = re.search(rf"\b{name}=(\d+)", line)
+    """A rank. A longer number, such as 4294967295, means that the kernel did not know it."""
+    match = re.search(rf"\b{name}=(\d{{1,6}})(?!\d)", line)
     return int(match[1]) if match else None
 
 

@@ -80,9 +80,14 @@ MESSAGES: dict[str, tuple[str, Cause, str]] = {
         "environment",
         "HCCL could not set up the operator's links or buffers; its earlier lines say why.",
     ),
+    "aicpu-exception": (
+        r"sqe_type=\d+\(aicpu\)|(?i:aicpu exception|exception occurred during AICPU execution)",
+        "kernel",
+        "A task on the AI CPU raised an exception. Communication runs there: see the device log.",
+    ),
     "core-exception": (
-        r"errorStr:|exception of .{0,20}(aivec|aicore)|(?i:(aicore|aicpu|vector core) exception)"
-        r"|\(task exception\)",
+        r"errorStr:|exception of .{0,20}(aivec|aicore)|(?i:(aicore|vector core) exception)"
+        r"|(?m:^(?!.*\(aicpu\)).*\(task exception\))",
         "kernel",
         "A kernel raised an exception on the device, such as an address out of range.",
     ),

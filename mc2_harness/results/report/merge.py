@@ -109,7 +109,14 @@ def _oldest_first(runs: Iterable[Run]) -> list[Run]:
 
 def _gaps(runs: Sequence[Run], all_parts: bool) -> list[str]:
     between = gaps_between_runs(runs) if all_parts else ()
-    return [*between, *(gap for run in runs for gap in gaps_in_run(run))]
+    # A command that did not start leaves no gap if the same command was run again.
+    newest = {run.info.identity: run for run in runs}
+    counted = [
+        run
+        for run in runs
+        if run.info.plan or run.records or not run.info.identity or newest[run.info.identity] is run
+    ]
+    return [*between, *(gap for run in counted for gap in gaps_in_run(run))]
 
 
 def _entries(runs: Sequence[Run]) -> list[Entry]:

@@ -55,6 +55,7 @@ def split_capture(capture: Path, calls: Sequence[TimedCall]) -> None:
                 time = call_time(without_ai_cpu(tasks))
                 call.readings.samples_us.append(time.total_us)
                 call.readings.profiled.append(time)
+                call.readings.warning = profile.warning
     for path in details.parent.glob("memory_record*.csv"):
         rows = read_rows(path)
         stamps = pd.to_numeric(rows["Timestamp(us)"], errors="coerce")

@@ -1,11 +1,13 @@
 """Reads the device tasks of an Ascend profile: kernel_details.csv or op_summary*.csv."""
 
+import warnings
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from pandas.errors import ParserWarning
 
 from mc2_harness.errors import InputError
 from mc2_harness.scenes.performance.call_time import CallTime, covered_us
@@ -29,11 +31,20 @@ class Profile:
     # `communicates`. Starts count from the first.
     tasks: pd.DataFrame
 
+    @property
+    def warning(self) -> str | None:
+        if untimed := len(self.rows) - len(self.tasks):
+            return f"{untimed} row(s) of the profile have no readable time and are left out"
+        return None
+
 
 def read_rows(path: Path) -> pd.DataFrame:
     try:
-        return pd.read_csv(path, dtype=str, keep_default_na=False).fillna("")
-    except (OSError, ValueError) as error:
+        # pandas only warns when it drops the cells of a row that is longer than the header.
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", ParserWarning)
+            return pd.read_csv(path, dtype=str, keep_default_na=False, index_col=False).fillna("")
+    except (OSError, ValueError, ParserWarning) as error:
         raise InputError(f"cannot read the profile {path}: {' '.join(str(error).split())}") from error
 
 

@@ -52,6 +52,9 @@ class CaseSamples:
             self.fail(Result(status=Status.ERROR, message=message))
             return
         self.rounds.append(turns)
+        self.result.notes += {turn.fused.warning for turn in turns if turn.fused.warning} - {
+            *self.result.notes
+        }
         self.result.seconds.device += max(turn.seconds for turn in turns)
         self.result.timing = timing = self._timing(chip)
         has_time = self._seconds * (1 + FEWEST_PAIRS / self._pairs) < self.budget_seconds

@@ -23,6 +23,7 @@ class Readings:
     # Calls that a profiler split into phases: the samples themselves on an NPU, extra calls on the CPU.
     profiled: list[CallTime] = field(default_factory=list)
     memory_mb: float = 0.0
+    warning: str | None = None
 
 
 @dataclass

@@ -147,3 +147,5 @@ def _content(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise BadFile(f"cannot read {path}: {error.strerror}") from None
+    except ValueError:
+        raise BadFile(f"{str(path)!r} cannot be the name of a file") from None
