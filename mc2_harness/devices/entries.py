@@ -3,14 +3,14 @@
 from typing import NamedTuple
 
 
-class Entry(NamedTuple):
+class KernelModules(NamedTuple):
     """The modules that hold a kernel. A device imports its module when the kernel is first needed."""
 
     cpu_module: str
     npu_module: str
 
 
-ENTRIES: dict[str, Entry] = {}
+ENTRIES: dict[str, KernelModules] = {}
 TORCH_NPU = "torch_npu"
 
 
@@ -18,7 +18,7 @@ def declare_entries(*names: str, cpu_module: str, npu_module: str = TORCH_NPU) -
     for name in names:
         if name in ENTRIES:
             raise ValueError(f"the kernel {name} is declared twice")
-        ENTRIES[name] = Entry(cpu_module, npu_module)
+        ENTRIES[name] = KernelModules(cpu_module, npu_module)
 
 
 def npu_module_of(name: str) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 from mc2_harness.devices.cpu_kernels import checks, tiling
 from mc2_harness.devices.cpu_kernels.checks import FP8, HALF, MAX_AXIS, WIDE_FLOATS, absent, one_of, require
 from mc2_harness.devices.cpu_kernels.products import Product, plain_product
-from mc2_harness.devices.cpu_kernels.quantised import AntiquantProduct, Argument, Operands, ScaledProduct
+from mc2_harness.devices.cpu_kernels.quantised import AntiquantProduct, GivenTensor, Operands, ScaledProduct
 from mc2_harness.tensors.formats import FP32, INT8, INT32, MX_BLOCK
 from op_class.all_reduce.cpu_lossy_sums import Fp8Wire, Int8Wire, Wire, lossy_all_reduce_rows
 
@@ -44,7 +44,7 @@ def npu_mm_all_reduce_base(
     one_of("comm_turn", comm_turn, 0)
     one_of("comm_quant_mode", comm_quant_mode, 0, 1)
     checks.dimensions("x1", x1, 2, 3)
-    weight = Argument("x2", x2, x2_dtype)
+    weight = GivenTensor("x2", x2, x2_dtype)
     comm_scales = {"comm_quant_scale_1": comm_quant_scale_1, "comm_quant_scale_2": comm_quant_scale_2}
     antiquant = {
         "antiquant_scale": antiquant_scale,
@@ -53,9 +53,11 @@ def npu_mm_all_reduce_base(
     }
     if x1.element_size() == 1:
         absent("with a quantised x1", **antiquant)
-        row_scale = Argument("pertoken_scale", pertoken_scale, pertoken_scale_dtype)
-        column_scale = Argument("dequant_scale", dequant_scale, dequant_scale_dtype)
-        operands = Operands(Argument("x1", x1, x1_dtype), weight, row_scale, column_scale, bias, group_sizes)
+        row_scale = GivenTensor("pertoken_scale", pertoken_scale, pertoken_scale_dtype)
+        column_scale = GivenTensor("dequant_scale", dequant_scale, dequant_scale_dtype)
+        operands = Operands(
+            GivenTensor("x1", x1, x1_dtype), weight, row_scale, column_scale, bias, group_sizes
+        )
         product = operands.product(float_bias_first=True)
         _check_quantised(product)
         dtype = _dequantised_dtype(product, column_scale.needed(), comm_quant_scale_1, y_dtype)

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from mc2_harness.devices.cpu_kernels import checks, tiling
 from mc2_harness.devices.cpu_kernels.checks import HALF, MAX_AXIS, WIDE_FLOATS, absent, documented, one_of
 from mc2_harness.devices.cpu_kernels.products import Product, plain_product
-from mc2_harness.devices.cpu_kernels.quantised import Argument, Operands, ScaledProduct
+from mc2_harness.devices.cpu_kernels.quantised import GivenTensor, Operands, ScaledProduct
 from mc2_harness.tensors.formats import BF16, FP32, INT8, INT64
 
 
@@ -146,10 +146,10 @@ def npu_all_gather_quant_bmm(
     batches, tokens, k = x1.shape
     if pertoken_scale is not None:
         checks.shaped("pertoken_scale", pertoken_scale, (batches * tokens,), (batches, tokens))
-    row_scale = Argument("pertoken_scale", None if pertoken_scale is None else pertoken_scale.flatten())
-    column_scale = Argument("scale", scale)
+    row_scale = GivenTensor("pertoken_scale", None if pertoken_scale is None else pertoken_scale.flatten())
+    column_scale = GivenTensor("scale", scale)
     column_scale.typed(FP32, BF16, INT64)
-    operands = Operands(Argument("x1", x1), Argument("x2", x2), row_scale, column_scale, bias)
+    operands = Operands(GivenTensor("x1", x1), GivenTensor("x2", x2), row_scale, column_scale, bias)
     product = ScaledProduct(operands, float_bias_first=True, truncate_scale=False)
     dtype = checks.named_format("output_dtype", output_dtype or torch.float16, (*HALF, INT8)).stored
     leading = (batches, world_size * tokens) if gather_axis else (world_size * batches, tokens)
@@ -178,7 +178,7 @@ def _product(
         absent("unless x1 is quantised", x1_scale=x1_scale, x2_scale=x2_scale)
         product = plain_product(x1, x2, bias)
     else:
-        first, second, rows, columns = map(Argument, ("x1", "x2", "x1_scale", "x2_scale"), tensors, codes)
+        first, second, rows, columns = map(GivenTensor, ("x1", "x2", "x1_scale", "x2_scale"), tensors, codes)
         operands = Operands(first, second, rows, columns, bias, group_sizes)
         # Unlike the other scales, a rank's per-tensor scale also serves the rows that it gathers.
         per_tensor = x1_scale is not None and x1_scale.dim() == 1

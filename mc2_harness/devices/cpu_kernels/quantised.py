@@ -47,7 +47,7 @@ _DOCUMENTED_BLOCK = 128
 
 
 @dataclass(frozen=True)
-class Argument:
+class GivenTensor:
     """A tensor argument, with the name that messages give it and the dtype code that goes with it."""
 
     name: str
@@ -66,10 +66,10 @@ class Argument:
 
 @dataclass(frozen=True)
 class Operands:
-    x1: Argument
-    x2: Argument
-    x1_scale: Argument
-    x2_scale: Argument
+    x1: GivenTensor
+    x2: GivenTensor
+    x1_scale: GivenTensor
+    x2_scale: GivenTensor
     bias: Tensor | None
     group_sizes: list[int] | None = None
 
@@ -216,7 +216,7 @@ class AntiquantProduct(Product):
     def __init__(
         self,
         x1: Tensor,
-        x2: Argument,
+        x2: GivenTensor,
         bias: Tensor | None,
         scale: Tensor | None,
         offset: Tensor | None,

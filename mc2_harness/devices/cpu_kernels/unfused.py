@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from mc2_harness.devices.cpu_kernels import checks
-from mc2_harness.devices.cpu_kernels.quantised import AntiquantProduct, Argument, Operands
+from mc2_harness.devices.cpu_kernels.quantised import AntiquantProduct, GivenTensor, Operands
 from mc2_harness.tensors.formats import FP32, PACKED_SCALE
 
 
@@ -29,9 +29,9 @@ def npu_quant_matmul(
     checks.absent("on the cpu device", offset=offset, y_scale=y_scale)
     if output_dtype is None:
         raise checks.Refusal("output_dtype is needed, as the cpu device has no int8 output")
-    row_scale = Argument("pertoken_scale", pertoken_scale, pertoken_scale_dtype)
-    column_scale = Argument("scale", scale, scale_dtype)
-    first, second = Argument("x1", x1, x1_dtype), Argument("x2", x2, x2_dtype)
+    row_scale = GivenTensor("pertoken_scale", pertoken_scale, pertoken_scale_dtype)
+    column_scale = GivenTensor("scale", scale, scale_dtype)
+    first, second = GivenTensor("x1", x1, x1_dtype), GivenTensor("x2", x2, x2_dtype)
     operands = Operands(first, second, row_scale, column_scale, bias, group_sizes)
     product = operands.product(float_bias_first=scale.element_size() == 8)
     y = product.new_output(checks.named_format("output_dtype", output_dtype, checks.WIDE_FLOATS).stored)
@@ -55,7 +55,7 @@ def npu_weight_quant_batchmatmul(
     checks.absent("on the cpu device", quant_scale=quant_scale, quant_offset=quant_offset)
     checks.one_of("inner_precise", inner_precise, 0)
     checks.dimensions("x", x, 2)
-    stored = Argument("weight", weight, weight_dtype)
+    stored = GivenTensor("weight", weight, weight_dtype)
     product = AntiquantProduct(x, stored, bias, antiquant_scale, antiquant_offset, antiquant_group_size)
     product.check_bias((product.x1_format, FP32))
     y = product.new_output(x.dtype)

@@ -1,5 +1,6 @@
 """The workbooks that come with the tool, made from the operators' declarations."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -45,10 +46,22 @@ def sheets_of(op: type[Operator], chips: Sequence[str] = ()) -> Sheets:
     small = [*_declared(op, op.examples, scope), *islice(draws.pairs(), MOST_PAIR_CASES)]
     small += islice(draws.endless(), max(class_extras_of(op).fewest_shipped_cases - len(small), 0))
     return {
-        "Sheet1": named_apart(small),
+        "Sheet1": named_apart(_with_finite_third(small)),
         "models": _declared(op, op.models, scope),
         "exception": _declared(op, op.illegal, scope),
     }
+
+
+def _with_finite_third(cases: list[Cells]) -> list[Cells]:
+    """Established commands run case 3 alone. With NaN or inf inputs, it would check few elements."""
+    finite = (
+        index
+        for index, cells in enumerate(cases[2:], 2)
+        if not re.search(r"\b(nan|inf)\b", str([cells[name] for name in cells if "range" in name]))
+    )
+    if index := next(finite, None):
+        cases[2], cases[index] = cases[index], cases[2]
+    return cases
 
 
 def _declared(op: type[Operator], examples: Sequence[Example], scope: Scope) -> list[Cells]:
