@@ -7,6 +7,7 @@ from mc2_harness.cli.terminal import warn
 from mc2_harness.engine.config import RunConfig
 from mc2_harness.engine.memory import available_bytes, memory_shortage
 from mc2_harness.engine.planning import plan_cases
+from mc2_harness.engine.unused_kernels import refuse_unused_kernels
 from mc2_harness.engine.workers import open_ranks
 from mc2_harness.errors import InputError
 from mc2_harness.launch.topology import Topology
@@ -27,6 +28,7 @@ def shrink(config: RunConfig, budget_seconds: float) -> int:
             return cluster.follow()
         candidates = Candidates(cluster, config.timeout)
         result = candidates.start(operator, row, budget_seconds)
+        refuse_unused_kernels(config, [operator.name], cluster.worker_infos[0]["replaced"])
         print(f"given:    {_describe(operator, result)}", flush=True)
         if result.status in (Status.PASS, Status.SKIP):
             raise InputError(

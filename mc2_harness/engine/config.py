@@ -115,7 +115,7 @@ class RunConfig:
         """Sets the device's environment first. Import whatever needs torch only after this."""
         if self.device == "npu":
             configure_hccl(self.timeout)
-            self.scene.set_npu_environment(self)
+            self.scene.set_npu_environment(self.out)
         import_torch(self.device, self._reason_for_npu or "")
 
     def rerun_line(self, case: Case, ranks: int, run_ranks: int) -> str:

@@ -2,12 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from mc2_harness.results.record import Purpose
-
-if TYPE_CHECKING:
-    from mc2_harness.engine.config import RunConfig
 
 # The settings of a RunConfig that count only in some scenes.
 SCENE_SETTINGS = ("kernels", "standard", "stress", "baseline", "time_budget", "smallest_effect")
@@ -24,8 +21,8 @@ class Scene:
     """For the record and its readers."""
     settings: tuple[str, ...] = ("kernels", "standard", "stress")
     """Those of SCENE_SETTINGS that count here. The others are refused."""
-    set_npu_environment: Callable[["RunConfig"], None] = lambda _: None
-    """Runs before torch is imported."""
+    set_npu_environment: Callable[[Path], None] = lambda _: None
+    """Runs before torch is imported. It is given the output folder."""
     checks_cells: bool = True
     """Without this, cells that contradict each other go on to the kernel."""
     graph: bool = False

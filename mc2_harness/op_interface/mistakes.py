@@ -9,11 +9,15 @@ from pathlib import Path
 import pydantic
 import torch
 
-import mc2_harness
 from mc2_harness.cases.columns import ColumnError
 
-_LIBRARIES = (mc2_harness, torch, pydantic, importlib)
-_NOT_THE_AUTHORS = (*(f"{Path(str(each.__file__)).parent}/" for each in _LIBRARIES), contextlib.__file__, "<")
+_LIBRARIES = (torch, pydantic, importlib)
+_NOT_THE_AUTHORS = (
+    *(f"{Path(str(each.__file__)).parent}/" for each in _LIBRARIES),
+    f"{Path(__file__).parents[1]}/",
+    contextlib.__file__,
+    "<",
+)
 
 
 class OperatorError(ColumnError):

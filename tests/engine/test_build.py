@@ -106,6 +106,8 @@ def test_a_kernels_file_must_replace_something_that_the_run_calls(tmp_path):
     alone = launch(tmp_path, *MINE)
     assert alone.status == 2 and "Did you mean npu_mm_all_reduce_base?" in alone.stderr
     assert launch(tmp_path, *MINE, "--scene", "aclnn").status == 2
+    for words in (("shrink", *BOOK), ("selftest", ALL_REDUCE)):
+        assert "replaces no kernel" in launch(tmp_path, *words, "--kernels", "mine.py").stderr
     both = launch(tmp_path, "--xlsx", ".", "--world_size", 2, "--kernels", "mine.py", "--junit", "junit.xml")
     assert both.status == 0 and "the device's own ran" in (tmp_path / "junit.xml").read_text()
 

@@ -30,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = flags.config_of(args)
     topology, operators = config.topology, config.operators
+    from mc2_harness.engine.unused_kernels import refuse_unused_kernels
     from mc2_harness.engine.workers import open_ranks
+    from mc2_harness.op_interface.layout import Layout
     from mc2_harness.op_interface.loading import operator_called
     from mc2_harness.tools.selftest.subjects import subjects
     from mc2_harness.tools.selftest.trials import Tally, run_trial, trials
@@ -42,6 +44,9 @@ def run(args: argparse.Namespace) -> int:
     with open_ranks(config, run_trial, {"version": __version__}) as cluster:
         if not topology.is_leader:
             return cluster.follow()
+        if config.kernels:
+            cluster.start_workers(ranks, Layout(ranks))
+            refuse_unused_kernels(config, [op.name for op in chosen], cluster.worker_infos[0]["replaced"])
         tally = Tally()
         for op in chosen:
             before = tally.faults + tally.correct

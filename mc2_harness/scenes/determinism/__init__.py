@@ -2,12 +2,12 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 
-from mc2_harness.engine.config import RunConfig
 from mc2_harness.engine.scene import Scene
 
 
-def _make_hccl_deterministic(_: RunConfig) -> None:
+def _make_hccl_deterministic(_: Path) -> None:
     if os.environ.get("HCCL_DETERMINISTIC", "").lower() != "strict":
         os.environ["HCCL_DETERMINISTIC"] = "true"
 

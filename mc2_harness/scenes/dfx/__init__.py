@@ -2,14 +2,14 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 
-from mc2_harness.engine.config import RunConfig
 from mc2_harness.engine.scene import Scene
 
 
-def _log_errors_at_once(config: RunConfig) -> None:
+def _log_errors_at_once(out: Path) -> None:
     """Makes an error appear in the call that caused it, and reach the log files."""
-    os.environ.setdefault("ASCEND_PROCESS_LOG_PATH", str((config.out / "log").absolute()))
+    os.environ.setdefault("ASCEND_PROCESS_LOG_PATH", str((out / "log").absolute()))
     os.environ.setdefault("ASCEND_LAUNCH_BLOCKING", "1")
     os.environ.setdefault("ASCEND_LOG_SYNC_SAVE", "1")
     os.environ["ASCEND_SLOG_PRINT_TO_STDOUT"] = "0"
