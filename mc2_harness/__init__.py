@@ -19,6 +19,7 @@ _MODULES = {
     "process_group": "devices.groups",
     "register": "op_interface.loading",
     "right": "op_interface.inputs",
+    "run": "tools.python_run.function",
     "size": "op_interface.parameters",
 }
 
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from mc2_harness.op_interface.parameters import choice as choice
     from mc2_harness.op_interface.parameters import size as size
     from mc2_harness.op_interface.space import Example as Example
+    from mc2_harness.tools.python_run.function import run as run
 else:
     __all__ = list(_MODULES)
 

@@ -49,6 +49,11 @@ def register(name: str) -> Callable[[_Class], _Class]:
     return add
 
 
+def registered_class(name: str) -> type[Operator] | None:
+    """The latest class that this process has registered under the name. It imports nothing."""
+    return dict(_registered).get(name)
+
+
 def is_shipped(op: type[Operator]) -> bool:
     return op.__module__.startswith(f"{SHIPPED_PACKAGE}.") and op in _shipped_classes()
 

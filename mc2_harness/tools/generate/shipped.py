@@ -43,12 +43,12 @@ def shipped_workbooks(operators: Mapping[str, type[Operator]], root: Path) -> It
 def sheets_of(op: type[Operator], chips: Sequence[str] = ()) -> Sheets:
     scope = Scope(SMALL_CASE_MB, chips=chips)
     draws = Draws(op, scope)
-    small = [*_declared(op, op.examples, scope), *islice(draws.pairs(), MOST_PAIR_CASES)]
+    small = [*declared_cases(op, op.examples, scope), *islice(draws.pairs(), MOST_PAIR_CASES)]
     small += islice(draws.endless(), max(class_extras_of(op).fewest_shipped_cases - len(small), 0))
     return {
         "Sheet1": named_apart(_with_finite_third(small)),
-        "models": _declared(op, op.models, scope),
-        "exception": _declared(op, op.illegal, scope),
+        "models": declared_cases(op, op.models, scope),
+        "exception": declared_cases(op, op.illegal, scope),
     }
 
 
@@ -64,7 +64,7 @@ def _with_finite_third(cases: list[Cells]) -> list[Cells]:
     return cases
 
 
-def _declared(op: type[Operator], examples: Sequence[Example], scope: Scope) -> list[Cells]:
+def declared_cases(op: type[Operator], examples: Sequence[Example], scope: Scope) -> list[Cells]:
     return [
         {"seed": seed, **example_cells(op, example)}
         for seed, example in enumerate(examples, 1)

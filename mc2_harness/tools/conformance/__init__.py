@@ -1,0 +1,1 @@
+"""The checks that every operator must pass, shipped or not."""

@@ -1,0 +1,1 @@
+"""Runs cases from Python, in a new process."""
