@@ -2,12 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint bench
+# The tests start many interpreters. Without cached bytecode, each one compiles this project and torch_npu again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow test-all lint bench
 
 demo: $(READY)
 	$(BIN)/python mc2_test.py --xlsx excel/aclnnMatmulAllReduce.xlsx --device cpu --world_size 8 --out out/demo
 
 test: $(READY)
+	$(BIN)/python -m pytest -m "not slow"
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -m slow
+
+test-all: $(READY)
 	$(BIN)/python -m pytest
 
 bench: $(READY)

@@ -25,6 +25,7 @@ def problems(tmp_path_factory, pytestconfig):
 
 
 @pytest.mark.parametrize(("name", "way"), RUNS)
+@pytest.mark.slow
 def test_a_kernel_gives_the_local_answer_on_every_rank(problems, name, way):
     for rank in RANKS:
         assert not problems[rank][f"{name} {way}"], f"rank {rank}: " + problems[rank][f"{name} {way}"]
@@ -71,6 +72,7 @@ def test_only_large_products_are_tiled():
     assert tiling.tile_count(1 << 16, 1, 4096) == 64
 
 
+@pytest.mark.slow
 def test_the_schemas_are_those_of_torch_npu():
     listing = next(wheel().glob("**/npu_native_functions_by_codegen.yaml")).read_text()
     real = {

@@ -34,6 +34,7 @@ def write_kernel(folder, line="FACTOR = 1"):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_resuming_starts_afresh_when_a_loaded_module_has_changed(tmp_path, way):
     book(tmp_path, [case("only")])
     write_kernel(tmp_path, WAYS[way])
@@ -72,6 +73,7 @@ def test_labels_custom_operators_and_search_paths_are_part_of_the_build(tmp_path
     assert "custom_ops" in first_change(tmp_path, earlier, current())
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_at_its_start_is_the_one_to_resume(tmp_path):
     book(tmp_path, [case("only")])
     write_kernel(tmp_path, "FACTOR = float(os.environ.get('FACTOR', 1))")
@@ -125,6 +127,7 @@ def test_so_must_one_for_an_operator_that_does_not_name_its_kernel(tmp_path):
         assert run.status == 2 and "replaces no kernel that this run calls" in run.stderr
 
 
+@pytest.mark.slow
 def test_a_kernel_that_forks_moves_or_floods_disturbs_nothing(tmp_path):
     book(tmp_path, [case("forks", m=1), case("floods", m=2), case("moves", m=3), case("next")])
     (tmp_path / "elsewhere").mkdir()
@@ -158,6 +161,7 @@ def suite(tmp_path):
     return "suites/night.toml"
 
 
+@pytest.mark.slow
 def test_a_suites_group_ends_with_its_command_and_finds_the_files_beside_it(tmp_path, suite):
     book(tmp_path, [deed("wait_for_gate")])
     run = start(tmp_path, "plan", suite, "--run", 0)

@@ -52,6 +52,7 @@ def test_the_commands_that_start_no_rank(folder):
     assert group["tasks"] == ["SumNorm"] and group["commands"][0][:2] == list(OWN)
 
 
+@pytest.mark.slow
 def test_shrink_and_selftest(folder):
     shrunk = launch(
         folder, "shrink", *OWN, *RANKS, "--op", "SumNorm", "--set", "m=12", "k=16", "n=8", FAULT="1"

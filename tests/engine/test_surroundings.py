@@ -30,6 +30,7 @@ def test_a_full_output_gets_one_line(tmp_path):
     assert (done.returncode, done.stderr) == (2, b"error: cannot write the output: No space left on device\n")
 
 
+@pytest.mark.slow
 def test_a_closed_output_an_ascii_locale_and_another_op_class(tmp_path):
     book(tmp_path, [case("用例")])
     (tmp_path / "own/op_class").mkdir(parents=True)

@@ -7,6 +7,8 @@ import pytest
 
 from tests.launch.launches import Launch, step, torchrun, totals, wait_for
 
+pytestmark = pytest.mark.slow
+
 HANG = {"steps": [step("hang", 2, timeout=600, before="hang with a child", ranks=[1])]}
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from tests.launch.launches import Launch, pids, step, totals, wait_for
 
+pytestmark = pytest.mark.slow
+
 SILENT = "hang holding the interpreter"
 BROKEN = "an extra or missing collective broke the communicator"
 # name: (task, kind, culprits, message)

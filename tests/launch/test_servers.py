@@ -15,6 +15,8 @@ from mc2_harness.launch.topology import Topology
 from tests.launch.launches import Launch, step, torchrun, totals, wait_for
 from tests.namespaces import network_hosts
 
+pytestmark = pytest.mark.slow
+
 HANG = {"steps": [step("hang", 4, timeout=600, before="hang with a child", ranks=[3])]}
 STRAY_VISITS = """
 import socket, sys, time

@@ -12,6 +12,8 @@ from tests.link import engine
 from tests.link.runs import drive
 from tests.standin.build import _once
 
+pytestmark = pytest.mark.slow
+
 VERSION = "1.3.0"
 FLAGS = "--world_size 2 --transport memfabric --sizes 32K 64K --time-budget 0.02"
 CALLS = [

@@ -9,6 +9,8 @@ from tests.link.runs import drive, ran_of
 from tests.standin.machine import StandIn
 from tests.tool import start
 
+pytestmark = pytest.mark.slow
+
 TRANSFERS = "--world_size 2 --parts transfers --sizes 32K 32K --time-budget 20"
 COLLECTIVES = "--world_size 2 --parts collectives --sizes 32K 32K --time-budget 0.01"
 

@@ -10,6 +10,8 @@ from tests.link.runs import ran_of
 from tests.namespaces import network_hosts
 from tests.tool import start
 
+pytestmark = pytest.mark.slow
+
 
 def limit_rate(sender, receiver, rate):
     rules = f"""qdisc add dev eth0 root handle 1: htb

@@ -26,6 +26,8 @@ from tests.operators.quant_rows import (
 )
 from tests.standin.machine import StandIn
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"b": 2, "m": 6, "k": 256, "n": 64, "h": 1024}
 # Gathered per-block scales line up only with these.
 WHOLE_BLOCKS = {"m": 128}

@@ -20,6 +20,8 @@ from tests.operators.routing_rows import (
 from tests.standin.machine import StandIn
 from tests.tool import ROOT
 
+pytestmark = pytest.mark.slow
+
 RANKS = {"910B": 2, "910C": 4, "910D": 2}
 SIZES = {
     "m": 32,

@@ -99,6 +99,7 @@ def test_the_record_names_the_detected_chip_and_the_versions(on_910b):
     assert len(warnings) == 1 and "910B" in warnings[0]
 
 
+@pytest.mark.slow
 def test_hccl_gives_up_before_the_timeout_unless_the_user_chose(on_910b, on_910c):
     def limits(swept):
         return {int(call["HCCL_EXEC_TIMEOUT"]) for call in swept.standin.calls("HcclCommInit", rank=1)}
@@ -108,6 +109,7 @@ def test_hccl_gives_up_before_the_timeout_unless_the_user_chose(on_910b, on_910c
     assert limits(on_910c) == {777}
 
 
+@pytest.mark.slow
 def test_a_chip_that_refuses_an_operator_skips_it(on_910c):
     record = on_910c.record("reduce")
     assert record.status == "SKIP" and "910C" in record.message
@@ -117,6 +119,7 @@ def test_a_chip_that_refuses_an_operator_skips_it(on_910c):
     assert (on_910c.run.info.chip, on_910c.process.status) == ("910C", 0)
 
 
+@pytest.mark.slow
 def test_910d_reaches_the_second_versions(tmp_path):
     swept = sweep(StandIn(tmp_path, "910D"), LEGAL)
 
@@ -133,12 +136,14 @@ def only_error(swept):
     return line
 
 
+@pytest.mark.slow
 def test_torch_npu_without_cann_does_not_fall_back_to_the_cpu(tmp_path):
     standin = StandIn(tmp_path)
     line = only_error(sweep(standin, LEGAL, environment=standin.environment(with_cann=False)))
     assert "torch_npu is installed" in line and "libhccl.so" in line and "--device cpu" in line
 
 
+@pytest.mark.slow
 def test_too_few_visible_cards_are_named(tmp_path):
     standin = StandIn(tmp_path)
     environment = standin.environment() | {"ASCEND_RT_VISIBLE_DEVICES": "3"}

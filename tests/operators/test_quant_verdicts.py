@@ -11,6 +11,8 @@ from op_class.registry import operators
 from tests.operators.quant_rows import BATCH, E4M3, GATHER, SCATTER, V1, V3, V4, WEIGHT
 from tests.tool import launch, records_in
 
+pytestmark = pytest.mark.slow
+
 # M picks the fault. The scatter follows the documents that the goldens do not.
 KERNELS = """
 import torch, torch.distributed as dist

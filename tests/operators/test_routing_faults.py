@@ -10,6 +10,8 @@ from tests.operators.routing_rows import COMBINE, DISPATCH, FETCH, GRADIENT
 from tests.sweeps.books import book
 from tests.tool import launch
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"m": 256, "k": 32, "n": 16, "routing": "even", "entries": 8, "tokens": 16}
 GRID = {"ep_size": 2, "tp_size": 2}
 CASES = {

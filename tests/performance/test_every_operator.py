@@ -5,6 +5,8 @@ from op_class.registry import operators
 from tests.operators.optional_parts import has_matmul
 from tests.tool import ROOT, launch
 
+pytestmark = pytest.mark.slow
+
 
 def test_every_operator_is_timed(tmp_path):
     workbooks = {path.stem: path for path in sorted(ROOT.glob("*excel/*.xlsx"))}

@@ -8,6 +8,8 @@ from mc2_harness.results.record import Status
 from tests.performance import cpu_kernels
 from tests.performance.sweeps import HERE, OP, K, N, row, sweep
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):

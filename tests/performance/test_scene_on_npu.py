@@ -9,6 +9,8 @@ from mc2_harness.scenes.performance.profiler_csv import read_profile, read_rows
 from tests.performance.sweeps import HERE, row, sweep
 from tests.standin.machine import StandIn
 
+pytestmark = pytest.mark.slow
+
 STEADY, SLOW_RANK = row("steady", 8), row("slow_rank", 24)
 
 

@@ -8,6 +8,8 @@ import pytest
 from tests.saved.benches import ALL_REDUCE, GATHER, Bench, case, not_passed
 from tests.tool import ROOT
 
+pytestmark = pytest.mark.slow
+
 RESULT = "output/1/output_npu.bin"
 SPOILERS = {
     "changed_result": lambda bench, name: bench.change(name, RESULT),

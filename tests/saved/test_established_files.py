@@ -8,6 +8,8 @@ from openpyxl import load_workbook
 
 from tests.saved.benches import GATHER, Bench, case, not_passed
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["right", "wrong", "cut", "all_cut", "other_reference", "old_result"]
 REPORT = "script/op_precision_stat.py"
 

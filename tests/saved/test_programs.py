@@ -12,6 +12,8 @@ from tests.operators.optional_parts import with_cpp_golden
 from tests.saved.benches import ALL_REDUCE, Bench, case, not_passed
 from tests.standin.machine import Fault, StandIn
 
+pytestmark = pytest.mark.slow
+
 CASE_MB = 0.1
 
 

@@ -8,6 +8,8 @@ import pytest
 from tests.standin.build import HERE
 from tests.standin.machine import StandIn
 
+pytestmark = pytest.mark.slow
+
 KEEP_DTYPE = 0
 
 

@@ -81,6 +81,7 @@ def test_under_torchrun_a_crash_costs_one_case(tmp_path):
     assert records_in(tmp_path)["segfault"].ranks == [1]
 
 
+@pytest.mark.slow
 def test_under_torchrun_bad_input_is_said_once(tmp_path):
     run = launch(tmp_path, "--xlsx", BOOK, "--scene", "npv", torchrun=4)
     assert run.status == 1 and run.stderr.count("error: no scene is called 'npv'") == 1
@@ -120,6 +121,7 @@ def test_a_sweep_warns_of_a_header_that_it_ignores(tmp_path):
     assert launch(tmp_path, "--xlsx", BOOK, "--world_size", 1).stderr.count("meant to be is_bias?") == 1
 
 
+@pytest.mark.slow
 def test_a_full_log_costs_no_case(tmp_path):
     book(tmp_path, plain_cases(2))
     with Path("/dev/full").open("w") as full:
@@ -146,6 +148,7 @@ def test_cpu_results_are_kept_apart_on_an_ascend_server(tmp_path, words):
     assert run.status == 0 and "says nothing about an NPU" in run.stdout
 
 
+@pytest.mark.slow
 def test_pytorchs_own_fallbacks_pass(tmp_path):
     paths = [ROOT / "excel" / f"{op}.xlsx" for op in (GATHER, SCATTER)]
     kernels = ROOT / "examples" / "pytorch_kernels.py"
@@ -154,6 +157,7 @@ def test_pytorchs_own_fallbacks_pass(tmp_path):
     assert "the device's own ran" not in run.stdout
 
 
+@pytest.mark.slow
 def test_an_ascii_terminal_and_a_closed_pipe_cost_nothing(tmp_path):
     book(tmp_path, [case("用例"), deed("wait_for_gate"), case("last")])
     command = [

@@ -12,6 +12,8 @@ from op_class.registry import operators
 from tests.operators.optional_parts import with_cpp_golden
 from tests.tool import launch
 
+pytestmark = pytest.mark.slow
+
 RANKS = 4
 SINGLE = [name for name in SCENES if not name.startswith("one_hccl")]
 FLAGS = {"performance": ("--time-budget", 0.01), "graph": ("--sheet", "dynamic")}

@@ -5,6 +5,8 @@ import pytest
 from tests.sweeps.books import ALL_REDUCE, KERNELS, book, case, deed, plain_cases
 from tests.tool import launch
 
+pytestmark = pytest.mark.slow
+
 MISHAPS = {
     "hang": ("TIMEOUT", "rank 3 did not finish within 4 s in phase 'fused'"),
     "segfault": ("CRASH", "rank 3 died of SIGSEGV"),

@@ -3,6 +3,8 @@ import pytest
 from tests.sweeps.books import KERNELS, book, case, deed, plain_cases
 from tests.tool import launch, statuses
 
+pytestmark = pytest.mark.slow
+
 # More shapes than dynamo compiles for one function.
 LEGAL = [*plain_cases(10), case("dynamic", graph_type=2), case("other_type", graph_type="static")]
 

@@ -9,6 +9,8 @@ import pytest
 
 from tests.tool import ROOT, records_in
 
+pytestmark = pytest.mark.slow
+
 SOURCES = ("mc2_harness", "op_class", "mc2_test.py", "pyproject.toml", "requirements.txt", "README.md")
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")

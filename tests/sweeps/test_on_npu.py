@@ -10,6 +10,8 @@ from tests.standin.machine import Fault, StandIn
 from tests.sweeps.books import ALL_REDUCE, GATHER, SCATTER, book, case
 from tests.tool import records_in, rows_of, start, statuses
 
+pytestmark = pytest.mark.slow
+
 QUANT = "aclnnQuantMatmulAllReduce"
 SIZES = {"m": 6, "k": 256, "n": 24}
 LATE_LOGS = Path(__file__).with_name("late_logs.py")

@@ -33,6 +33,7 @@ def is_gone(process):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
+@pytest.mark.slow
 def test_a_signal_leaves_no_worker_and_loses_no_case(tmp_path, number):
     rows = [*plain_cases(2), deed("wait_for_gate"), case("last")]
     book(tmp_path, rows)
@@ -48,6 +49,7 @@ def test_a_signal_leaves_no_worker_and_loses_no_case(tmp_path, number):
     assert_each_ran_once(launch(tmp_path, *FLAGS, "--resume"), rows)
 
 
+@pytest.mark.slow
 def test_kills_in_full_flight_end_with_each_case_once(tmp_path):
     book(tmp_path, rows := plain_cases(40))
     result = tmp_path / RESULT

@@ -8,6 +8,8 @@ from tests.namespaces import network_hosts
 from tests.sweeps.books import ALL_REDUCE, KERNELS, book, case, deed
 from tests.tool import records_in, rows_of, start, statuses
 
+pytestmark = pytest.mark.slow
+
 BOOK = f"{ALL_REDUCE}.xlsx"
 
 

@@ -1,8 +1,12 @@
 import re
 import shutil
 
+import pytest
+
 from mc2_harness.results.store import load_run
 from tests.tool import ROOT, launch
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_manuals_example_runs_as_written(tmp_path):

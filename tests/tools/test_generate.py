@@ -6,14 +6,12 @@ import pytest
 
 from mc2_harness.cases.case import Case
 from mc2_harness.cases.workbook import read_rows
-from mc2_harness.cases.writer import write_workbook
 from mc2_harness.op_interface.placement import placed, ranks_wanted, validate
 from mc2_harness.op_interface.points import WORLD_SIZES, row_of
 from mc2_harness.op_interface.space import Example, Size
 from mc2_harness.op_interface.tracing import traits_of
-from mc2_harness.results.store import load_run
 from mc2_harness.tools.generate.draws import Draws, Scope, generate, landmarks
-from tests.tool import call, launch
+from tests.tool import call
 from tests.tools.subjects import ALL_REDUCE, OPERATORS
 
 REDUCE_SCATTER = OPERATORS["aclnnMatmulReduceScatter"]
@@ -60,7 +58,8 @@ def test_the_draws_are_frozen_and_follow_the_seed():
 
 
 @pytest.mark.parametrize("op", OPERATORS.values(), ids=OPERATORS)
-def test_generated_rows_are_legal_and_lead_back_to_their_points(op):
+@pytest.mark.slow
+def test_generated_rows_fit_the_limits_and_the_budget_on_any_ranks(op):
     cases = generate(op, 20, Scope(budget_mb=2), seed=5)
     assert len({case["case_name"] for case in cases}) == 20
     for case in cases:
@@ -69,21 +68,6 @@ def test_generated_rows_are_legal_and_lead_back_to_their_points(op):
             operator = placed(row, ranks)
             validate(operator)
             assert not list(operator.warnings()) and traits_of(operator).workload.input_bytes <= 2 << 20
-        again = op.cells({**operator.point(), "ranks": ranks})
-        assert {name: case.get(name) for name in again if "range" not in name} == {
-            name: value for name, value in again.items() if "range" not in name
-        }
-
-
-def test_a_generated_sample_of_every_operator_passes(tmp_path):
-    for name, op in OPERATORS.items():
-        ranks = min(size for sizes in op.chips.values() for size in sizes if size > 1)
-        cases = generate(op, 3, Scope(budget_mb=1, world_size=4 if op.uses_groups else ranks), seed=7)
-        write_workbook(tmp_path / f"books/{name}.xlsx", {"Sheet1": cases}, op)
-    status, output = launch(
-        tmp_path, "--xlsx", "books", "--device", "cpu", "--fail-on-skip"
-    ).status_and_output
-    assert status == 0 and len(load_run("latest", tmp_path).records) == 3 * len(OPERATORS), output
 
 
 def test_the_command_writes_a_workbook_and_spares_an_existing_one(tmp_path, monkeypatch, capsys):

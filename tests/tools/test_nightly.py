@@ -65,6 +65,7 @@ def test_shards_do_not_depend_on_paths_or_their_order(tmp_path):
     assert names(shard_of(here, 1, 3)) == names(shard_of(there, 1, 3))
 
 
+@pytest.mark.slow
 def test_four_groups_of_the_shipped_suite_cost_about_the_same(capsys):
     status, output = call(capsys, "plan", ROOT / "suites/nightly.toml", "--groups", 4, "--json")
     plans = json.loads(output)
@@ -127,6 +128,7 @@ def test_an_empty_shard_says_why_and_resumes_no_other(suite):
     assert merge(runs, []).warnings == []
 
 
+@pytest.mark.slow
 def test_two_nights_name_exactly_the_new_failures(suite, capsys):
     folder, database = suite.parent, ["--db", f"sqlite:///{suite.parent}/nights.db"]
     runs = {}

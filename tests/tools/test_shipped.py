@@ -22,6 +22,7 @@ def shipped():
     return list(shipped_workbooks(OPERATORS, ROOT))
 
 
+@pytest.mark.slow
 def test_the_workbooks_are_up_to_date(shipped):
     assert [str(book.path) for book in shipped if not book.is_current()] == [], REWRITE
     assert {path for folder in FOLDERS for path in (ROOT / folder).glob("*.xlsx")} == {
@@ -33,6 +34,7 @@ def test_the_operators_page_is_up_to_date():
     assert (ROOT / "docs/operators.md").read_text("utf-8") == manual_page(OPERATORS), REWRITE
 
 
+@pytest.mark.slow
 def test_every_operator_has_enough_cases_on_each_sheet(shipped):
     for sheet in ("Sheet1", "models", "exception"):
         wanted = {op for op in OPERATORS.values() if op.models or sheet != "models"}
@@ -43,6 +45,7 @@ def test_every_operator_has_enough_cases_on_each_sheet(shipped):
         assert {1, 2} <= {case.get("graph_type") for case in small}, book.path
 
 
+@pytest.mark.slow
 def test_every_value_of_every_option_is_on_some_first_sheet(shipped):
     for op in OPERATORS.values():
         cases = [case for book in shipped if book.op is op for case in book.sheets["Sheet1"]]
@@ -51,12 +54,14 @@ def test_every_value_of_every_option_is_on_some_first_sheet(shipped):
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
+@pytest.mark.slow
 def test_names_are_unique_in_a_folder(shipped, folder):
     books = [book for book in shipped if book.path.parent.name == folder]
     names = Counter(case["case_name"] for book in books for cases in book.sheets.values() for case in cases)
     assert [name for name, uses in names.items() if uses > 1] == []
 
 
+@pytest.mark.slow
 def test_each_folder_has_only_its_chips_modes(shipped):
     for book in shipped:
         for case in book.sheets["Sheet1"]:
@@ -70,6 +75,7 @@ def test_they_have_no_error(capsys):
     assert status == 0, output
 
 
+@pytest.mark.slow
 def test_every_first_sheet_passes(shipped, tmp_path):
     """On 2 ranks, or as many as a row needs. A row that both folders have runs once."""
     count = 0

@@ -51,6 +51,7 @@ def test_a_row_that_no_smaller_one_fails_like_is_kept():
 
 
 @pytest.mark.parametrize("op", OPERATORS.values(), ids=OPERATORS)
+@pytest.mark.slow
 def test_every_operator_shrinks(op):
     row = Case.of(sheets_of(op)["Sheet1"][-1])
     given = placed(op.from_row(row), 8)
@@ -67,6 +68,7 @@ def shrink(folder, *flags, point=POINT, **options):
     return status, output, folder / "shrunk/mar_bug"
 
 
+@pytest.mark.slow
 def test_a_wrong_result_becomes_a_row_and_a_script_that_passes_once_it_is_fixed(tmp_path):
     flags = ["--kernels", KERNELS, "--device", "cpu", "--world_size", 4]
     status, output, report = shrink(tmp_path, *flags, FAULT="lost_rank")
@@ -84,6 +86,7 @@ def test_a_wrong_result_becomes_a_row_and_a_script_that_passes_once_it_is_fixed(
     assert launch(report, "no_such_kernels.py", program=script).status == 2
 
 
+@pytest.mark.slow
 def test_the_script_replays_an_entry_that_is_a_class(tmp_path):
     op = OPERATORS["EngramFetch"]
     case = example_cells(op, Example("bug", {"ranks": 1, "entries": 9, "tokens": 9}))
@@ -94,6 +97,7 @@ def test_the_script_replays_an_entry_that_is_a_class(tmp_path):
     assert launch(tmp_path, program="shrunk/ef_bug/reproduce.py", FAULT="").status_and_output == (0, "PASS\n")
 
 
+@pytest.mark.slow
 def test_an_exception_is_not_traded_for_another(tmp_path):
     flags = ["--kernels", KERNELS, "--device", "cpu", "--world_size", 1]
     status, output, report = shrink(tmp_path, *flags, FAULT="raises")
@@ -102,17 +106,20 @@ def test_an_exception_is_not_traded_for_another(tmp_path):
     assert "npu_mm_all_reduce_base(<float16 [1, 41]>" in (report / "reproduce.py").read_text()
 
 
+@pytest.mark.slow
 def test_the_budget_ends_the_search_of_a_hang(tmp_path):
     flags = ["--kernels", KERNELS, "--device", "cpu", "--world_size", 1, "--timeout", 2, "--time-budget", 0.1]
     status, output, _ = shrink(tmp_path, *flags, FAULT="hangs")
     assert status == 0 and "time budget ran out" in output and "which reproduces it" in output, output
 
 
+@pytest.mark.slow
 def test_a_passing_case_is_refused(tmp_path):
     status, output, report = shrink(tmp_path, "--device", "cpu", "--world_size", 1)
     assert status == 2 and "does not fail" in output and not report.exists()
 
 
+@pytest.mark.slow
 def test_the_script_calls_torch_npu(tmp_path):
     broken = StandIn(tmp_path / "broken", faults=(Fault("aclnnMatmulAllReduce", "wrong"),))
     point = {"m": 4, "k": 256, "n": 8, "transposed": True}

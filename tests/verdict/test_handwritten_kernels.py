@@ -10,6 +10,8 @@ from tests.tool import launch, records_in
 from tests.verdict import handwritten_kernels
 from tests.verdict.handwritten_kernels import FIRST_N, KERNELS
 
+pytestmark = pytest.mark.slow
+
 NAMES = [function.__name__ for function, *_ in KERNELS]
 RACE = "reuses_its_buffers_too_early"
 

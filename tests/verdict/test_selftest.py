@@ -45,6 +45,7 @@ def test_a_fault_is_seeded_in_the_rank_whose_rows_are_asked_for(owner):
     assert senders == [owner == 0, owner == 1]
 
 
+@pytest.mark.slow
 def test_every_fault_is_caught_in_every_operator(tmp_path):
     process = launch(tmp_path, "selftest")
     assert_flawless(process)
@@ -52,14 +53,17 @@ def test_every_fault_is_caught_in_every_operator(tmp_path):
         assert re.search(rf"^{name}: [1-9]\d+ trials", process.stdout, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_large_case_path_is_no_weaker(tmp_path):
     assert_flawless(launch(tmp_path, "selftest", "aclnnMatmulAllReduce", "--sampled", "--world_size", 4))
 
 
+@pytest.mark.slow
 def test_no_fault_is_seeded_where_no_rank_has_an_output(tmp_path):
     assert_flawless(launch(tmp_path, "selftest", "EngramFetch", "--world_size", 1))
 
 
+@pytest.mark.slow
 def test_a_broken_kernel_fails_the_selftest(tmp_path):
     (tmp_path / "broken.py").write_text(
         "def npu_mm_all_reduce_base(x1, x2, hcom, **_):\n    return x1 @ x2\n"
@@ -69,6 +73,7 @@ def test_a_broken_kernel_fails_the_selftest(tmp_path):
     assert "a kernel that is the device's own: FAIL: missing-rank" in process.stdout
 
 
+@pytest.mark.slow
 def test_correct_kernels_raise_no_alarm_on_awkward_cases():
     command = [sys.executable, "-m", "benchmarks.false_alarms", "200"]
     process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
