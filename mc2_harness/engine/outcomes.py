@@ -9,7 +9,7 @@ from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.results.ascend_logs.codes import is_refusal, meaning, summarize
 from mc2_harness.results.files import writing
-from mc2_harness.results.record import Result, Status
+from mc2_harness.results.record import Margin, Result, Status
 
 _STATUSES = {"error": Status.ERROR, "timeout": Status.TIMEOUT, "crash": Status.CRASH}
 _NO_KERNEL = "561003"
@@ -62,6 +62,8 @@ def _merged(outcome: Outcome) -> Result:
     result = next((each for each in results if each.status is not Status.PASS), results[0])
     result.seconds.device = max(each.seconds.device for each in results)
     result.unchecked_share = max(each.unchecked_share for each in results)
+    margins = [each.margin for each in results if each.margin]
+    result.margin = Margin.worst_of(margins) if margins and result.status is Status.PASS else None
     return result
 
 

@@ -71,7 +71,7 @@ def _join(context: RankContext, layout: Layout, config: RunConfig) -> Rank:
     carrier = Cpu() if config.scene.reads_files else device
     group = Group.connect(carrier, context.store, context.rank, context.world_size, layout.ep, layout.tp)
     for each in (group, group.ep, group.tp):
-        context.watch(each.on_device)
+        context.watch(each.on_device, is_tested=True)
     context.watch(group.on_host)
     context.phase("loading kernels")
     entries = {operator.entry for operator in config.operators.values()}

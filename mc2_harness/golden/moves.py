@@ -33,7 +33,10 @@ class _OnlyMoves(TorchFunctionMode):
         tensors = [each for each in args if isinstance(each, Tensor)]
         is_about_indices = bool(tensors) and all(each.dtype is torch.int64 for each in tensors)
         if (name not in _ALLOWED and not is_about_indices) or fills:
-            raise TypeError(f"map may only move elements, but this one uses `{name}`. Compute with ops.apply")
+            # torch would hide a TypeError that comes from an operator such as *.
+            raise ValueError(
+                f"map may only move elements, but this one uses `{name}`. Compute with ops.apply"
+            )
         return func(*args, **kwargs)
 
 

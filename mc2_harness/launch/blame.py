@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mc2_harness.launch.outcome import Kind, RankReport
+from mc2_harness.launch.outcome import TESTED_GROUP, Kind, RankReport
 from mc2_harness.results.wording import name_ranks
 
 # What gloo, the store and HCCL raise on a rank whose peer is gone or late.
@@ -92,6 +92,15 @@ def _hang(reports: Reports, what: str) -> Blame:
         or _minority(groups)
         or (_ranks(unfinished) if len(unfinished) < len(reports) and not groups else [])
     )
+    if skippers := _skippers(reports):
+        peers = [each for each in reports if each.rank in ahead and each.rank not in skippers]
+        if peers and set(culprits) <= set(skippers):
+            waiting_peers = f"{name_ranks(_ranks(peers))} began{_in_phases(peers)}"
+            return Blame(
+                "timeout",
+                skippers,
+                f"{name_ranks(skippers)} skipped a collective that {waiting_peers}, and so they {what}",
+            )
     if culprits:
         named = [reports[rank] for rank in culprits]
         descriptions = [
@@ -103,6 +112,19 @@ def _hang(reports: Reports, what: str) -> Blame:
     return Blame(
         "timeout", [], f"{name_ranks(_ranks(waiting))} {what}{_in_phases(waiting)}; no culprit is known"
     )
+
+
+def _skippers(reports: Reports) -> list[int]:
+    """Ranks that are behind in the collectives under test, and have gone on to the harness's own."""
+    behind: set[int] = set()
+    gone_on: set[int] = set()
+    for group, counts in uneven_groups(reports).items():
+        fewest = {rank for rank, count in counts.items() if count == min(counts.values())}
+        if group.endswith(TESTED_GROUP):
+            behind |= fewest
+        else:
+            gone_on |= counts.keys() - fewest
+    return sorted(behind & gone_on)
 
 
 def _is_waiting(report: RankReport) -> bool:

@@ -8,6 +8,8 @@ from mc2_harness.launch.channel import Json
 Kind = Literal["done", "error", "timeout", "crash"]
 # A silent rank is running but cannot say where: it is stopped, or native code holds its interpreter.
 State = Literal["running", "silent", "returned", "raised", "died"]
+# Ends the name of a watched group that the code under test uses.
+TESTED_GROUP = " under test"
 
 
 @dataclass

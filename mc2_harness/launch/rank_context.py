@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from torch.distributed import ProcessGroup, Store, get_process_group_ranks
 
 from mc2_harness.launch.channel import Json
+from mc2_harness.launch.outcome import TESTED_GROUP
 from mc2_harness.torch_compat import collectives_begun
 
 
@@ -60,16 +61,17 @@ class RankContext:
         finally:
             self._notify("resumed")
 
-    def watch(self, group: ProcessGroup) -> None:
+    def watch(self, group: ProcessGroup, is_tested: bool = False) -> None:
         """Compares this group's collectives between its ranks, if its backend counts them.
 
-        Groups of the same ranks are told apart by the order in which they are watched.
+        Groups of the same ranks are told apart by the order in which they are watched. `is_tested` marks a
+        group that the code under test uses.
         """
         if group in self._group_names:
             return
         ranks = str(get_process_group_ranks(group))
         earlier = sum(name.startswith(ranks) for name in self._group_names.values())
-        self._group_names[group] = f"{ranks} #{earlier}"
+        self._group_names[group] = f"{ranks} #{earlier}{TESTED_GROUP * is_tested}"
         if (count := collectives_begun(group)) is not None:
             self._counted_from[group] = count
 

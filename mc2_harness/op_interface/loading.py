@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -151,7 +152,8 @@ def _load(source: Path | str) -> _Plugin:
     known, failure, members = len(_registered), None, list[object]()
     token = _is_loading.set(True)
     try:
-        with suppress(_StopLoading):
+        with suppress(_StopLoading), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Field name .* shadows")  # vetting says it better
             members += vars(import_file(source) if isinstance(source, Path) else _import(source)).values()
     except (Exception, SystemExit) as error:
         frame = authors_frame(error)

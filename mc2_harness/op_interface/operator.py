@@ -86,15 +86,11 @@ class Operator(Columns):
         return self.world_size
 
     def __init_subclass__(cls, **keywords: Any) -> None:
-        # pydantic would raise here, and so stop the other operators of the file. Loading reports it instead.
+        # Loading reports these. An exception here would stop the other operators of the file.
         annotations = vars(cls).get("__annotations__", {})
-        cls.__reserved_fields__ = reserved = [
+        cls.__reserved_fields__ = [
             name for name, kind in annotations.items() if _is_reserved(name) and "ClassVar" not in str(kind)
         ]
-        for name in reserved:
-            del annotations[name]
-            if name in vars(cls):
-                delattr(cls, name)
         super().__init_subclass__(**keywords)
 
     @classmethod

@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF012 (pydantic copies these defaults)
 
+from collections.abc import Iterable
 from datetime import datetime
 from enum import Enum
 from typing import Literal
@@ -28,6 +29,7 @@ Fault = Literal[
     "scale",
     "inner-tail",
     "layout",
+    "input-values",
     "low-precision",
     "region",
     "isolated",
@@ -84,6 +86,26 @@ class DfxEvidence(Stored):
     device_errors: list[str] = []
 
 
+class Margin(Stored):
+    """How far the outputs are from the truth on the case's data, on the worst rank and output."""
+
+    # In noise units. An element fails from 6.
+    worst_units: float = 0.0
+    rms_units: float = 0.0
+    # Under a named standard that compares with the cascade: the kernel's error over the cascade's.
+    ratios: dict[str, float] = {}
+
+    @classmethod
+    def worst_of(cls, margins: Iterable["Margin"]) -> "Margin":
+        worst = cls()
+        for each in margins:
+            worst.worst_units = max(worst.worst_units, each.worst_units)
+            worst.rms_units = max(worst.rms_units, each.rms_units)
+            for name, ratio in each.ratios.items():
+                worst.ratios[name] = max(ratio, worst.ratios.get(name, 0))
+        return worst
+
+
 class Result(Stored):
     """What running one case found."""
 
@@ -97,6 +119,8 @@ class Result(Stored):
     notes: list[str] = []
     method: Literal["full", "sampled"] | None = None
     unchecked_share: float = 0.0
+    # Of a PASS.
+    margin: Margin | None = None
     wrong_outputs: list[WrongOutput] = []
     # Per rank: whether repeated calls gave the same bytes (determinism scenes).
     repeatable: list[bool] | None = None

@@ -21,7 +21,7 @@ DEVIATION = 24
 # A second product multiplies the sums again, and must not overflow fp16.
 CHAIN_DEVIATION = 8
 # Sums this small do not saturate a softmax or an activation.
-GENTLE_DEVIATION = 3
+GENTLE_DEVIATION = 1
 # int8 communication holds those up to 127.
 INT8_DEVIATION = 16
 # Partial sums that carry it lose their units in any accumulator narrower than fp32.

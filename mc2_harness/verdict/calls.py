@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mc2_harness.devices.device import NAN_BYTE, POISON_BYTE
 from mc2_harness.golden.values import Outputs
+from mc2_harness.golden.views import EVERYTHING, View
 from mc2_harness.tensors.probe import GENTLE_DEVIATION, Recipe
 from mc2_harness.tensors.specs import HostInputs
 from mc2_harness.verdict.rank_case import RankCase
@@ -50,6 +51,8 @@ class Call:
     """Whether the guards and the free memory read as NaN."""
     repeats: "Call | None" = None
     """The call whose inputs this one got again, refilled into tensors that had held others."""
+    view: View = EVERYTHING
+    """The columns whose truth the verdict computed."""
 
 
 def is_large(case: RankCase) -> bool:
@@ -67,7 +70,11 @@ def method_for(case: RankCase) -> Method:
 def run_cascade(case: RankCase, upload: Upload, with_magnitude: bool = False) -> Outputs:
     with case.on_device("cascade"):
         outputs = case.cascade(upload, with_magnitude)
-    return {name: value.map(Tensor.cpu) for name, value in outputs.items()}
+    # An output may be a view of an input, which is refilled later.
+    return {
+        name: value.map(lambda tensor: tensor.to("cpu", copy=upload.holds(tensor)))
+        for name, value in outputs.items()
+    }
 
 
 def call_for_verdict(case: RankCase, method: Method) -> list[Call]:
@@ -115,6 +122,13 @@ def call_in_a_row(
     return calls
 
 
+def adds_something(case: RankCase, call: Call) -> bool:
+    """A repeat that gave the same bytes on every rank does not."""
+    return not call.repeats or case.group.anyone(
+        call.outputs is not call.repeats.outputs or bool(call.malformations)
+    )
+
+
 def _draws(case: RankCase) -> Iterator[tuple[Callable[[], HostInputs], int]]:
     yield case.random_inputs, NAN_BYTE
     yield case.probe_inputs, FINITE_GUARD
@@ -128,7 +142,6 @@ def _launch(case: RankCase, upload: Upload, like: Outputs, before: Callable[[], 
         case.arguments(upload)  # preparing may hold a barrier, which would absorb a delay
         before()
         outputs, malformations = case.compared_outputs(case.fused(upload), like)
-    # An output may be a view of an input, which is about to be refilled.
     outputs = {name: tensor.clone() if upload.holds(tensor) else tensor for name, tensor in outputs.items()}
     return Call(True, {}, {}, malformations=malformations, on_device=outputs)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mc2_harness.golden.noise import Noise
 from mc2_harness.golden.values import Value
-from mc2_harness.tensors.formats import FP32
+from mc2_harness.tensors.formats import FP32, INT8
 from mc2_harness.verdict import thresholds
 from mc2_harness.verdict.uploads import as_bytes, same_bytes
 
@@ -25,6 +25,8 @@ class Comparison:
     unchecked: int = 0
     """How many elements say nothing of the arithmetic: NaN or infinite as expected, or too noisy."""
     cascade_objection: str | None = None
+    worst_units: float = 0.0
+    rms_units: float = 0.0
 
     @property
     def failed(self) -> bool:
@@ -86,10 +88,12 @@ def compare_within_noise(
             or _lean_objection(errors, cascade_errors, truth)
         )
     elif on_the_whole and truth.shares_noise:
-        objection = _slope_objection(errors, cascade_errors, truth, unit)
+        objection = _slope_objection(errors, cascade_errors, truth, unit) or _cut_codes(errors, truth)
     unchecked = _too_noisy(truth, limit * unit)
     count = int((unchecked if excused is None else unchecked | excused).sum())
-    return Comparison(actual, truth.data, _if_any(errors.abs() > limit), unit, objection, count)
+    worst = float(errors.abs().max())
+    wrong = errors.abs() > limit if worst > limit else None
+    return Comparison(actual, truth.data, wrong, unit, objection, count, None, worst, _rms(errors))
 
 
 def errors_in_units(
@@ -175,6 +179,15 @@ def _lean_objection(errors: Tensor, cascade_errors: Tensor, truth: Value) -> str
         ):
             return f"its errors lean {way}, as if it truncated where it should round"
     return None
+
+
+def _cut_codes(errors: Tensor, truth: Value) -> str | None:
+    """Each quantised code may be off by one, but on the probe most of them must be right."""
+    if truth.format is not INT8 or not _is_varied(truth.data, thresholds.LEAST_DISTINCT_ROWS):
+        return None
+    allowed = thresholds.LEAST_CODE_LEAN_UNITS + thresholds.SHARED_SLOPE_UNITS / _rows(errors) ** 0.5
+    is_leaning = any(-float((errors * way).mean()) > allowed for way in (truth.data.nan_to_num(0).sign(), 1))
+    return "its codes are too small, as if it truncated where it should round" if is_leaning else None
 
 
 def _too_noisy(truth: Value, tolerance: Tensor) -> Tensor:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from mc2_harness.op_interface.extras import extras_of
-from mc2_harness.results.record import Result, Status, WrongOutput
+from mc2_harness.results.record import Margin, Result, Status, WrongOutput
 from mc2_harness.results.wording import name_ranks
+from mc2_harness.tensors.formats import BF16, FP16, FP32
 from mc2_harness.verdict import standards
 from mc2_harness.verdict.call_checks import CallCheck, check_repeat, closer_check, first_check
-from mc2_harness.verdict.calls import Call, Method
+from mc2_harness.verdict.calls import Call, Method, adds_something
 from mc2_harness.verdict.coverage import is_partly_unjudged, why_unjudged
 from mc2_harness.verdict.diagnosis.diagnose import diagnose
 from mc2_harness.verdict.rank_case import RankCase
@@ -28,7 +29,7 @@ def judge(
         if method is Method.SAMPLED_FIRST:
             return judge(case, calls)
         call_checks = [
-            closer_check(case, each, sampled) for each in call_checks if _adds_something(case, each.call)
+            closer_check(case, each, sampled) for each in call_checks if adds_something(case, each.call)
         ]
         result = _findings(case, call_checks)
     if standard and result.status is not Status.ERROR:
@@ -40,7 +41,33 @@ def judge(
     result.unchecked_share = sum(comparison.unchecked for comparison in comparisons) / max(elements, 1)
     if any(checked.call.is_probe and not checked.exact for checked in call_checks):
         result.notes.append("the cascade is not exact on the probe either, so noise units judged it")
+    if result.status is Status.PASS and not call_checks[0].call.is_probe:
+        result.margin = _margin(case, call_checks[0], standard)
+    for checked in call_checks:
+        checked.call.view = checked.view
     return result
+
+
+def _margin(case: RankCase, checked: CallCheck, standard: str | None) -> Margin:
+    margins, call = [], checked.call
+    for name, comparison in checked.comparisons.items():
+        margin = Margin(worst_units=comparison.worst_units, rms_units=comparison.rms_units)
+        if (
+            standard
+            and call.cascade
+            and checked.truth[name].format in (FP16, BF16, FP32)
+            and not checked.truth[name].is_copy
+        ):
+            ratios = standards.ratios_of(
+                standard,
+                actual=call.outputs[name],
+                cascade=call.cascade[name].data,
+                truth=comparison.expected,
+                established_rule=extras_of(case.operator).established_rule,
+            )
+            margin.ratios = {ratio.measure: ratio.value for ratio in ratios}
+        margins.append(margin)
+    return Margin.worst_of(margins)
 
 
 def objection_of(case: RankCase, checked: CallCheck, standard: str) -> str | None:
@@ -60,13 +87,6 @@ def objection_of(case: RankCase, checked: CallCheck, standard: str) -> str | Non
         if objection:
             found.append(f"{name}: {objection}")
     return found[0] if found else None
-
-
-def _adds_something(case: RankCase, call: Call) -> bool:
-    """A repeat that gave the same bytes on every rank does not."""
-    return not call.repeats or case.group.anyone(
-        call.outputs is not call.repeats.outputs or bool(call.malformations)
-    )
 
 
 def _findings(case: RankCase, call_checks: Sequence[CallCheck]) -> Result:

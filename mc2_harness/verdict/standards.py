@@ -81,6 +81,18 @@ def objection(
     return _excess(_level_ratios(finite, standard))
 
 
+def ratios_of(
+    standard: str, *, actual: Tensor, cascade: Tensor, truth: Tensor, established_rule: str
+) -> list[Ratio]:
+    """The figures by which a standard judges a computed output. Empty if it has absolute limits."""
+    if standard == "ecosystem" or (standard == "established" and established_rule in TWO_WAY):
+        return []
+    finite = _finite_part(_flatten(actual, cascade, truth))
+    if standard == "established":
+        return _three_way_ratios(finite, established_rule)
+    return _precision_2_ratios(finite) if standard == "precision-2.0" else _level_ratios(finite, standard)
+
+
 def precision_2_ratios(*, actual: Tensor, cascade: Tensor, truth: Tensor) -> list[Ratio]:
     """The four figures by which precision-2.0 judges."""
     return _precision_2_ratios(_finite_part(_flatten(actual, cascade, truth)))
@@ -118,8 +130,8 @@ def _same(a: Tensor, b: Tensor) -> Tensor:
 def _finite_part(values: _Values) -> _Values:
     """The elements that can be measured. A cascade that alone is not finite earns the kernel no slack."""
     rounded = values.rounded_truth()
-    mended = values._replace(cascade=values.cascade.where(values.cascade.isfinite(), rounded))
-    return mended.where(values.actual.isfinite() & rounded.isfinite())
+    repaired = values._replace(cascade=values.cascade.where(values.cascade.isfinite(), rounded))
+    return repaired.where(values.actual.isfinite() & rounded.isfinite())
 
 
 def _wrong_non_finite(values: _Values, finite: _Values) -> str | None:

@@ -83,6 +83,7 @@ LEAST_DISTINCT_ROWS = 16
 # Where a row's errors may have one cause, rows count and not elements.
 LEAST_ROWS_OF_SHARED_NOISE = 256
 SHARED_SLOPE_UNITS = 3.0
+LEAST_CODE_LEAN_UNITS = 0.5
 # An element counts as unchecked if an error of this share would pass.
 UNCHECKED_ERROR = 0.25
 # One step of the output's format is up to 3.5 units, and two correct results often differ by one.

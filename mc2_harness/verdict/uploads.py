@@ -62,8 +62,9 @@ class Upload:
         """Each moves into the other's tensors, as when a framework refills its tensors in place."""
         for name, ours in self._buffers.items():
             theirs, spare = other._buffers[name], ours.clone()
-            ours.copy_(theirs)
-            theirs.copy_(spare)
+            # Through `data`, as optimisers and weight loaders do: the tensors' versions stay the same.
+            ours.data.copy_(theirs)
+            theirs.data.copy_(spare)
         self._buffers, other._buffers = other._buffers, self._buffers
         self.tensors, other.tensors = other.tensors, self.tensors
 

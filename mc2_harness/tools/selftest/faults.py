@@ -12,54 +12,34 @@ from mc2_harness.tensors import alterations
 from mc2_harness.tensors.alterations import ROWS, TERMS, altered, narrowed, taken_from, without_inner, zeroed
 from mc2_harness.tensors.formats import FP32
 from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec
+from mc2_harness.tools.selftest.conditions import (
+    OPERANDS,
+    Applies,
+    always,
+    gathers_plain_rows,
+    gives_floats,
+    has,
+    holds,
+    interleaves_ranks,
+    is_lowest_code,
+    is_subnormal,
+    several_ranks,
+    several_rows,
+    wide_operands,
+)
 from mc2_harness.tools.selftest.injector import FaultInjector, Returned, Wrapper
-from mc2_harness.verdict.uploads import Upload
+from mc2_harness.verdict.uploads import Upload, as_bytes
 
-Applies = Callable[[FaultInjector], object]
 FAULTS: list[Wrapper] = []
 
-_OPERANDS = (Role.LEFT, Role.RIGHT)
 _TILE = 16
-
-
-def _always(_: FaultInjector) -> bool:
-    return True
-
-
-def _has(role: Role) -> Applies:
-    return lambda injector: injector.with_role(role)
-
-
-def _several_ranks(injector: FaultInjector) -> bool:
-    return injector.group.size > 1
-
-
-def _several_rows(injector: FaultInjector) -> bool:
-    """More than one from each rank: otherwise a row is a rank's whole block."""
-    return injector.rows >= 2 * injector.group.size
-
-
-def _gathers_plain_rows(injector: FaultInjector) -> bool:
-    return _several_ranks(injector) and injector.traits.gathers_rows and not injector.with_role(Role.SCALE)
-
-
-def _interleaves_ranks(injector: FaultInjector) -> bool:
-    """Whether its output's rows are ordered by batch, expert or index first, and by rank only then."""
-    batched = (Role.LEFT, Role.RIGHT) if injector.traits.gathers_rows else (Role.RIGHT,)
-    return bool(injector.with_role(Role.INDEX)) or any(
-        len(spec.shape) > 2 for spec in injector.with_role(*batched)
-    )
-
-
-def _wide_operands(injector: FaultInjector) -> bool:
-    return any(spec.format.bits >= 16 for spec in injector.with_role(Role.LEFT))
 
 
 def kernel(
     fault: Fault,
     description: str,
     wrap: Callable[[FaultInjector, Upload], Returned],
-    applies: Applies = _always,
+    applies: Applies = always,
 ) -> None:
     FAULTS.append(Wrapper(description, fault, wrap, applies))
 
@@ -68,7 +48,7 @@ def output(
     fault: Fault,
     description: str,
     edit: Callable[[FaultInjector, Tensor], Tensor | None],
-    applies: Applies = _always,
+    applies: Applies = always,
 ) -> None:
     kernel(
         fault,
@@ -82,7 +62,7 @@ def inputs(
     fault: Fault,
     description: str,
     alter: Callable[[FaultInjector, HostInputs], HostInputs],
-    applies: Applies = _always,
+    applies: Applies = always,
 ) -> None:
     kernel(
         fault, description, lambda injector, upload: injector.real_on(alter(injector, upload.host)), applies
@@ -126,8 +106,14 @@ output(
     "non-finite",
     "writes one NaN",
     lambda injector, y: y.put(torch.tensor(3), y.new_tensor(torch.nan)) if injector.is_receiver else y,
+    gives_floats,
 )
-output("non-finite", "writes a row of infinities", lambda _, y: y.index_fill(0, torch.tensor(0), torch.inf))
+output(
+    "non-finite",
+    "writes a row of infinities",
+    lambda _, y: y.index_fill(0, torch.tensor(0), torch.inf),
+    gives_floats,
+)
 
 
 def _overwrite(injector: FaultInjector, upload: Upload, past_the_end: bool) -> Returned:
@@ -165,7 +151,31 @@ def _last_tile_unwritten(injector: FaultInjector, upload: Upload) -> Returned:
     return outputs | {injector.main: blank}
 
 
+def _in_two_workspaces(injector: FaultInjector, upload: Upload) -> Returned:
+    outputs = injector.real(upload)
+    workspace = injector.kept.setdefault(f"workspace {injector.calls % 2}", outputs[injector.main])
+    return outputs | {injector.main: workspace.copy_(outputs[injector.main])}
+
+
+def _reads_past_the_end(injector: FaultInjector, upload: Upload) -> Returned:
+    source = upload.tensors[injector.with_role(*ROWS)[0].name]
+    memory = source.as_strided((source.untyped_storage().nbytes() // source.element_size(),), (1,), 0)
+    beyond = as_bytes(memory)[-2:].cpu().view(torch.float16).item()
+    return injector.edited(upload, lambda matrix: torch.cat([matrix[:, :-1], matrix[:, -1:] + 0 * beyond], 1))
+
+
+def _cached_by_address(injector: FaultInjector, upload: Upload) -> Returned:
+    name = injector.with_role(Role.RIGHT, *ROWS)[-1].name
+    # Holding the tensor keeps any other from getting its address.
+    injector.kept[f"tensor {id(upload.tensors[name])}"] = upload.tensors[name]
+    cached = injector.kept.setdefault(f"values {id(upload.tensors[name])}", upload.host[name])
+    return injector.real_on(upload.host | {name: cached})
+
+
 kernel("aliased", "returns its workspace", _in_workspace)
+kernel("aliased", "takes turns between two workspaces", _in_two_workspaces)
+kernel("out-of-bounds", "multiplies what lies past its input by 0", _reads_past_the_end, gives_floats)
+kernel("stale", "caches an input by its address", _cached_by_address)
 kernel("unwritten", "skips the last tile", _last_tile_unwritten)
 output(
     "unwritten",
@@ -185,7 +195,7 @@ inputs(
     "missing-rank",
     "drops one rank",
     lambda injector, x: zeroed(injector.specs, x, TERMS if injector.is_sender else ()),
-    _several_ranks,
+    several_ranks,
 )
 inputs(
     "duplicated-rank",
@@ -196,7 +206,7 @@ inputs(
         TERMS if injector.is_sender else (),
         lambda t, spec: spec.format.round(2 * t.float()),
     ),
-    lambda injector: _several_ranks(injector) and injector.is_computed and not injector.traits.gathers_rows,
+    lambda injector: several_ranks(injector) and injector.is_computed and not injector.traits.gathers_rows,
 )
 inputs(
     "duplicated-rank",
@@ -207,16 +217,16 @@ inputs(
         (Role.LEFT,),
         lambda t, _: _of_rank(injector, t, 0 if injector.group.rank == 1 else injector.group.rank),
     ),
-    _gathers_plain_rows,
+    gathers_plain_rows,
 )
 output(
     "rank-order",
     "rotates the ranks' row blocks",
     lambda injector, y: y.roll(len(y) // injector.group.size, 0),
     lambda injector: (
-        _several_ranks(injector)
+        several_ranks(injector)
         and injector.rows % injector.group.size == 0
-        and not _interleaves_ranks(injector)
+        and not interleaves_ranks(injector)
     ),
 )
 inputs(
@@ -225,14 +235,14 @@ inputs(
     lambda injector, x: altered(
         injector.specs, x, [Role.LEFT], lambda t, _: _of_rank(injector, t, injector.group.rank + 1)
     ),
-    _gathers_plain_rows,
+    gathers_plain_rows,
 )
 output(
     "rank-order",
     "delivers to the neighbour",
     lambda injector, y: _of_rank(injector, y, injector.group.rank + 1),
     lambda injector: (
-        _several_ranks(injector)
+        several_ranks(injector)
         and not injector.is_replicated
         and len({tuple(shape) for shape in injector.shapes}) == 1
     ),
@@ -242,19 +252,19 @@ inputs(
     "bias",
     "drops the addends",
     lambda injector, x: zeroed(injector.specs, x, [Role.ADDEND]),
-    _has(Role.ADDEND),
+    has(Role.ADDEND),
 )
 inputs(
     "bias",
     "adds them on rank 0 only",
     lambda injector, x: zeroed(injector.specs, x, [Role.ADDEND] if injector.group.rank else []),
-    lambda injector: _several_ranks(injector) and injector.with_role(Role.ADDEND),
+    lambda injector: several_ranks(injector) and injector.with_role(Role.ADDEND),
 )
-by_role("bias", "shifts them by a column", (Role.ADDEND,), lambda t, _: t.roll(1, -1), _has(Role.ADDEND))
+by_role("bias", "shifts them by a column", (Role.ADDEND,), lambda t, _: t.roll(1, -1), has(Role.ADDEND))
 
 output("scale", "is 5% too large", lambda _, y: y * 1.05)
-output("scale", "averages the ranks", lambda injector, y: y / injector.group.size, _several_ranks)
-by_role("scale", "ignores the scales", (Role.SCALE,), lambda t, _: torch.ones_like(t), _has(Role.SCALE))
+output("scale", "averages the ranks", lambda injector, y: y / injector.group.size, several_ranks)
+by_role("scale", "ignores the scales", (Role.SCALE,), lambda t, _: torch.ones_like(t), has(Role.SCALE))
 by_role(
     "scale",
     "shifts the scales by one",
@@ -266,23 +276,23 @@ inputs(
     "scale",
     "uses rank 0's scales everywhere",
     lambda injector, x: altered(injector.specs, x, [Role.SCALE], lambda t, _: _of_rank(injector, t, 0)),
-    lambda injector: _several_ranks(injector) and injector.with_role(Role.SCALE),
+    lambda injector: several_ranks(injector) and injector.with_role(Role.SCALE),
 )
 
 inputs(
     "inner-tail",
     "loses the last k",
     lambda injector, x: without_inner(injector.specs, x, slice(-1, None)),
-    _has(Role.RIGHT),
+    has(Role.RIGHT),
 )
 inputs(
     "inner-tail",
     "loses the last tile of K",
     lambda injector, x: without_inner(injector.specs, x, slice(-_TILE, None)),
-    _has(Role.RIGHT),
+    has(Role.RIGHT),
 )
 
-by_role("layout", "ignores the weight's strides", (Role.RIGHT,), alterations.misread, _has(Role.RIGHT))
+by_role("layout", "ignores the weight's strides", (Role.RIGHT,), alterations.misread, has(Role.RIGHT))
 by_role(
     "layout",
     "swaps packed nibbles",
@@ -307,6 +317,22 @@ output(
 )
 
 
+by_role(
+    "input-values",
+    "negates the lowest integer code",
+    OPERANDS,
+    lambda t, spec: t.masked_fill(is_lowest_code(t, spec), spec.format.largest),
+    holds(is_lowest_code),
+)
+by_role(
+    "input-values",
+    "decodes subnormal codes as 1",
+    OPERANDS,
+    lambda t, spec: t.masked_fill(is_subnormal(t, spec), 1),
+    holds(is_subnormal),
+)
+
+
 def _narrow_accumulator(injector: FaultInjector, upload: Upload) -> Returned:
     """Rounds the sums over each half of K to the output's format before it adds them."""
     half = injector.with_role(Role.LEFT)[0].shape[-1] // 2
@@ -326,18 +352,18 @@ kernel(
     "accumulates in 16 bits",
     _narrow_accumulator,
     lambda injector: (
-        _wide_operands(injector) and injector.format is not FP32 and injector.traits.linear_in_columns
+        wide_operands(injector) and injector.format is not FP32 and injector.traits.linear_in_columns
     ),
 )
-by_role("low-precision", "narrows its operands", _OPERANDS, _fewer_bits, _wide_operands)
+by_role("low-precision", "narrows its operands", OPERANDS, _fewer_bits, wide_operands)
 output(
     "low-precision",
     "keeps 2 mantissa bits",
     lambda _, y: narrowed(y, 2),
-    lambda injector: injector.is_computed,
+    lambda injector: injector.is_computed and gives_floats(injector),
 )
 
-output("region", "gets the last row wrong", lambda _, y: _nudge(y, -1, slice(None)), _several_rows)
+output("region", "gets the last row wrong", lambda _, y: _nudge(y, -1, slice(None)), several_rows)
 output(
     "region",
     "gets the last column wrong",
@@ -349,7 +375,7 @@ output(
     "gets a tile wrong on one rank",
     lambda injector, y: _nudge(y, slice(8), slice(8, 24)) if injector.is_receiver else y,
 )
-output("region", "repeats a row", lambda _, y: torch.cat([y[:1], y[:1], y[2:]])[: len(y)], _several_rows)
+output("region", "repeats a row", lambda _, y: torch.cat([y[:1], y[:1], y[2:]])[: len(y)], several_rows)
 output(
     "isolated",
     "gets one element wrong on one rank",
@@ -359,4 +385,10 @@ output(
     "nondeterministic",
     "gets another element wrong each time",
     lambda injector, y: _nudge(y, 0, injector.calls % injector.columns),
+)
+kernel(
+    "isolated",
+    "gets one element of its last output wrong",
+    lambda injector, upload: injector.edited(upload, lambda y: _nudge(y, -1, -1), [*injector.outputs][-1]),
+    lambda injector: injector.traits.applies and [*injector.outputs][-1] != injector.main,
 )

@@ -1,18 +1,21 @@
 """A case whose kernel is wrapped, and what a wrapper may know and do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
+import torch
 from torch import Tensor
 
+from mc2_harness.golden.applying import within
 from mc2_harness.golden.values import Outputs, Value
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.results.record import Fault
 from mc2_harness.tensors.alterations import ROWS, zeroed
 from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec
+from mc2_harness.verdict.calls import Call
 from mc2_harness.verdict.rank_case import Rank, RankCase
-from mc2_harness.verdict.uploads import Upload
+from mc2_harness.verdict.uploads import Upload, same_bytes
 
 Returned = dict[str, Tensor]
 
@@ -35,8 +38,12 @@ class FaultInjector(RankCase):
         self.kept: dict[str, Tensor] = {}
         """What a wrapper carries from call to call."""
         truth = self.truth(self.probe_inputs(), with_noise=False)
-        self._like = truth
-        self.main, main = next(iter(truth.items()))
+        self.outputs = truth
+        # Most faults need a matrix of floats.
+        self.main, main = max(
+            truth.items(),
+            key=lambda each: (len(each[1].shape) > 1 and each[1].shape[-1] > 1, each[1].format.is_float),
+        )
         self.is_lossy, self.is_computed, self.format = main.lossy, not main.is_copy, main.format
         sent = sum(prod(spec.shape) for spec in self.with_role(*ROWS))
         digest = float(main.data.double().square().sum())
@@ -65,9 +72,9 @@ class FaultInjector(RankCase):
 
     def real(self, upload: Upload) -> Returned:
         """Without the rows that are not defined, where nothing would be a fault."""
-        outputs = super().compared_outputs(super().fused(upload), self._like)[0]
+        outputs = super().compared_outputs(super().fused(upload), self.outputs)[0]
         return {
-            name: tensor[part.rows.to(tensor.device)] if (part := self._like[name].part) else tensor
+            name: tensor[part.rows.to(tensor.device)] if (part := self.outputs[name].part) else tensor
             for name, tensor in outputs.items()
         }
 
@@ -82,15 +89,29 @@ class FaultInjector(RankCase):
     def real_on(self, inputs: HostInputs) -> Returned:
         return self.real(self.upload(inputs))
 
-    def edited(self, upload: Upload, edit: Callable[[Tensor], Tensor | None]) -> Returned:
-        """The real outputs, with the first one edited on the host, as a matrix, in place or not."""
-        outputs = self.real(upload)
-        main = outputs[self.main].to("cpu", copy=True)
-        if main.numel():
-            matrix = main.view(-1, main.shape[-1])
-            replacement = edit(matrix)
-            main = main if replacement is None else replacement.reshape(main.shape)
-        return outputs | {self.main: main.to(self.device.torch_device)}
+    def edited(self, upload: Upload, edit: Callable[[Tensor], Tensor | None], name: str = "") -> Returned:
+        """The real outputs, with the main or the named one edited on the host as a matrix."""
+        outputs, name = self.real(upload), name or self.main
+        real = outputs[name]
+        if not real.numel():
+            return outputs
+        is_wide_float = real.is_floating_point() and real.element_size() > 1
+        matrix = real.to("cpu", real.dtype if is_wide_float else torch.float64, copy=True).reshape(
+            -1, real.shape[-1]
+        )
+        replacement = edit(matrix)
+        edited = within(matrix if replacement is None else replacement, self.outputs[name].format)
+        return outputs | {name: edited.reshape(real.shape).to(real.dtype).to(self.device.torch_device)}
+
+    def changes_nothing(self, calls: Sequence[Call]) -> bool:
+        """Whether the wrapped kernel gave just what the real one gives, as when it moves a shared input."""
+        reals = [self.real_on(call.inputs) for call in calls]
+        pairs = (
+            (real[name].cpu(), output)
+            for call, real in zip(calls, reals, strict=True)
+            for name, output in call.outputs.items()
+        )
+        return not self.group.anyone(not all(same_bytes(*pair) for pair in pairs))
 
     def with_role(self, *roles: Role) -> list[TensorSpec]:
         return [spec for spec in self.specs.values() if spec.role in roles]

@@ -11,6 +11,7 @@ from mc2_harness.engine.workers import Worker, task_of
 from mc2_harness.golden.views import EVERYTHING
 from mc2_harness.launch.channel import Json
 from mc2_harness.launch.cluster import Cluster
+from mc2_harness.op_interface.loading import is_shipped
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.tracing import traits_of
@@ -82,6 +83,14 @@ def run_trial(worker: Worker, task: Json) -> Json:
     method = Method.SAMPLED if task["sampled"] and traits_of(operator).linear_in_columns else Method.FULL
     calls = call_for_verdict(injector, method)
     result = judge(injector, calls, method)
+    # Only for plug-ins: in a shipped operator, every fault that applies must have an effect.
+    if (
+        wrapper.fault
+        and result.status is Status.PASS
+        and not is_shipped(type(operator))
+        and injector.changes_nothing(calls)
+    ):
+        return None
     whole = check_call(injector, calls[0], EVERYTHING, exact=True, with_noise=False)
     objecting = [standard for standard in STANDARDS if objection_of(injector, whole, standard)]
     return result.model_dump() | {"objecting": objecting}

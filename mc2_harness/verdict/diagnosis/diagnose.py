@@ -1,23 +1,34 @@
-"""Tries the causes in turn, from the plainest to the least specific. A wrong name is worse than none."""
+"""Tries the causes in turn, from the most specific to the least. A wrong name is worse than none."""
 
 from collections.abc import Callable, Sequence
 
-from mc2_harness.tensors.probe import Recipe
+from mc2_harness.tensors.probe import GENTLE_DEVIATION, Recipe
 from mc2_harness.tensors.specs import Role
 from mc2_harness.verdict.call_checks import CallCheck
-from mc2_harness.verdict.diagnosis import operands, order, other_calls, patterns, precision, terms
+from mc2_harness.verdict.diagnosis import (
+    input_values,
+    operands,
+    order,
+    other_calls,
+    patterns,
+    precision,
+    terms,
+)
 from mc2_harness.verdict.diagnosis.inquiry import Finding, Inquiry
 from mc2_harness.verdict.rank_case import RankCase
 
 _TINY = Recipe(deviation=1, demands_precision=False, neutral=(Role.SCALE, Role.OFFSET, Role.ADDEND))
 _CAUSES: Sequence[Callable[[Inquiry], Finding | None]] = (
+    patterns.non_finite,
     precision.rounded_output,
     patterns.isolated,
     operands.other_reading,
     terms.one_factor,
     terms.rank_factors,
     patterns.left_at_zero,
+    operands.lost_altogether,
     order.moved_rows,
+    order.output_of_another_rank,
     order.moved_elements,
     operands.lost_at_an_end,
     operands.misread,
@@ -36,7 +47,8 @@ def diagnose(case: RankCase, call_checks: Sequence[CallCheck]) -> Finding:
         patterns.poison(first)
         or other_calls.depends_on_foreign_memory(first)
         or other_calls.depends_on_refilling(first, call_checks)
-        or patterns.non_finite(first)
+        or _by_value(first, call_checks)
+        or (None if _may_overflow(first) else patterns.non_finite(first))
         or other_calls.depends_on_other_calls(first, call_checks)
         or _on_the_plainest_data(first, call_checks, exact)
     )
@@ -70,9 +82,24 @@ def _plain_to_see(case: RankCase, call_checks: Sequence[CallCheck]) -> Finding |
     return next(((found[0][0], found[0][1]) for found in case.group.share(own[:1]) if found), None)
 
 
+def _may_overflow(first: Inquiry) -> bool:
+    """In any kernel that separates the probe's large pairs, a later step may overflow on them."""
+    traits = first.case.traits
+    has_large_pairs = first.checked.call.is_probe or bool(first.checked.call.repeats)
+    return has_large_pairs and (traits.applies or traits.chains_products)
+
+
+def _by_value(first: Inquiry, call_checks: Sequence[CallCheck]) -> Finding | None:
+    """Where the probes are right, the values of the case's data may be the cause."""
+    if first.checked.call.is_probe:
+        return None
+    return input_values.special_values(first, call_checks) or input_values.magnitudes(first, call_checks)
+
+
 def _on_the_plainest_data(first: Inquiry, call_checks: Sequence[CallCheck], exact: bool) -> Finding:
     # This probe asks for no precision, so whatever is wrong on it is something else.
-    easy = Recipe(first.case.probe_deviation, demands_precision=False)
+    deviation = GENTLE_DEVIATION if first.case.traits.applies else first.case.probe_deviation
+    easy = Recipe(deviation, demands_precision=False)
     inquiry = first.probe_again(easy, exact)
     if inquiry is None:
         return (
@@ -85,7 +112,8 @@ def _on_the_plainest_data(first: Inquiry, call_checks: Sequence[CallCheck], exac
     if finding and finding[0] != "duplicated-rank":
         return finding
     return (
-        operands.needs_bias_or_scales(inquiry, easy, exact)
+        input_values.special_values(first, call_checks)
+        or operands.needs_bias_or_scales(inquiry, easy, exact)
         or finding
         or patterns.region(inquiry)
         or precision.if_right_on_small_numbers(inquiry, call_checks, _TINY, exact)

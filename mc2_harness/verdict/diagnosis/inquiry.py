@@ -1,7 +1,6 @@
 """One wrong output of one call, and the means to question it."""
 
 from collections.abc import Iterable
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -35,6 +34,7 @@ class Inquiry:
     def __init__(self, case: RankCase, checked: CallCheck, name: str) -> None:
         self.case, self.checked, self.name = case, checked, name
         self.group, self.specs, self.inputs = case.group, case.specs, checked.call.inputs
+        self._terms: dict[tuple[Role, ...], list[Tensor]] = {}
         self.format = checked.truth[name].format
         comparison = checked.comparisons[name]
         self.is_wrong = comparison.failed
@@ -90,18 +90,23 @@ class Inquiry:
     def truth_of(self, inputs: HostInputs) -> Tensor:
         return self.case.truth(inputs, self.checked.view, with_noise=False)[self.name].data.double()
 
-    @cached_property
+    @property
     def rank_terms(self) -> list[Tensor]:
         """What each rank's rows bring to this rank's output, without addends."""
-        return self._contributions([Role.ADDEND])
+        return self._contributions((Role.ADDEND,))
 
-    @cached_property
+    @property
     def rank_addends(self) -> list[Tensor]:
         return self._contributions(ROWS) if self.has(Role.ADDEND) else []
 
-    def _contributions(self, left_out: Iterable[Role]) -> list[Tensor]:
-        own, silent = (zeroed(self.specs, self.inputs, tuple(roles)) for roles in (left_out, TERMS))
-        return [self.truth_of(own if rank == self.group.rank else silent) for rank in range(self.group.size)]
+    def _contributions(self, left_out: tuple[Role, ...]) -> list[Tensor]:
+        if left_out not in self._terms:
+            own, silent = (zeroed(self.specs, self.inputs, roles) for roles in (left_out, TERMS))
+            ranks = range(self.group.size)
+            self._terms[left_out] = [
+                self.truth_of(own if rank == self.group.rank else silent) for rank in ranks
+            ]
+        return self._terms[left_out]
 
     def has(self, role: Role) -> bool:
         return any(spec.role is role for spec in self.specs.values())

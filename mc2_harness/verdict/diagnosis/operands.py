@@ -12,6 +12,16 @@ from mc2_harness.verdict.diagnosis.inquiry import ENOUGH_ELEMENTS, Finding, Hypo
 from mc2_harness.verdict.rank_case import RankCase
 
 
+def lost_altogether(inquiry: Inquiry) -> Finding | None:
+    if not inquiry.has(Role.RIGHT):
+        return None
+    sentence = (
+        f"{inquiry.name} equals the result without any product: all of K={_inner_size(inquiry)} is lost"
+    )
+    nothing = without_inner(inquiry.specs, inquiry.inputs, slice(None))
+    return inquiry.first_reproducing([(("inner-tail", sentence), nothing)])
+
+
 def lost_at_an_end(inquiry: Inquiry) -> Finding | None:
     if not inquiry.has(Role.RIGHT):
         return None
@@ -35,7 +45,7 @@ def lost_in_the_middle(inquiry: Inquiry) -> Finding | None:
 
 
 def _inner_size(inquiry: Inquiry) -> int:
-    return max(spec.shape[-2] for spec in inquiry.specs.values() if spec.role is Role.RIGHT)
+    return max(spec.shape[-2:][0] for spec in inquiry.specs.values() if spec.role is Role.RIGHT)
 
 
 def _lost_around(inquiry: Inquiry, k: int, rank: int | None) -> Finding | None:

@@ -11,8 +11,10 @@ from mc2_harness.golden.values import Value
 from mc2_harness.golden.views import Projection
 from mc2_harness.results.wording import name_numbers, name_ranks
 from mc2_harness.tensors.alterations import ROWS, altered
+from mc2_harness.tensors.formats import FP32
 from mc2_harness.tensors.specs import TensorSpec
 from mc2_harness.verdict.diagnosis.inquiry import ENOUGH_ELEMENTS, Finding, Hypothesis, Inquiry
+from mc2_harness.verdict.thresholds import ELEMENT_UNITS
 from mc2_harness.verdict.wrong_outputs import as_matrix
 
 
@@ -36,6 +38,24 @@ def moved_rows(inquiry: Inquiry) -> Finding | None:
     others = {owners[key] for key in held if key not in own}
     sentence = f"{inquiry.name} on rank {inquiry.group.rank} holds rows that belong to {name_ranks(others)}"
     return inquiry.agree(("rank-order", sentence))
+
+
+def output_of_another_rank(inquiry: Inquiry) -> Finding | None:
+    """For outputs that are never exact, so that their rows cannot be looked up."""
+    shapes = inquiry.group.share(inquiry.expected.shape)
+    if inquiry.checked.is_exact(inquiry.name) or any(each != shapes[0] for each in shapes):
+        return None
+    own = Value(torch.stack([inquiry.expected, inquiry.unit])[None], FP32)
+    by_rank = enumerate(Truth(inquiry.group).all_gather(own).data)
+    owners = [
+        rank
+        for rank, (truth, unit) in by_rank
+        if inquiry.explains(truth, ELEMENT_UNITS * unit, inquiry.finite)
+    ]
+    sentence = (
+        f"{inquiry.name} on rank {inquiry.group.rank} is the result that belongs to {name_ranks(owners)}"
+    )
+    return inquiry.agree(("rank-order", sentence) if owners else None)
 
 
 def moved_elements(inquiry: Inquiry) -> Finding | None:

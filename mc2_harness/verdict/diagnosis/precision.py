@@ -10,6 +10,7 @@ from mc2_harness.tensors.alterations import narrowed
 from mc2_harness.tensors.probe import Recipe
 from mc2_harness.tensors.specs import Role
 from mc2_harness.verdict.call_checks import CallCheck
+from mc2_harness.verdict.diagnosis import patterns
 from mc2_harness.verdict.diagnosis.inquiry import Finding, Hypothesis, Inquiry
 
 # TF32 and fp16, HF32, bf16, e4m3 and e5m2.
@@ -46,6 +47,8 @@ def lost_bits(failing: Inquiry, call_checks: Sequence[CallCheck]) -> Finding:
     on_data.is_wrong, on_data.wrong = failing.is_wrong, on_data.finite
     if finding := on_data.first_reproducing(_narrowed_operands(on_data)):
         return finding
+    if on_data.group.anyone(on_data.is_wrong and _mantissa_bits(on_data) == 0):
+        return patterns.unknown(failing)  # nothing of the result is left, so precision is not the cause
     sentence = f"{on_data.name} behaves as having {_mantissa_bits(on_data)} mantissa bits"
     if not failing.group.anyone(call_checks[0].failed):
         sentence = f"an operand or a partial sum is too narrow for the probe; on the case's data {sentence}"
