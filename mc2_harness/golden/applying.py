@@ -21,7 +21,7 @@ _DRAWS = 16
 # also finds the jumps of a function that rounds or selects. Random sizes keep two moves from cancelling.
 _REACH = 4
 _RESULT_ROUNDINGS = 3
-# A result near zero may be the difference of two rounded numbers of its row's usual size.
+# Where results have both signs, one near zero may be the difference of two rounded numbers of the usual size.
 _SHARE_OF_THE_MEDIAN = 0.25
 
 
@@ -148,7 +148,8 @@ def _with_noise(result: Value, spread: Tensor, typical: float, evaluation: float
     own = torch.zeros_like(magnitude)
     if magnitude.numel() and not is_index(out):
         own += noise.rounding_variance(magnitude, out) * (_RESULT_ROUNDINGS if out.bits > 8 else 1)
-        own += (magnitude.median(-1, keepdim=True).values * _SHARE_OF_THE_MEDIAN * out.unit_roundoff) ** 2 / 3
+        usual = magnitude.median(-1, keepdim=True).values * bool((result.data < 0).any())
+        own += (usual * _SHARE_OF_THE_MEDIAN * out.unit_roundoff) ** 2 / 3
         own += magnitude.square().mean(-1, keepdim=True) * (2 * evaluation) ** 2
     # The bound on a rounding holds for the least lucky value. On average it is half as large.
     layers = Noise(

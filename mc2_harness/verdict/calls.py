@@ -133,7 +133,10 @@ def _draws(case: RankCase) -> Iterator[tuple[Callable[[], HostInputs], int]]:
     yield case.random_inputs, NAN_BYTE
     yield case.probe_inputs, FINITE_GUARD
     if case.traits.applies:
-        yield partial(case.probe_inputs, _GENTLE_CALL, Recipe(GENTLE_DEVIATION)), FINITE_GUARD
+        yield (
+            partial(case.probe_inputs, _GENTLE_CALL, Recipe(GENTLE_DEVIATION, demands_precision=False)),
+            FINITE_GUARD,
+        )
 
 
 def _launch(case: RankCase, upload: Upload, like: Outputs, before: Callable[[], None] = lambda: None) -> Call:

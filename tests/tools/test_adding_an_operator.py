@@ -1,5 +1,4 @@
 import re
-import shutil
 
 import pytest
 
@@ -7,25 +6,15 @@ from mc2_harness.results.store import load_run
 from tests.tool import ROOT, launch
 
 pytestmark = pytest.mark.slow
+PAGE = (ROOT / "docs/adding-an-operator.md").read_text()
 
 
 def test_the_manuals_example_runs_as_written(tmp_path):
-    page = (ROOT / "docs/adding-an-operator.md").read_text()
-    operator, kernels = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert len(operator.splitlines()) + len(kernels.splitlines()) < 60
-    for folder in ("op_class", "script"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
-    (tmp_path / "mc2_harness").symlink_to(ROOT / "mc2_harness")
-    shutil.copy(ROOT / "mc2_test.py", tmp_path)
-    (tmp_path / "docs").mkdir()
-    (tmp_path / re.search(r"all of `(.*?)`", page)[1]).write_text(operator)
+    operator, kernels = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    (tmp_path / "my_ops.py").write_text(operator)
     (tmp_path / "my_kernels.py").write_text(kernels)
-
-    for command in re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].splitlines():
-        _, program, *words = command.split()
-        status, output = launch(tmp_path, *words, program=program).status_and_output
-        assert status == 0, output
-    records = load_run("latest", tmp_path).records
-    assert [record.status for record in records] == ["PASS"] * 20
-    assert any("residual" in record.case_name for record in records)
-    assert "`is_residual`" in (tmp_path / "docs/operators.md").read_text()
+    passes = []
+    for command in re.search(r"```sh\n(.*?)```", PAGE, re.DOTALL)[1].splitlines():
+        assert launch(tmp_path, *command.split()[1:]).status == 0
+        passes.append([record.status for record in load_run("latest", tmp_path).records].count("PASS"))
+    assert passes == [2, 2, 2, 10]

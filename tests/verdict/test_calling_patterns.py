@@ -40,7 +40,7 @@ class Plain(plugin_ops.Summed):
 
 class Int8(plugin_ops.Summed):
     def inputs(self, rank):
-        yield mc2.left("x1", (self.m, self.k), "int8", range=(-128, 128))
+        yield mc2.left("x1", (self.m, self.k), "int8", range=(-140, 127))
         yield mc2.right("x2", (self.k, self.n), "int8", range=(-128, 128))
         yield mc2.factor("scale", (self.n,), "fp32")
 
