@@ -45,6 +45,8 @@ class Case(BaseModel):
     op: str
     name: str
     cells: dict[str, Raw]
+    overrides: dict[str, Raw] = {}
+    """What flags put in place of cells. They belong to the run, so the fingerprint leaves them out."""
     illegal: bool = False
     """Whether its source says that the kernel must refuse it."""
     problems: dict[str, str] = {}

@@ -96,6 +96,9 @@ class Columns(BaseModel):
     tp_ranks_list: RankLists | None = Field(
         None, description="The TP groups, such as [[0,1],[2,3]]. Empty: consecutive ranks."
     )
+    subgroups: Annotated[int, Field(ge=1), BeforeValidator(values.integer)] = Field(
+        1, description="So many groups of ranks each run the case. world_size is the size of one."
+    )
     expect_error: str | None = Field(None, description="For an illegal case: what its error should say.")
 
     def __copy__(self: _Self) -> _Self:
@@ -171,7 +174,7 @@ def _choices(annotations: Sequence[Any]) -> Iterator[Sequence[object]]:
 def _given(row: Case, columns: Sequence[ColumnInfo]) -> dict[str, Cell]:
     """The parsed cells that are not empty."""
     given: dict[str, Cell] = {"case_name": row.name}
-    cells, problems = row.cells, row.problems
+    cells, problems = row.cells | row.overrides, row.problems
     for column in columns:
         name = column.name
         if name in problems:

@@ -89,6 +89,7 @@ def add_check_flags(parser: argparse.ArgumentParser) -> None:
     add("--standard", choices=STANDARDS, help="a named standard decides, in place of the default checks")
     add("--stress", type=count, default=0, metavar="N", help="N more calls, back to back")
     add("--weight_same", **SWITCH, help="1: equal weights on all ranks")
+    add("--subgroups", type=rank_count, metavar="N", help="N groups of ranks each run the case")
 
 
 def add_performance_flags(parser: argparse.ArgumentParser) -> None:

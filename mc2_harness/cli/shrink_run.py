@@ -62,16 +62,17 @@ def _write_script(
     folder: Path, search: Search, candidates: Candidates, topology: Topology, config: RunConfig
 ) -> None:
     operator, cluster = search.operator, candidates.cluster
-    local_ranks = topology.local_size(operator.ranks)
+    ranks = operator.ranks * operator.subgroups
+    local_ranks = topology.local_size(ranks)
     if config.device == "cpu" and operator.entry not in ["", *cluster.worker_infos[0]["replaced"]]:
         return warn("no script is written: the kernel is the cpu device's own, which needs this tool")
-    if local_ranks < operator.ranks:
+    if local_ranks < ranks:
         return warn("no script is written: the smallest case needs several servers")
     if shortage := memory_shortage(operator, local_ranks, True, available_bytes()):
         return warn(f"no script is written: {shortage}")
     outcome = candidates.run(operator, search.row, config.timeout, recording=str(folder.absolute()))
     cluster.stop_workers()
-    if len(list(folder.glob("rank*.pt"))) < operator.ranks:
+    if len(list(folder.glob("rank*.pt"))) < ranks:
         return warn(f"no script is written, since the kernel was not reached: {outcome.message}")
     script = bug_report.write_script(folder, operator, candidates.failure, config)
     if lost := sorted({name for names in outcome.results for name in names or ()}):

@@ -19,13 +19,25 @@ _FOREVER = timedelta(days=7)
 RankLists = Sequence[Sequence[int]]
 
 
+def _new_group(rank_lists: RankLists, backend: str) -> ProcessGroup:
+    """The lists divide the first subgroup, and the others are divided alike. Every rank must call this."""
+    firsts = range(0, dist.get_world_size(), sum(map(len, rank_lists)))
+    everywhere = [[first + rank for rank in ranks] for first in firsts for ranks in rank_lists]
+    group: ProcessGroup = dist.new_subgroups_by_enumeration(everywhere, _FOREVER, backend)[0]
+    return group
+
+
 class Group:
     """Some ranks, joined twice: on the device for kernels, and over gloo for the truth and for agreement."""
 
     ep: "Group"
     tp: "Group"
 
-    def __init__(self, device: Device, on_device: ProcessGroup, on_host: ProcessGroup) -> None:
+    def __init__(
+        self, device: Device, on_device: ProcessGroup, on_host: ProcessGroup, first: int = 0
+    ) -> None:
+        self.first = first
+        """The number in the run of this subgroup's rank 0."""
         self._device = device
         self.on_device = on_device
         self.on_host = on_host
@@ -37,12 +49,21 @@ class Group:
 
     @classmethod
     def connect(
-        cls, device: Device, store: Store, rank: int, size: int, ep: RankLists, tp: RankLists
+        cls,
+        device: Device,
+        store: Store,
+        rank: int,
+        size: int,
+        ep: RankLists,
+        tp: RankLists,
+        subgroups: int = 1,
     ) -> "Group":
-        """The whole world. Its `ep` and `tp` are the world again unless rank lists are given."""
+        """The whole world, or this rank's subgroup. With no rank lists, it is its own `ep` and `tp`."""
         dist.init_process_group(device.backend, store=store, rank=rank, world_size=size, timeout=_FOREVER)
-        assert dist.group.WORLD is not None
-        world = cls(device, dist.group.WORLD, dist.new_group(backend="gloo", timeout=_FOREVER))
+        members = size // subgroups
+        on_device = dist.group.WORLD if subgroups == 1 else _new_group([range(members)], device.backend)
+        assert on_device is not None
+        world = cls(device, on_device, _new_group([range(members)], "gloo"), rank - rank % members)
         if ep:
             world.ep = world._split(ep)
         if tp:
@@ -50,16 +71,14 @@ class Group:
         return world
 
     def _split(self, rank_lists: RankLists) -> "Group":
-        on_device, on_host = (
-            dist.new_subgroups_by_enumeration([list(ranks) for ranks in rank_lists], _FOREVER, backend)[0]
-            for backend in (self._device.backend, "gloo")
-        )
-        return Group(self._device, on_device, on_host)
+        on_device, on_host = (_new_group(rank_lists, backend) for backend in (self._device.backend, "gloo"))
+        return Group(self._device, on_device, on_host, self.first)
 
     @cached_property
     def private(self) -> "Group":
         """The same ranks on a communicator that carries nothing else, for kernels that demand one."""
-        return Group(self._device, dist.new_group(timeout=_FOREVER), self.on_host)
+        on_device = _new_group([range(self.size)], self._device.backend)
+        return Group(self._device, on_device, self.on_host, self.first)
 
     def meet(self) -> None:
         """Waits for every rank."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from mc2_harness.cases.case import Case
+from mc2_harness.cases.cells import Raw
 from mc2_harness.devices.choice import configure_hccl, import_torch, sign_of_ascend
 from mc2_harness.engine.scene import SCENE_SETTINGS, Scene
 from mc2_harness.errors import InputError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 DEFAULT_TIMEOUT = 300.0
 DEFAULT_SCENE = "npu"
+CELL_FLAGS = ("subgroups",)
 
 Warn = Callable[[str], None]
 
@@ -57,6 +59,7 @@ class RunConfig:
     weight_same: bool = False
     standard: str | None = None
     stress: int = 0
+    subgroups: int | None = None
     baseline: str | None = None
     time_budget: float | None = None
     smallest_effect: float | None = None
@@ -90,7 +93,12 @@ class RunConfig:
     @property
     def ranks_asked_for(self) -> int:
         """0 leaves it to the cases."""
-        return self.topology.fixed_world_size or self.world_size or self.ep * self.tp
+        return self.topology.fixed_world_size or self.world_size or self.ep * self.tp * (self.subgroups or 1)
+
+    @property
+    def overrides(self) -> dict[str, Raw]:
+        """The flags that replace the cell of the same name in every case."""
+        return {name: value for name in CELL_FLAGS if (value := getattr(self, name))}
 
     @property
     def checks(self) -> dict[str, object]:
@@ -102,6 +110,7 @@ class RunConfig:
             "--weight_same": int(self.weight_same),
             "--ep": self.ep,
             "--tp": self.tp,
+            **{f"--{name}": getattr(self, name) for name in CELL_FLAGS},
         }
 
     @cached_property

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from mc2_harness.devices.choice import CHIPS
+from mc2_harness.engine.subgroups import joined, verdicts_of_subgroups
 from mc2_harness.launch.outcome import Outcome
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of
@@ -59,7 +60,7 @@ def undocumented(operator: Operator, chip: str | None, any_mode: bool = False) -
 def _merged(outcome: Outcome) -> Result:
     """The ranks reach their verdict together, but a pass is only a pass if each one says so."""
     results = [Result.model_validate(each) for each in outcome.results]
-    result = next((each for each in results if each.status is not Status.PASS), results[0])
+    result = joined(verdicts_of_subgroups(outcome.results))
     result.seconds.device = max(each.seconds.device for each in results)
     result.unchecked_share = max(each.unchecked_share for each in results)
     margins = [each.margin for each in results if each.margin]

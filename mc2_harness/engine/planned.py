@@ -53,6 +53,7 @@ def parse(op: type[Operator], row: Case) -> Planned:
         refuse_misplaced_cells(row, op)
         if (ranks := ranks_wanted(operator) or 0) > MOST_RANKS:
             column = "world_size" if operator.world_size else "ep_size"
+            column = "subgroups" if ranks // operator.subgroups <= MOST_RANKS else column
             raise RowError.at(row, ColumnError(column, f"{ranks} ranks are past the limit of {MOST_RANKS}"))
         return Planned(row, operator=operator)
     except RowError as error:
@@ -70,9 +71,9 @@ def place(case: Planned, world_size: int, ep: int = 0, tp: int = 0, checks_cells
     if case.operator is None:
         return case
     case.operator = operator = placed(case.operator, world_size, ep, tp)
-    case.world_size = operator.ranks
-    if operator.ranks > world_size:
-        message = f"it needs {operator.ranks} ranks, and this run has {world_size}"
+    case.world_size = operator.ranks * operator.subgroups
+    if case.world_size > world_size:
+        message = f"it needs {case.world_size} ranks, and this run has {world_size}"
         case.early_result = Result(status=Status.SKIP, message=message)
         return case
     try:

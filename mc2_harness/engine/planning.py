@@ -24,6 +24,7 @@ class Plan(NamedTuple):
 
 
 def plan_cases(given: Sequence[Case], config: RunConfig, warn: Warn) -> Plan:
+    given = [case.model_copy(update={"overrides": config.overrides}) for case in given]
     cases = _parse_all(given, config.operators, warn)
     world_size = _world_size(cases, config, warn)
     if config.shard:
@@ -37,8 +38,11 @@ def plan_cases(given: Sequence[Case], config: RunConfig, warn: Warn) -> Plan:
         place(case, world_size, config.ep, config.tp, checks_cells)
         if case.operator and not case.early_result:
             local_ranks = config.topology.local_size(case.world_size)
-            if shortage := memory_shortage(case.operator, local_ranks, full_truth, available, checks_cells):
-                message = f"{case.given.origin.locate()}: {shortage}"
+            problem = memory_shortage(case.operator, local_ranks, full_truth, available, checks_cells)
+            if case.operator.subgroups > 1 and "subgroups" not in config.scene.settings:
+                problem = f"the scene {config.scene.name} cannot run subgroups"
+            if problem:
+                message = f"{case.given.origin.locate()}: {problem}"
                 case.early_result = Result(status=Status.ERROR, message=message)
     return Plan(cases, given, world_size)
 
@@ -65,8 +69,11 @@ def _world_size(cases: Sequence[Planned], config: RunConfig, warn: Warn) -> int:
         warn(f"--world_size {config.world_size} is ignored: this launch has {world_size} ranks")
     if world_size > MOST_RANKS:
         raise InputError(f"{world_size} ranks are past the limit of {MOST_RANKS}")
-    if config.ep * config.tp not in (0, world_size):
-        raise InputError(f"--ep {config.ep} times --tp {config.tp} must be the world size, {world_size}")
+    group_size, spare = divmod(world_size, config.subgroups or 1)
+    if spare:
+        raise InputError(f"{world_size} ranks do not split into {config.subgroups} equal subgroups")
+    if config.ep * config.tp not in (0, group_size):
+        raise InputError(f"--ep {config.ep} times --tp {config.tp} must be the world size, {group_size}")
     if bool(config.ep) != bool(config.tp):
         warn("--ep and --tp count only together, so the one given is ignored")
     return world_size

@@ -9,6 +9,7 @@ from typing import ClassVar
 from mc2_harness.devices.device import MissingEntry
 from mc2_harness.engine.config import RunConfig
 from mc2_harness.engine.lookahead import Lookahead
+from mc2_harness.engine.subgroups import answer_of_subgroup
 from mc2_harness.engine.workers import Worker
 from mc2_harness.launch.channel import Json
 from mc2_harness.results.record import Result, Status
@@ -51,4 +52,6 @@ class CaseRunner(ABC):
                 f"{config.kernels} has no {' or '.join(sorted(called))}, so the device's own ran"
             )
         result.seconds.device = case.device_seconds
+        if case.operator.subgroups > 1:
+            return answer_of_subgroup(result, case.group)
         return result.model_dump(exclude_defaults=True)

@@ -69,7 +69,7 @@ def _join(context: RankContext, layout: Layout, config: RunConfig) -> Rank:
     device: Device = Npu(context.local_rank) if config.device == "npu" else Cpu()
     context.phase("connecting")
     carrier = Cpu() if config.scene.reads_files else device
-    group = Group.connect(carrier, context.store, context.rank, context.world_size, layout.ep, layout.tp)
+    group = Group.connect(carrier, context.store, context.rank, *layout)
     for each in (group, group.ep, group.tp):
         context.watch(each.on_device, is_tested=True)
     context.watch(group.on_host)

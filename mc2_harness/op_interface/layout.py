@@ -10,12 +10,16 @@ _Groups = tuple[tuple[int, ...], ...]
 class Layout(NamedTuple):
     """With no groups, the whole world is the one EP group.
 
+    With subgroups, each run of consecutive ranks is a world of its own, and `ep` and `tp` count within it.
+
     A group's members are in ascending order however they were listed, as torch.distributed numbers them.
     """
 
     size: int
+    """The ranks of all subgroups together."""
     ep: _Groups = ()
     tp: _Groups = ()
+    subgroups: int = 1
 
     @classmethod
     def of(cls, row: Columns) -> "Layout":
@@ -23,17 +27,18 @@ class Layout(NamedTuple):
         if not ep or not tp:
             if row.ep_ranks_list or row.tp_ranks_list:
                 raise ColumnError("tp_size" if ep else "ep_size", "rank lists need both ep_size and tp_size")
-            return cls(size)
+            return cls(size * row.subgroups, subgroups=row.subgroups)
         if ep * tp != size:
             raise ColumnError("ep_size", f"ep_size {ep} times tp_size {tp} must be the world size, {size}")
         ep_groups = _partition("ep_ranks_list", row.ep_ranks_list, ep, size)
         tp_groups = _partition("tp_ranks_list", row.tp_ranks_list, tp, size)
         if not ep_groups and not tp_groups:
             tp_groups = tuple(tuple(range(first, first + tp)) for first in range(0, size, tp))
-        return cls(size, ep_groups or _across(tp_groups), tp_groups or _across(ep_groups))
+        ep_groups, tp_groups = ep_groups or _across(tp_groups), tp_groups or _across(ep_groups)
+        return cls(size * row.subgroups, ep_groups, tp_groups, row.subgroups)
 
     def ep_group(self, rank: int) -> tuple[int, ...]:
-        return next((group for group in self.ep if rank in group), tuple(range(self.size)))
+        return next((group for group in self.ep if rank in group), tuple(range(self.size // self.subgroups)))
 
     @property
     def is_grid(self) -> bool:

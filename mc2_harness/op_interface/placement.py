@@ -16,7 +16,12 @@ _RESERVED_INPUT_NAMES = frozenset(dir(Inputs({})))
 
 
 def ranks_wanted(operator: Operator) -> int | None:
-    """None when any number will do."""
+    """Of all its subgroups together. None when any number will do."""
+    size = _group_size(operator)
+    return size and size * operator.subgroups
+
+
+def _group_size(operator: Operator) -> int | None:
     if operator.uses_groups and operator.ep_size and operator.tp_size:
         return operator.world_size or operator.ep_size * operator.tp_size
     return operator.world_size
@@ -24,16 +29,19 @@ def ranks_wanted(operator: Operator) -> int | None:
 
 def placed(operator: _Operator, world_size: int, ep: int = 0, tp: int = 0) -> _Operator:
     """The case in a run of so many ranks. --ep and --tp replace the cells of a case that they fit."""
+    world_size = max(world_size // operator.subgroups, 1)
     own = operator.ep_size, operator.tp_size
     keeps_own = (ep, tp) == own or (all(own) and extras_of(operator).keeps_own_groups)
     if keeps_own or not operator.uses_groups or ep * tp != (operator.world_size or world_size):
-        return operator.model_copy(update={"world_size": ranks_wanted(operator) or world_size})
+        return operator.model_copy(update={"world_size": _group_size(operator) or world_size})
     groups = {"ep_size": ep, "tp_size": tp, "ep_ranks_list": None, "tp_ranks_list": None}
     return operator.model_copy(update={"world_size": ep * tp, **groups})
 
 
 def layout_of(operator: Operator) -> Layout:
-    return Layout.of(operator) if operator.uses_groups else Layout(operator.ranks)
+    if operator.uses_groups:
+        return Layout.of(operator)
+    return Layout(operator.ranks * operator.subgroups, subgroups=operator.subgroups)
 
 
 def specs_of(operator: Operator, rank: int) -> dict[str, TensorSpec]:

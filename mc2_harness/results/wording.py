@@ -1,9 +1,11 @@
 """Lists of numbers, as a sentence gives them."""
 
+import re
 from collections.abc import Iterable
 from itertools import groupby
 
 _MOST_RUNS = 6
+_NAMED_RANKS = re.compile(r"\brank \d+\b|\branks \d+(-\d+)?(, \d+(-\d+)?)*\b")
 
 
 def name_numbers(noun: str, numbers: Iterable[int]) -> str:
@@ -21,3 +23,8 @@ def name_numbers(noun: str, numbers: Iterable[int]) -> str:
 
 def name_ranks(ranks: Iterable[int]) -> str:
     return name_numbers("rank", ranks)
+
+
+def shift_ranks(text: str, by: int) -> str:
+    """Adds to the number of each rank that the text names as `name_ranks` does."""
+    return _NAMED_RANKS.sub(lambda named: re.sub(r"\d+", lambda rank: str(int(rank[0]) + by), named[0]), text)

@@ -202,4 +202,5 @@ class RankCase:
         self.rank.phase("fused")
 
     def _seeds(self, call: int) -> Seeds:
-        return Seeds(self.operator.seed or 0, call, self.group.rank, self._weight_same)
+        # Subgroups get different data, so that it shows if one receives what another has sent.
+        return Seeds((self.operator.seed or 0) + self.group.first, call, self.group.rank, self._weight_same)

@@ -20,7 +20,7 @@ _EAGER = Scene(
     f"{__name__}.ranks:DfxRunner",
     f"{__name__}.leader:DfxSweep",
     purpose="dfx",
-    settings=("kernels",),
+    settings=("kernels", "subgroups"),
     set_npu_environment=_log_errors_at_once,
     checks_cells=False,
 )

@@ -4,4 +4,6 @@ from mc2_harness.engine.scene import Scene
 
 RUNNER = f"{__name__}.ranks:PrecisionRunner"
 
-SCENES = [Scene("npu", RUNNER), Scene("graph", RUNNER, graph=True)]
+SETTINGS = ("kernels", "standard", "stress", "subgroups")
+
+SCENES = [Scene("npu", RUNNER, settings=SETTINGS), Scene("graph", RUNNER, settings=SETTINGS, graph=True)]

@@ -18,7 +18,7 @@ def keep_evidence(case: RankCase, calls: Sequence[Call], folder: Path) -> list[s
     """Writes rank<r>.pt, with each call's inputs, outputs and expected outputs. Returns notes."""
     calls = [call for call in calls if adds_something(case, call)]
     spent = sum(file.stat().st_size for file in folder.parent.glob("*/rank*.pt") if file.parent != folder)
-    budget = min(CASE_BYTES, RUN_BYTES - spent) / case.group.size
+    budget = min(CASE_BYTES, RUN_BYTES - spent) / (case.group.size * case.operator.subgroups)
     output_bytes = sum(tensor.nbytes for call in calls for tensor in call.outputs.values())
     # Each expected value takes 8 bytes, and an output at least 2. A large case has few of them.
     output_bytes *= 1 if is_large(case) else 5
@@ -37,7 +37,7 @@ def keep_evidence(case: RankCase, calls: Sequence[Call], folder: Path) -> list[s
     ]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with (folder / f"rank{case.group.rank}.pt").open("wb") as file:
+        with (folder / f"rank{case.group.first + case.group.rank}.pt").open("wb") as file:
             torch.save(kept, file)
     except (OSError, RuntimeError) as error:
         return [f"its tensors could not be kept: {error}"]

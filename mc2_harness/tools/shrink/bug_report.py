@@ -33,7 +33,8 @@ def new_folder(out: Path, case_name: str) -> Path:
 
 
 def write_row(folder: Path, operator: Operator, row: Case) -> Path:
-    cells: dict[str, object] = {name: row.cells.get(name) for name in type(operator).model_fields}
+    given = row.cells | row.overrides
+    cells: dict[str, object] = {name: given.get(name) for name in type(operator).model_fields}
     cells |= {"case_name": row.name, "world_size": operator.ranks}
     # --ep and --tp may have replaced these.
     cells |= operator.model_dump(include={"ep_size", "tp_size", "ep_ranks_list", "tp_ranks_list"})
@@ -48,6 +49,7 @@ def write_script(folder: Path, operator: Operator, failure: Result, config: RunC
     layout, called = layout_of(operator), {step["on"].get("kernel") for step in steps}
     case = {
         "ranks": layout.size,
+        "world": [list(range(operator.ranks))],
         "ep": list(map(list, layout.ep)),
         "tp": list(map(list, layout.tp)),
         "device": config.device,

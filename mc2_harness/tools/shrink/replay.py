@@ -65,10 +65,11 @@ class ReplayRank:
 
     def group(self, name: str) -> Any:
         if name not in self.groups:
-            if name in ("ep", "tp"):
-                self.groups[name] = dist.new_subgroups_by_enumeration(CASE[name])[0]
-            else:
-                self.groups[name] = dist.group.WORLD if name == "world" else dist.new_group()
+            # The lists divide the first subgroup, and any others are divided alike.
+            firsts, lists = range(0, CASE["ranks"], len(CASE["world"][0])), CASE.get(name, CASE["world"])
+            groups = [[first + rank for rank in ranks] for first in firsts for ranks in lists]
+            is_all = name == "world" and len(groups) == 1
+            self.groups[name] = dist.group.WORLD if is_all else dist.new_subgroups_by_enumeration(groups)[0]
         return self.groups[name]
 
     def hcom(self, name: str) -> str:

@@ -80,8 +80,8 @@ class Search:
 
     def _with_own_data(self, cells: Cells) -> Cells:
         """With the name, seed and ranges of the row that was given."""
-        given = self._given.cells
-        kept: Cells = {name: given.get(name) for name in ("seed", "graph_type")}
+        given = self._given.cells | self._given.overrides
+        kept: Cells = {name: given.get(name) for name in ("seed", "graph_type", "subgroups")}
         for name in self._op.model_fields:
             if "range" in name and given.get(name) is not None:
                 kept[name] = given[name]
