@@ -1,14 +1,13 @@
 """Every registered operator conforms, and each check refuses an operator that is made to fail it."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from mc2_harness.op_interface.loading import load_operators
+from tests.conformance.sources import PLUGIN
 from tests.tool import launch
 
-PLUGIN = Path(__file__).with_name("plugin.py")
 WITHOUT_RANKS = {
     "IllegalExample": "the example 'odd' is not legal: .*33 rows are too odd",
     "IllegalModel": "the example 'odd' is not legal",

@@ -16,10 +16,10 @@ from mc2_harness.cli import sweep
 from mc2_harness.cli.main import Parser
 from mc2_harness.tools.python_run.function import flag_words
 from mc2_harness.tools.python_run.process import FinishedRun
+from tests.conformance.sources import RIGHT
 from tests.launch.launches import wait_for
-from tests.tool import ROOT, launch, start
+from tests.tool import launch, start
 
-RIGHT = (ROOT / "tests/conformance/plugin.py").read_text().partition('@mc2.register("IllegalExample")')[0]
 WRONG_ROWS = 7
 
 

@@ -7,13 +7,21 @@ import sys
 
 import pytest
 
-from tests.tool import ROOT, records_in
+from tests.conformance.sources import RIGHT
+from tests.tool import ROOT, records_in, statuses
 
 pytestmark = pytest.mark.slow
 
 SOURCES = ("mc2_harness", "op_class", "mc2_test.py", "pyproject.toml", "requirements.txt", "README.md")
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")
+RIGHT_CASES = ("--op", "Right", "--set", "m=3,33", "--world_size", 2)
+TEAMS_PROJECT = """
+[project]
+name = "team-ops"
+version = "1"
+entry-points."mc2_test.operators".team = "team_ops"
+"""
 
 
 def run(*words, **options):
@@ -22,26 +30,59 @@ def run(*words, **options):
     ).stdout
 
 
-def test_a_wheel_built_from_a_git_url_writes_workbooks_and_runs_them(tmp_path):
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """The folder into which a wheel, built from a git URL, is installed."""
+    tmp_path = tmp_path_factory.mktemp("install")
     if not shutil.which("git"):
         pytest.skip("needs git")
-    source, site, work = (tmp_path / name for name in ("source", "site", "work"))
-    for folder in (source, work):
-        folder.mkdir()
+    source, site = tmp_path / "source", tmp_path / "site"
+    source.mkdir()
     run("cp", "-r", *SOURCES, source, cwd=ROOT)
     git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for words in (["init"], ["add", ".", ":!*.pyc"], ["commit", "-m", "All"]):
         run(*git, *words)
     run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, f"git+{source.as_uri()}")
-    run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, *tmp_path.glob("*.whl"))
+    run(*PIP, "install", *OFFLINE, "--target", site, *tmp_path.glob("*.whl"))
+    return site
 
-    user = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(site)}}
+
+def test_it_writes_workbooks_and_runs_them(site, tmp_path):
+    user = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert run(sys.executable, "-c", "import op_class; print(op_class.__file__)", **user).startswith(
         str(site)
     )
     command = site / "bin" / "mc2-test"
     run(command, "init", **user)
     run(command, "--xlsx", "excel/aclnnMatmulAllReduce.xlsx", "--num", 1, 3, "--world_size", 2, **user)
-    assert [record.status for record in records_in(work).values()] == ["PASS"] * 3
+    assert [record.status for record in records_in(tmp_path).values()] == ["PASS"] * 3
     run(command, "report", "--html", "report.html", **user)
-    assert "aclnnMatmulAllReduce" in (work / "report.html").read_text()
+    assert "aclnnMatmulAllReduce" in (tmp_path / "report.html").read_text()
+
+
+def test_it_runs_a_plugin_file_from_the_command_line_and_from_python(site, tmp_path):
+    user = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    call = """
+if __name__ == "__main__":
+    mc2.run(Right, [{"m": 5}], world_size=2, out="python").assert_passed()
+    print(mc2.__file__)
+"""
+    (tmp_path / "my_ops.py").write_text(RIGHT + call)
+    run(site / "bin/mc2-test", "--plugin", "my_ops.py", *RIGHT_CASES, **user)
+    assert statuses(records_in(tmp_path)) == {"r_fp32_m3": "PASS", "r_fp32_m33": "PASS"}
+    assert run(sys.executable, "my_ops.py", **user).startswith(str(site))
+    assert statuses(records_in(tmp_path / "python")) == {"r_fp32_m5": "PASS"}
+
+
+def test_it_finds_the_operators_of_an_installed_package(site, tmp_path):
+    package, their_site, work = (tmp_path / name for name in ("package", "site", "work"))
+    for folder in (package, work):
+        folder.mkdir()
+    (package / "team_ops.py").write_text(RIGHT)
+    (package / "pyproject.toml").write_text(TEAMS_PROJECT)
+    run(*PIP, "install", *OFFLINE, "--target", their_site, package)
+
+    user = {"cwd": work, "env": os.environ | {"PYTHONPATH": f"{site}{os.pathsep}{their_site}"}}
+    run(site / "bin/mc2-test", *RIGHT_CASES, **user)
+    assert statuses(records_in(work)) == {"r_fp32_m3": "PASS", "r_fp32_m33": "PASS"}
+    assert run(site / "bin/mc2-test", "conform", "Right", "--scenes", "npu", **user).startswith("Right: ok")
