@@ -64,7 +64,20 @@ class NoCase(Right):
 @mc2.register("OnlyFirstRank")
 class OnlyFirstRank(Right):
     def inputs(self, rank):
-        return [super().inputs(rank)][rank]
+        return [super().inputs(rank)][rank if self.m > 32 else 0]
+
+
+@mc2.register("OneRange")
+class OneRange(Right):
+    x1_range: tuple[float, float] = (-1, 1)
+
+    @classmethod
+    def cells(cls, point):
+        return {**super().cells(point), "x1_range": (-1, 1)}
+
+    def check(self):
+        if self.x1_range != (-1, 1):
+            raise mc2.ColumnError("x1_range", "no other range")
 
 
 @mc2.register("WrongPoint")

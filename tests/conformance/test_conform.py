@@ -5,7 +5,7 @@ import re
 import pytest
 
 from mc2_harness.op_interface.loading import load_operators
-from tests.conformance.sources import PLUGIN
+from tests.conformance.sources import PLUGIN, RIGHT
 from tests.tool import launch
 
 WITHOUT_RANKS = {
@@ -14,7 +14,8 @@ WITHOUT_RANKS = {
     "UnreadableIllegal": "the illegal example 'words' cannot reach the kernel: .*many",
     "DeadChoice": "no legal case has dtype='fp16'",
     "NoCase": "found no legal case",
-    "OnlyFirstRank": "the generated case .* is not legal: OnlyFirstRank.inputs .*IndexError",
+    "OnlyFirstRank": "OnlyFirstRank.inputs .*IndexError",
+    "OneRange": "the generated case .* is not legal: no other range",
     "WrongPoint": r"point\(\) is not the inverse of cells\(\): m \d+ became 1",
     "ChangingDefault": r"a workbook changes serial from \d+ to \d+",
     "NoGolden": "has no method golden",
@@ -49,7 +50,7 @@ def test_a_wrong_declaration_is_named(without_ranks, name):
 def test_only_the_plugins_operators_are_checked(without_ranks):
     assert reports(without_ranks).keys() == {"Right", *WITHOUT_RANKS, *ON_RANKS}
     assert (
-        without_ranks.status == 1 and "3 of 12 operator(s) conform, with no case run" in without_ranks.stdout
+        without_ranks.status == 1 and "3 of 13 operator(s) conform, with no case run" in without_ranks.stdout
     )
     assert not list(without_ranks.folder.iterdir())
 
@@ -64,8 +65,9 @@ def test_a_wrong_kernel_fails_in_the_scene_that_shows_it(tmp_path):
 
 @pytest.mark.slow
 def test_cases_without_a_result_are_a_problem(tmp_path):
-    (tmp_path / "kills.py").write_text("import os\nos._exit(0)\n")
-    run = launch(tmp_path, "conform", "Right", "--plugin", PLUGIN, "--kernels", "kills.py", "--scenes", "npu")
+    dies_in_the_sweep = "import os, sys\nif '--xlsx' in sys.argv:\n    os._exit(0)\n"
+    (tmp_path / "dies.py").write_text(RIGHT + dies_in_the_sweep)
+    run = launch(tmp_path, "conform", "--plugin", "dies.py", "--scenes", "npu")
     assert run.status == 1 and "3 case(s) have no result" in run.stdout
 
 

@@ -67,13 +67,10 @@ def _every_choice_has_a_case(op: type[Operator]) -> Iterator[str]:
 
 
 def _generated_cases_are_legal(op: type[Operator], cases: Sequence[Cells]) -> Iterator[str]:
-    """The generator tries only the first rank's inputs."""
+    """The generator changes a case's ranges after it has checked the case."""
     for cells in cases:
-        operator = _placed(op, cells)
         try:
-            validate(operator)
-            for rank in range(operator.ranks):
-                specs_of(operator, rank)
+            validate(_placed(op, cells))
         except InputError as error:
             yield f"the generated case {cells['case_name']} is not legal: {error}"
 
