@@ -65,6 +65,12 @@ class Case(BaseModel):
         name = name_of(raw, origin.sheet, origin.number)
         return cls(op=op, name=name, cells=raw, illegal=illegal, problems={}, origin=origin)
 
+    def with_overrides(self, overrides: Mapping[str, Raw]) -> "Case":
+        """A flag's words of arithmetic are added to the cell's, so that no demand of the cell is lost."""
+        if "arithmetic" in overrides and (own := self.text("arithmetic")):
+            overrides = {**overrides, "arithmetic": f"{own},{overrides['arithmetic']}"}
+        return self.model_copy(update={"overrides": dict(overrides)})
+
     @property
     def fingerprint(self) -> str:
         """Changes when a cell does, but not when rows or columns move."""
@@ -73,7 +79,7 @@ class Case(BaseModel):
 
     def text(self, column: str) -> str | None:
         """A cell as free text on one line."""
-        return _text(self.cells.get(column))
+        return _text(self.overrides.get(column, self.cells.get(column)))
 
 
 def name_of(cells: Mapping[str, Raw], sheet: str, number: int) -> str:

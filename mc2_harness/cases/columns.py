@@ -5,10 +5,19 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetCoreSchemaHandler, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    ValidationError,
+    field_validator,
+)
 from pydantic_core import CoreSchema, core_schema
 
 from mc2_harness.cases import values
+from mc2_harness.cases.arithmetic import WORDS, words_in
 from mc2_harness.cases.case import Case
 from mc2_harness.cases.cells import MAX_LENGTH, Cell, CellError, excerpt, format_cell, parse_cell
 from mc2_harness.cases.headers import meant_column
@@ -99,7 +108,15 @@ class Columns(BaseModel):
     subgroups: Annotated[int, Field(ge=1), BeforeValidator(values.integer)] = Field(
         1, description="So many groups of ranks each run the case. world_size is the size of one."
     )
+    arithmetic: str = Field(
+        "", description=f"How the kernel is designed to compute: any of {', '.join(WORDS)}, with commas."
+    )
     expect_error: str | None = Field(None, description="For an illegal case: what its error should say.")
+
+    @field_validator("arithmetic")
+    @classmethod
+    def _known_words(cls, text: str) -> str:
+        return ",".join(words_in(text))
 
     def __copy__(self: _Self) -> _Self:
         """Without what a `cached_property` stored, since `model_copy` may go on to change a field."""

@@ -6,6 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from mc2_harness.cases.arithmetic import WORDS, words_in
 from mc2_harness.devices.choice import CHIPS
 from mc2_harness.engine.config import DEFAULT_SCENE, DEFAULT_TIMEOUT, CaseSource, RunConfig
 from mc2_harness.errors import InputError
@@ -83,6 +84,16 @@ def add_case_flags(parser: argparse.ArgumentParser) -> None:
     add("--tp", type=count, default=0, help="ranks in each tensor-parallel group; needs --ep")
 
 
+class _AddWords(argparse.Action):
+    def __call__(
+        self, parser: object, namespace: argparse.Namespace, words: Any, flag: object = None
+    ) -> None:
+        try:
+            namespace.arithmetic = ",".join(words_in(",".join([namespace.arithmetic or "", *words])))
+        except ValueError as error:
+            raise argparse.ArgumentError(self, str(error)) from None
+
+
 def add_check_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what is checked").add_argument
     add("--scene", default=DEFAULT_SCENE, help=f"default: {DEFAULT_SCENE}. One of {', '.join(SCENES)}")
@@ -90,6 +101,13 @@ def add_check_flags(parser: argparse.ArgumentParser) -> None:
     add("--stress", type=count, default=0, metavar="N", help="N more calls, back to back")
     add("--weight_same", **SWITCH, help="1: equal weights on all ranks")
     add("--subgroups", type=rank_count, metavar="N", help="N groups of ranks each run the case")
+    add(
+        "--arithmetic",
+        nargs="+",
+        action=_AddWords,
+        metavar="WORD",
+        help=f"the kernel's design: {', '.join(WORDS)}",
+    )
 
 
 def add_performance_flags(parser: argparse.ArgumentParser) -> None:

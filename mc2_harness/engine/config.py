@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 DEFAULT_TIMEOUT = 300.0
 DEFAULT_SCENE = "npu"
-CELL_FLAGS = ("subgroups",)
+CELL_FLAGS = ("subgroups", "arithmetic")
 
 Warn = Callable[[str], None]
 
@@ -60,6 +60,7 @@ class RunConfig:
     standard: str | None = None
     stress: int = 0
     subgroups: int | None = None
+    arithmetic: str | None = None
     baseline: str | None = None
     time_budget: float | None = None
     smallest_effect: float | None = None

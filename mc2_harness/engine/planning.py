@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from mc2_harness.cases.arithmetic import FP32_RANK_SUM
 from mc2_harness.cases.case import Case
 from mc2_harness.engine.config import RunConfig, Warn
 from mc2_harness.engine.memory import available_bytes, memory_shortage
@@ -24,7 +25,7 @@ class Plan(NamedTuple):
 
 
 def plan_cases(given: Sequence[Case], config: RunConfig, warn: Warn) -> Plan:
-    given = [case.model_copy(update={"overrides": config.overrides}) for case in given]
+    given = [case.with_overrides(config.overrides) for case in given]
     cases = _parse_all(given, config.operators, warn)
     world_size = _world_size(cases, config, warn)
     if config.shard:
@@ -41,6 +42,10 @@ def plan_cases(given: Sequence[Case], config: RunConfig, warn: Warn) -> Plan:
             problem = memory_shortage(case.operator, local_ranks, full_truth, available, checks_cells)
             if case.operator.subgroups > 1 and "subgroups" not in config.scene.settings:
                 problem = f"the scene {config.scene.name} cannot run subgroups"
+            if FP32_RANK_SUM in case.operator.arithmetic and config.scene.reads_files:
+                problem = (
+                    f"the scene {config.scene.name} cannot check {FP32_RANK_SUM}, which needs more calls"
+                )
             if problem:
                 message = f"{case.given.origin.locate()}: {problem}"
                 case.early_result = Result(status=Status.ERROR, message=message)

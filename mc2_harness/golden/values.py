@@ -84,6 +84,8 @@ class Value:
     """Whether the errors of a whole row may have one cause, as after a normalisation."""
     part: Part | None = None
     """Where the data lies in a kernel's output, if that has more rows."""
+    slack: Tensor | None = None
+    """Of an output: the error that the kernel's declared arithmetic may cause, beside its noise."""
 
     def map(self, rearrange: Callable[[Tensor], Tensor]) -> "Value":
         """Reshapes, slices or permutes it. Tracing refuses a function that computes."""

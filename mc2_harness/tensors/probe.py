@@ -29,6 +29,10 @@ HEAVY_PRODUCT = 4096
 # TF32 and HF32 round it to 1.
 FP32_FACTOR = 1 + 2**-12
 _MEAN_SQUARE_OF_SCALE = 2.5
+# A kernel that declares split-k must sum at least so many k in fp32 before it rounds.
+SHORTEST_SPLIT = 32
+# With partners at most about this far apart, the sum of any part of K is small enough for bf16.
+_PARTNER_DISTANCE = 256
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Recipe:
     demands_precision: bool = True
     neutral: tuple[Role, ...] = ()
     """Scales become 1, and addends and offsets 0."""
+    splits_k: bool = False
+    """Whether the sums of parts of K must be exact in 16 bits too."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,13 @@ def probe_inputs(
         if rights:
             order = seeds.shared(f"pairs {label}").permutation(left.shape[-1])
             demanded = (left.format, rights[0].format) if recipe.demands_precision else None
-            pairing = _pairing(order, live, demanded)
+            partner = len(order) - 1
+            if recipe.splits_k:
+                partner = min(partner, SHORTEST_SPLIT - 1)
+                order = _near_partners(order, live)
+                # Where ranks join their x1, a part of K can end between any two k.
+                demanded = demanded if rights[0].shape[-2] == len(order) else None
+            pairing = _pairing(order, live, demanded, partner)
             inputs |= {spec.name: _operand(spec, pairing, seeds) for spec in (left, *rights)}
     inputs |= {name: _plain(spec, seeds, recipe) for name, spec in specs.items() if name not in inputs}
     for spec in operands.values():
@@ -119,12 +131,25 @@ def _unit(operand: TensorSpec) -> int:
     return 1 if operand.format.is_float else 2
 
 
-def _pairing(order: np.ndarray, live: int, demanded: tuple[Format, Format] | None) -> _Pairing:
-    """Pairs up the k in this order, until `live` are left. `demanded` holds the operands' formats."""
+def _near_partners(order: np.ndarray, live: int) -> np.ndarray:
+    """Reorders the k: those of the first split, the other paired ones roughly ascending, and the live."""
+    later = order[order >= SHORTEST_SPLIT]
+    paired, unpaired = np.split(later, [max(len(later) - live, 0)])
+    jitter = np.linspace(
+        0, _PARTNER_DISTANCE, len(paired)
+    )  # They are in random order, so this is random too.
+    return np.concatenate([order[order < SHORTEST_SPLIT], paired[np.argsort(paired + jitter)], unpaired])
+
+
+def _pairing(order: np.ndarray, live: int, demanded: tuple[Format, Format] | None, partner: int) -> _Pairing:
+    """Pairs up the k in this order, until `live` are left.
+
+    `demanded` holds the operands' formats. The heavy pair is then k = 0 and `partner`.
+    """
     inner = len(order)
     special = _demanding_pairs(*demanded)[: max(inner - 1, 0) // 2] if demanded else []
     if special:
-        order = np.array([0, inner - 1, *order[(order > 0) & (order < inner - 1)]])
+        order = np.array([0, partner, *order[(order > 0) & (order != partner)]])
     pairs = max((inner - live) // 2, len(special))
     first, second = order[0 : 2 * pairs : 2], order[1 : 2 * pairs : 2]
 

@@ -100,7 +100,10 @@ def errors_in_units(
     actual: Tensor, truth: Value, unit: Tensor, saturates: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Signed errors, and where they say nothing. A NaN or infinity counts 0 if allowed, else infinity."""
-    errors = (actual - truth.data).div_(unit)
+    errors = actual - truth.data
+    if truth.slack is not None:
+        errors -= errors.clamp(-truth.slack, truth.slack)
+    errors.div_(unit)
     if not saturates and (errors.sum() + unit.sum()).isfinite():
         return errors, None
     noise, largest = Noise(*truth.layers), truth.format.largest
@@ -193,6 +196,7 @@ def _cut_codes(errors: Tensor, truth: Value) -> str | None:
 def _too_noisy(truth: Value, tolerance: Tensor) -> Tensor:
     """Where a large error would pass. An element near zero is measured against the output's usual size."""
     size = truth.data.abs().nan_to_num_(0, 0)
+    tolerance = tolerance if truth.slack is None else tolerance + truth.slack
     least = max(thresholds.UNCHECKED_ERROR * _rms(size), 2 * thresholds.ELEMENT_UNITS * truth.format.smallest)
     return tolerance > size.mul_(thresholds.UNCHECKED_ERROR).clamp_(min=least)
 

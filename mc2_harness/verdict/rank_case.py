@@ -5,18 +5,20 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
 
+from mc2_harness.cases.arithmetic import SPLIT_K, words_in
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.device import Device, Kernel, MissingEntry
 from mc2_harness.devices.graph import Graph
 from mc2_harness.devices.kernels import Kernels, KernelSource
 from mc2_harness.errors import did_you_mean
 from mc2_harness.golden.cascade import Cascade
+from mc2_harness.golden.designs import declared_truth
 from mc2_harness.golden.truth import Truth
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.golden.views import EVERYTHING, View
@@ -58,6 +60,7 @@ class RankCase:
         self.device = rank.device
         self.group = rank.group
         self.specs = specs_of(operator, self.group.rank)
+        self.arithmetic = words_in(operator.arithmetic)
         self.kernels_called: set[str] = set()
         self.device_seconds = 0.0
         self._weight_same = weight_same
@@ -97,7 +100,7 @@ class RankCase:
 
     def probe_inputs(self, call: int = 1, recipe: Recipe | None = None) -> HostInputs:
         self.rank.phase("making inputs")
-        recipe = recipe or Recipe(self.probe_deviation)
+        recipe = replace(recipe or Recipe(self.probe_deviation), splits_k=SPLIT_K in self.arithmetic)
         return probe_inputs(self.specs, self.traits.products, self._seeds(call), self.group.size, recipe)
 
     def upload(self, inputs: HostInputs, guard: int = FINITE_GUARD) -> Upload:
@@ -157,9 +160,10 @@ class RankCase:
         self, inputs: HostInputs, view: View = EVERYTHING, with_noise: bool = True, is_probe: bool = False
     ) -> Outputs:
         self.rank.phase("truth")
-        return self.operator.golden(
-            as_values(self.specs, inputs), Truth(self.group, view, with_noise, is_probe)
-        )
+        golden = partial(self.operator.golden, as_values(self.specs, inputs))
+        if self.arithmetic and with_noise:
+            return declared_truth(golden, self.arithmetic, self.group, view, is_probe)
+        return golden(Truth(self.group, view, with_noise, is_probe))
 
     @contextmanager
     def on_device(self, phase: str) -> Iterator[None]:

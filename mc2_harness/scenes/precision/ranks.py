@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from mc2_harness.cases.arithmetic import FP32_RANK_SUM
 from mc2_harness.engine.config import RunConfig
 from mc2_harness.engine.run_case import CaseRunner
 from mc2_harness.op_interface.extras import extras_of
@@ -14,6 +15,7 @@ from mc2_harness.results.wording import name_ranks
 from mc2_harness.scenes.precision.evidence import keep_evidence
 from mc2_harness.scenes.precision.stress import stress
 from mc2_harness.verdict.calls import Call, Method, call_for_verdict, method_for
+from mc2_harness.verdict.declared import check_rank_sum, explanation
 from mc2_harness.verdict.judge import judge
 from mc2_harness.verdict.rank_case import RankCase
 from mc2_harness.verdict.uploads import as_bytes
@@ -32,6 +34,10 @@ def check_precision(case: RankCase, config: RunConfig, evidence: Path | None) ->
     calls = call_for_verdict(case, method)
     result = judge(case, calls, method, config.standard)
     random = calls[0]
+    if result.status is Status.FAIL and not config.standard:
+        result.message += explanation(case, calls, method, result)
+    if result.status is Status.PASS and FP32_RANK_SUM in case.arithmetic:
+        result, calls = check_rank_sum(case, result, calls)
     if config.stress and result.status is Status.PASS and (failure := stress(case, random, config.stress)):
         result, calls = failure
     if config.weight_same and extras_of(case.operator).same_weights_same_output:

@@ -36,7 +36,9 @@ class CaseFolder:
         self.path = config.out / BIN_PATH / folder_name(operator.case_name)
         self.inputs = self.path / "input" / str(self.rank)
         self.outputs = self.path / "output" / str(self.rank)
-        cells = json.dumps(operator.model_dump(exclude_defaults=True, exclude={"graph_type"}), sort_keys=True)
+        cells = json.dumps(
+            operator.model_dump(exclude_defaults=True, exclude={"graph_type", "arithmetic"}), sort_keys=True
+        )
         fingerprint = hashlib.sha256(f"{operator.name} {cells}".encode()).hexdigest()[:16]
         self._identity = Line.of(
             "case",

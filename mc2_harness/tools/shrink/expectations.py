@@ -41,6 +41,8 @@ def _bounds(truth: Value, cascade: Tensor, exact: bool, saturates: bool) -> dict
         for word in ("nan", "inf", "-inf")
     }
     tolerance = (units * unit).nan_to_num(torch.inf, torch.inf).masked_fill(~truth.data.isfinite(), 0)
+    if truth.slack is not None:
+        tolerance += truth.slack
     if saturates:
         tolerance[allowed["inf"] | allowed["-inf"]] = torch.inf
     return {"truth": truth.data.clone(), "tolerance": tolerance, "dtype": str(truth.format.stored), **allowed}
