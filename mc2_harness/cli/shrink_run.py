@@ -68,7 +68,7 @@ def _write_script(
         return warn("no script is written: the kernel is the cpu device's own, which needs this tool")
     if local_ranks < ranks:
         return warn("no script is written: the smallest case needs several servers")
-    if shortage := memory_shortage(operator, local_ranks, True, available_bytes()):
+    if shortage := memory_shortage(operator, config, True, available_bytes()):
         return warn(f"no script is written: {shortage}")
     outcome = candidates.run(operator, search.row, config.timeout, recording=str(folder.absolute()))
     cluster.stop_workers()

@@ -38,8 +38,7 @@ def plan_cases(given: Sequence[Case], config: RunConfig, warn: Warn) -> Plan:
     for case in cases:
         place(case, world_size, config.ep, config.tp, checks_cells)
         if case.operator and not case.early_result:
-            local_ranks = config.topology.local_size(case.world_size)
-            problem = memory_shortage(case.operator, local_ranks, full_truth, available, checks_cells)
+            problem = memory_shortage(case.operator, config, full_truth, available)
             if case.operator.subgroups > 1 and "subgroups" not in config.scene.settings:
                 problem = f"the scene {config.scene.name} cannot run subgroups"
             if FP32_RANK_SUM in case.operator.arithmetic and config.scene.reads_files:

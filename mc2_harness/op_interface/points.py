@@ -55,12 +55,6 @@ def example_cells(op: type[Operator], example: Example) -> Cells:
     return {"case_name": case_name(op, example.label), **cells_of(op, example.point), **(example.cells or {})}
 
 
-def row_of(op: type[Operator], case: Point | Example, **cells: object) -> Case:
-    """`cells` are written over the case's own."""
-    example = case if isinstance(case, Example) else Example(label_of(op, filled(op, case)), case)
-    return Case.of(example_cells(op, example) | cells)
-
-
 def legal(op: type[Operator], cells: Mapping[str, object], ranks: int) -> Operator | None:
     """The row in a run of so many ranks, or on as many as it asks for. None if it could not run."""
     try:

@@ -141,11 +141,6 @@ def format_named_by(dtype: torch.dtype | int) -> Format:
     return found
 
 
-def format_of(tensor: Tensor, code: int | None = None) -> Format:
-    """The format of a stored tensor, given the dtype code that travels with it. An int64 is an integer."""
-    return format_named_by(tensor.dtype if code is None else code)
-
-
 def mx_scales(values: Tensor, element: Format) -> Tensor:
     """The e8m0 scale of each 32 values along the last axis, as host values of shape [..., 2 * ceil(K / 64)].
 

@@ -5,6 +5,7 @@ import pytest
 from mc2_harness.cases.assignments import combinations
 from mc2_harness.cases.workbook import read_rows
 from mc2_harness.engine.config import RunConfig
+from mc2_harness.engine.memory import memory_shortage
 from mc2_harness.engine.planning import plan_cases
 from mc2_harness.errors import InputError
 from mc2_harness.op_interface.loading import load_operators
@@ -84,3 +85,11 @@ def test_without_set_the_cases_are_those_of_the_shipped_sheet(sheet):
 def test_bad_input_is_named(words, more, message):
     with pytest.raises(InputError, match=message):
         cases_of(words, **more)
+
+
+def test_the_memory_estimate_counts_the_cpu_devices_own_tensors():
+    # Two ranks were measured to use 1.1 GiB on this case.
+    [operator] = operators_of("m=4096 k=64 n=4096")
+    assert memory_shortage(operator, CONFIG, False, 2**30) and not memory_shortage(
+        operator, CONFIG, False, 2**31
+    )

@@ -46,18 +46,22 @@ def test_the_commands_that_start_no_rank(folder):
     assert launch(folder, "init", "--op", "SumNorm", *OWN).status == 0
     assert {path.name for path in folder.glob("*/*.xlsx")} == {"SumNorm.xlsx"}
     checked = launch(folder, "check", "excel", "SumNorm.generated.xlsx", *OWN)
-    assert checked.status == 0 and "0 error(s), 0 warning(s)" in checked.stdout
+    assert checked.status == 0 and "25 case(s) checked: 0 error(s)" in checked.stdout
     (folder / "suite.toml").write_text('[[910B.sweeps]]\nworkbooks = ["excel"]')
     [group] = json.loads(launch(folder, "plan", "suite.toml", "--json", *OWN).stdout)["910B"]
     assert group["tasks"] == ["SumNorm"] and group["commands"][0][:2] == list(OWN)
 
 
 @pytest.mark.slow
-def test_shrink_and_selftest(folder):
+def test_shrink(folder):
     shrunk = launch(
         folder, "shrink", *OWN, *RANKS, "--op", "SumNorm", "--set", "m=12", "k=16", "n=8", FAULT="1"
     )
     assert shrunk.status == 0 and "smallest: fp16_m5_k16_n8" in shrunk.stdout
+
+
+@pytest.mark.slow
+def test_selftest(folder):
     assert launch(folder, "selftest", "SumNorm", *OWN, *RANKS).status == 0
 
 
@@ -89,6 +93,8 @@ def test_a_broken_plugin_costs_only_its_own_cases(folder):
 
 
 def test_an_error_in_a_hook_of_the_leader_costs_the_case(folder):
-    (folder / "ops.py").write_text(PLUGIN + "\n    def warnings(self):\n        yield {}[self.m]\n")
+    (folder / "ops.py").write_text(
+        PLUGIN + "\n    def warnings(self):\n        yield from [][0] if self.m == 4 else ()\n"
+    )
     run = launch(folder, *OWN, *RANKS, "--op", "SumNorm", "--set", "m=4")
     assert run.status == 1 and "SumNorm.warnings (ops.py, line" in run.run.records[0].message

@@ -102,11 +102,12 @@ CALLS = {
 MOCK_PACKAGE = """
 import json, os, torch, torch.distributed as dist
 from mc2_harness import process_group
-from mc2_harness.tensors.formats import format_of
+from mc2_harness.tensors.formats import format_named_by
 
 def summed(x, scales, hcom, world_size, *, reduce_op="sum", output_dtype=15, x_dtype=None, scales_dtype=None):
     assert process_group(hcom) is not dist.group.WORLD and world_size == 2
-    x, scales = format_of(x, x_dtype).decode(x.cpu()), format_of(scales, scales_dtype).decode(scales.cpu())
+    x = format_named_by(x_dtype or x.dtype).decode(x.cpu())
+    scales = format_named_by(scales_dtype or scales.dtype).decode(scales.cpu())
     scales = scales.flatten(x.ndim - 1).float()
     total = (x * scales.repeat_interleave(x.shape[-1] // scales.shape[-1], -1)).npu()
     dist.all_reduce(total, group=process_group(hcom))

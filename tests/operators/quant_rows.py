@@ -1,9 +1,9 @@
 """Rows of the quantised operators, for the tests."""
 
 from mc2_harness.op_interface.placement import placed
-from mc2_harness.op_interface.points import row_of
 from mc2_harness.op_interface.space import Example
 from op_class.registry import operators
+from tests.points import row_of
 
 PLAIN_V2, WEIGHT = "aclnnMatmulAllReduceV2", "aclnnWeightQuantMatmulAllReduce"
 V1, V2, V3, V4 = (f"aclnnQuantMatmulAllReduce{version}" for version in ("", "V2", "V3", "V4"))

@@ -1,9 +1,9 @@
 """Rows of the routing, grouped, all-to-all and Engram operators, for the tests."""
 
 from mc2_harness.op_interface.placement import placed, validate
-from mc2_harness.op_interface.points import row_of
 from mc2_harness.op_interface.space import Example
 from op_class.registry import operators
+from tests.points import row_of
 
 DISPATCH, COMBINE = "aclnnAlltoAllvGroupedMatMul", "aclnnGroupedMatMulAlltoAllv"
 GROUPED, BATCHED = "aclnnGroupedMatMulAllReduce", "aclnnAlltoAllAllGatherBatchMatMul"

@@ -5,10 +5,11 @@ import pytest
 
 from mc2_harness.cases.case import Case
 from mc2_harness.cases.columns import ColumnError
+from mc2_harness.engine.config import RunConfig
 from mc2_harness.engine.memory import memory_shortage
 from mc2_harness.op_interface.layout import Layout
 from mc2_harness.op_interface.placement import layout_of, placed, validate
-from mc2_harness.op_interface.points import row_of
+from mc2_harness.scenes.table import SCENES
 from op_class.all_to_all_v.routing import ROUTINGS
 from op_class.registry import operators
 from tests.operators.routing_rows import (
@@ -23,6 +24,7 @@ from tests.operators.routing_rows import (
     NAMES,
     checked,
 )
+from tests.points import row_of
 
 SHAPE, DTYPE = "input_tensor_shape", "input_tensor_dtype"
 GRID = {"ep_size": 4, "tp_size": 2}
@@ -259,4 +261,4 @@ def test_an_unchecked_row_can_be_planned_whatever_its_shapes(name):
         row_of(op, op.examples[0], **{column: [shape] * 6}) for column in columns for shape in odd_shapes
     ]
     for row in rows:
-        assert memory_shortage(placed(op.from_row(row), 4), 4, False, 1 << 40, with_outputs=False) is None
+        assert memory_shortage(placed(op.from_row(row), 4), RunConfig(SCENES["dfx"]), False, 1 << 40) is None

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from mc2_harness.tensors.formats import E8M0, FORMATS, PACKED_SCALE, format_of, mx_scales
+from mc2_harness.tensors.formats import E8M0, FORMATS, PACKED_SCALE, format_named_by, mx_scales
 
 EN_DTYPES = {
     "hif8": en_dtypes.hifloat8,
@@ -113,8 +113,8 @@ def test_mx_scales_follow_each_block_and_pad_to_an_even_count(name, emax):
 
 def test_a_code_names_the_format_that_the_dtype_does_not():
     raw = torch.zeros(2, dtype=torch.uint8)
-    assert format_of(raw, 293) is E8M0
-    assert format_of(raw.half()).unit_roundoff == 2**-11
-    assert format_of(raw.char()).unit_roundoff == 0
+    assert format_named_by(293) is E8M0
+    assert format_named_by(raw.half().dtype).unit_roundoff == 2**-11
+    assert format_named_by(raw.char().dtype).unit_roundoff == 0
     with pytest.raises(ValueError, match=r"torch\.uint8 names no number format"):
-        format_of(raw)
+        format_named_by(raw.dtype)

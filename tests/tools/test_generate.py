@@ -7,10 +7,11 @@ import pytest
 from mc2_harness.cases.case import Case
 from mc2_harness.cases.workbook import read_rows
 from mc2_harness.op_interface.placement import placed, ranks_wanted, validate
-from mc2_harness.op_interface.points import WORLD_SIZES, row_of
+from mc2_harness.op_interface.points import WORLD_SIZES
 from mc2_harness.op_interface.space import Example, Size
 from mc2_harness.op_interface.tracing import traits_of
 from mc2_harness.tools.generate.draws import Draws, Scope, generate, landmarks
+from tests.points import row_of
 from tests.tool import call
 from tests.tools.subjects import ALL_REDUCE, OPERATORS
 

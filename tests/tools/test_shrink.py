@@ -6,11 +6,12 @@ from mc2_harness.cases.case import Case
 from mc2_harness.cases.workbook import read_rows
 from mc2_harness.cases.writer import write_workbook
 from mc2_harness.op_interface.placement import placed
-from mc2_harness.op_interface.points import example_cells, row_of
+from mc2_harness.op_interface.points import example_cells
 from mc2_harness.op_interface.space import Example
 from mc2_harness.op_interface.tracing import traits_of
 from mc2_harness.tools.generate.shipped import sheets_of
 from mc2_harness.tools.shrink.search import Search
+from tests.points import row_of
 from tests.standin.machine import Fault, StandIn
 from tests.tool import ROOT, call, launch
 from tests.tools.subjects import ALL_REDUCE, OPERATORS

@@ -116,7 +116,14 @@ def _gaps(runs: Sequence[Run], all_parts: bool) -> list[str]:
         for run in runs
         if run.info.plan or run.records or not run.info.identity or newest[run.info.identity] is run
     ]
+    if all_parts:
+        # With fewer cases than shards, a shard has nothing to run.
+        counted = [run for run in counted if not (run.info.shard and run.info.finished and _is_empty(run))]
     return [*between, *(gap for run in counted for gap in gaps_in_run(run))]
+
+
+def _is_empty(run: Run) -> bool:
+    return run.info.plan is not None and not (run.all_cases or run.has_lost_plan)
 
 
 def _entries(runs: Sequence[Run]) -> list[Entry]:
