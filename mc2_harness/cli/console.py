@@ -13,9 +13,10 @@ from mc2_harness.engine.config import RunConfig
 from mc2_harness.results.files import printable
 from mc2_harness.results.record import CaseRecord, Status
 from mc2_harness.results.run_writer import RunWriter
+from mc2_harness.results.wording import describe_flake
 from mc2_harness.scenes.performance.text import describe_timing
 
-_STYLES = {Status.PASS: "green", Status.SKIP: "yellow"}
+_STYLES = {"PASS": "green", "SKIP": "yellow"}
 _INDENT = " " * 6
 
 
@@ -73,6 +74,7 @@ class SweepConsole:
         if early and not run.counts:
             return
         counts = ", ".join(f"{run.counts[status]} {status.value}" for status in Status if run.counts[status])
+        counts += f" ({run.flaky_count} flaky)" if run.flaky_count else ""
         device = (
             "the cpu device, which says nothing about an NPU"
             if info.device == "cpu"
@@ -87,7 +89,8 @@ class SweepConsole:
     def case_ended(self, record: CaseRecord) -> None:
         if record.symbol not in (None, record.op):
             self._other_symbols[record.op, str(record.symbol)] += 1
-        status = Text(record.status.value.ljust(5), _STYLES.get(record.status, "bold red"))
+        word = "FLAKY" if record.is_flaky else record.status.value
+        status = Text(word.ljust(5), _STYLES.get(word, "bold red"))
         self._console.print(status, Text(f"\n{_INDENT}".join(map(printable, _describe(record)))))
         self._progress.advance(self._progress.task_ids[0])
 
@@ -99,6 +102,10 @@ def _describe(record: CaseRecord) -> list[str]:
         for element in output.worst[:3]:
             place = f"rank {output.rank} {output.output}{element.index}"
             lines.append(f"{place}: expected {element.expected:.6g}, got {element.actual:.6g}")
+    if record.is_flaky:
+        lines.append(describe_flake(record.earlier_failures))
+    if record.waiver:
+        lines.append(f"waived: {record.waiver}")
     if record.timing:
         lines += describe_timing(record.timing)
     if record.unchecked_share:

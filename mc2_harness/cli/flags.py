@@ -55,10 +55,10 @@ def add_plugin_flag(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--plugin", action="append", default=[], metavar="FILE.py|MODULE", help=meaning)
 
 
-def add_case_flags(parser: argparse.ArgumentParser) -> None:
+def add_case_flags(parser: argparse.ArgumentParser, required: bool = True) -> None:
     group = parser.add_argument_group("cases")
     add = group.add_argument
-    source = group.add_mutually_exclusive_group(required=True).add_argument
+    source = group.add_mutually_exclusive_group(required=required).add_argument
     source("--xlsx", nargs="+", type=Path, metavar="FILE", help="workbooks, or folders of them")
     source("--op", metavar="NAME", help="an operator, with no workbook: its own cases, or those of --set")
     add(

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from mc2_harness import __version__
 from mc2_harness.cli import flags
+from mc2_harness.cli.main import Parser
+from mc2_harness.engine.config import RunConfig
 from mc2_harness.errors import InputError
 from mc2_harness.results.record import SuitePart
 
@@ -25,7 +27,7 @@ def on_refusal(words: Sequence[str], error: InputError) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--version", action="version", version=f"mc2-test {__version__}")
-    flags.add_case_flags(parser)
+    flags.add_case_flags(parser, required=False)
     flags.add_check_flags(parser)
     flags.add_performance_flags(parser)
     flags.add_rank_flags(parser)
@@ -40,9 +42,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mix", **flags.SWITCH, help="1: shuffle the cases, as several workbooks always are")
     add("--shard", type=flags.shard, metavar="I/N", help="part I, from 0, of N parts of about equal cost")
     add("--fail-on-skip", action="store_true", help="a skipped case gives exit status 1")
+    add("--waivers", type=Path, metavar="FILE.toml", help="known failures, which do not turn the run red")
+    add("--retries", type=flags.count, default=0, metavar="N", help="run a failed case up to N more times")
+    add(
+        "--rerun-failed",
+        metavar="RUN",
+        help="only the cases that failed in RUN; with no --xlsx or --op, its flags too",
+    )
     add("--label", metavar="TEXT", help="names the build under test, such as its commit")
     add("--suite-part", type=_suite_part, help="written by `plan`, so that `report` can tell what is missing")
     add("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = Parser("mc2-test")
+    add_arguments(parser)
+    parser.set_defaults(command=tuple(words))
+    return parser.parse_args(words)
+
+
+def _config_of(args: argparse.Namespace) -> RunConfig:
+    if args.rerun_failed is not None:
+        from mc2_harness.cli.rerun import config_of_rerun
+
+        return config_of_rerun(args, _parse)
+    if not args.xlsx and args.op is None:
+        raise InputError("one of the arguments --xlsx --op is required (see mc2-test --help)")
+    return flags.config_of(args)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -50,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     from mc2_harness.engine.run import run_sweep
 
     try:
-        config = flags.config_of(args)
+        config = _config_of(args)
     except InputError as error:
         on_refusal(args.command, error)
         raise

@@ -71,6 +71,9 @@ class RunConfig:
     mix: bool = False
     shard: tuple[int, int] | None = None
     fail_on_skip: bool = False
+    waivers: Path | None = None
+    retries: int = 0
+    rerun_of: str | None = None
     label: str | None = None
     suite_part: SuitePart | None = None
     command: tuple[str, ...] = ()

@@ -11,6 +11,7 @@ from mc2_harness.cases.case import Case
 from mc2_harness.devices.choice import sign_of_ascend
 from mc2_harness.engine.build import Watcher, first_change, setup_of, versions_of, watching
 from mc2_harness.engine.config import RunConfig
+from mc2_harness.engine.known_failures import waivers_of
 from mc2_harness.engine.listener import Listener
 from mc2_harness.errors import InputError
 from mc2_harness.results.csv_files import CsvFiles
@@ -29,6 +30,7 @@ def recording(config: RunConfig, listener: Listener) -> Iterator[tuple[RunWriter
         junit_before_run(config.junit)
     with _open(config, listener) as run, junit_of_run(run.folder, config.junit):
         try:
+            run.update(waivers=waivers_of(config))
             with watching(run, config) as watcher:
                 yield run, watcher
         except (InputError, KeyboardInterrupt) as error:
@@ -94,6 +96,7 @@ def _info(config: RunConfig) -> RunInfo:
         world_size=config.ranks_asked_for,
         shard=config.shard,
         suite=config.suite_part,
+        rerun_of=config.rerun_of,
         versions=versions_of(config),
         setup=setup_of(config),
     )

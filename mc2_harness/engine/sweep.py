@@ -10,6 +10,7 @@ from pathlib import Path
 from mc2_harness.cases.names import folder_name
 from mc2_harness.engine.build import Watcher
 from mc2_harness.engine.config import RunConfig
+from mc2_harness.engine.known_failures import report_known_failures
 from mc2_harness.engine.listener import Listener
 from mc2_harness.engine.outcomes import keep_reports, result_of, undocumented
 from mc2_harness.engine.plan_record import stored_form
@@ -25,8 +26,8 @@ from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.op_interface.layout import Layout
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.results.exit_status import NOTHING_RAN, exit_status
-from mc2_harness.results.record import CaseRecord, Result, RowKey, Status
-from mc2_harness.results.run_writer import RunWriter
+from mc2_harness.results.record import CaseRecord, Result, RowKey, Status, row_key
+from mc2_harness.results.run_writer import RunWriter, storable
 from mc2_harness.results.store import RUNS, load_run
 
 
@@ -52,7 +53,7 @@ class Sweep:
         self.listener.sweep_started(self.run, len(pending), len(self.plan.cases))
         early = True
         try:
-            for case, result in self._all_results(pending):
+            for case, result in chain(self._all_results(pending), self._retries(pending)):
                 self.watcher.check()
                 record = self.record_of(case, result)
                 self.run.append(record)
@@ -70,14 +71,15 @@ class Sweep:
 
     def conclude(self) -> int:
         """The exit status, once every case has its result."""
-        cases = load_run(self.run.folder).all_cases
+        run = load_run(self.run.folder)
+        cases, status_of_waivers = run.all_cases, report_known_failures(run, self.listener)
         # Another shard may hold the operators that the file is for.
         has_every_operator = {case.op for case in cases} == {case.op for case in self.plan.all_shards}
         if has_every_operator and (complaint := unused_kernels(self.config, cases)):
             self.run.update(error=complaint)
             self.listener.error(complaint)
             return NOTHING_RAN
-        return exit_status(cases, self.config.fail_on_skip)
+        return exit_status(cases, self.config.fail_on_skip) or status_of_waivers
 
     def skip_reason(self, case: Planned) -> str | None:
         """Why the kernel may refuse this case."""
@@ -139,6 +141,24 @@ class Sweep:
                     result.notes += filter(None, [self.skip_reason(case)])
                 yield case, result
 
+    def _retries(self, pending: Sequence[Planned]) -> Iterator[tuple[Planned, Result]]:
+        """Each round starts new workers. A resumed run also makes up the retries that it had not reached."""
+        retries, ran_now = self.config.retries, set(map(_key, pending))
+        for number in range(1, retries + 1):
+            failed = {
+                row_key(record)
+                for record in load_run(self.run.folder).records
+                if record.failed
+                and not record.was_rejected
+                and (row_key(record) in ran_now or len(record.failures) <= retries)
+            }
+            cases = [case for case in self.plan.cases if _key(case) in failed]
+            if not cases:
+                return
+            self.listener.say(f"retry {number} of {retries}: {len(cases)} case(s), on new workers")
+            self.cluster.stop_workers()
+            yield from self._all_results(cases)
+
     def _start_workers(self, layout: Layout) -> None:
         self.cluster.start_workers(layout.size, layout)
         worker_info = self.cluster.worker_infos[0]
@@ -155,4 +175,4 @@ class Sweep:
 
 def _key(case: Planned) -> RowKey:
     origin = case.given.origin
-    return origin.workbook, origin.sheet, origin.number
+    return storable(origin.workbook), origin.sheet, origin.number

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from mc2_harness.results.record import CaseRecord, Status
 from mc2_harness.results.timing import Change
+from mc2_harness.results.waivers import did_not_pass
 
 PASSED, FAILED, NOTHING_RAN, INTERRUPTED = 0, 1, 2, 130
 
@@ -13,8 +14,7 @@ def is_red(record: CaseRecord, change: Change | None = None) -> bool:
 
     `change` replaces the record's own, when a report compares it with another baseline.
     """
-    change = change or (record.timing.change if record.timing else None)
-    return record.status not in (Status.PASS, Status.SKIP) or bool(change and change.verdict == "slower")
+    return did_not_pass(record, change) and record.waiver is None
 
 
 def exit_status(records: Sequence[CaseRecord], fail_on_skip: bool) -> int:

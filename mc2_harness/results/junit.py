@@ -9,6 +9,7 @@ from mc2_harness.results.files import printable, replace_file
 from mc2_harness.results.record import Status
 from mc2_harness.results.report.merge import REGRESSION, Entry, Merged, grouped, merge
 from mc2_harness.results.store import load_run
+from mc2_harness.results.wording import describe_flake
 
 _TOOL = "mc2-test"
 
@@ -16,7 +17,7 @@ _TOOL = "mc2-test"
 def write_junit(merged: Merged, path: Path) -> None:
     """One suite for each run and operator, and one for what is wrong with the runs as a whole."""
     groups = grouped(merged.entries, lambda entry: (entry.run.id, entry.record.op))
-    _write(map(_suite, groups.values()), merged.gaps, path)
+    _write(map(_suite, groups.values()), [*merged.gaps, *merged.outdated_waivers], path)
 
 
 def junit_before_run(path: Path, problem: str = "The run did not start: see the command's output.") -> None:
@@ -97,13 +98,18 @@ def _case(suite: str, entry: Entry) -> Element:
     )
     kind, message = record.fault or record.status.value, record.message
     lines = [": ".join(filter(None, [record.status.value, record.fault, message]))]
+    if record.is_flaky:
+        kind, message = "flaky", describe_flake(record.earlier_failures)
+        lines = [f"{kind}: {message}"]
     if entry.regressed:
         kind, message = REGRESSION, str(entry.change)
         lines = [f"{kind}: {message}"]
     if record.ranks:
         lines.append(f"ranks: {', '.join(map(str, record.ranks))} of {record.world_size}")
-    if entry.is_red or record.status is Status.SKIP:
-        failure = "failure" if entry.regressed or record.status is Status.FAIL else "error"
+    if record.waiver:
+        kind, message = "waived", f"waived: {record.waiver}"
+    if entry.is_red or record.waiver or record.status is Status.SKIP:
+        failure = "failure" if entry.regressed or record.is_flaky or record.status is Status.FAIL else "error"
         tag = failure if entry.is_red else "skipped"
         diagnosis = "\n".join([*lines, *record.notes, f"rerun: {record.repro}"])
         SubElement(case, tag, type=kind, message=message or kind).text = diagnosis

@@ -3,11 +3,11 @@
 # ruff: noqa: RUF012 (pydantic copies these defaults)
 
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import date, datetime
 from enum import Enum
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field, StringConstraints
 
 from mc2_harness.results.stored import Stored
 from mc2_harness.results.timing import Timing
@@ -158,6 +158,17 @@ class PlannedCase(Stored):
     repro: str
 
 
+class Failure(Stored):
+    """An attempt that ran and did not pass."""
+
+    status: Status
+    fault: Fault | None = None
+    message: str = ""
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, [self.status.value, self.fault, self.message]))
+
+
 class CaseRecord(PlannedCase, Result):
     """One line of results.jsonl."""
 
@@ -166,6 +177,31 @@ class CaseRecord(PlannedCase, Result):
     # 0 for the ERROR that a reader puts in place of a missing result.
     attempt: int = 1
     finished: datetime = Field(default_factory=now)
+    # Of the same case with the same build.
+    earlier_failures: list[Failure] = []
+    # The reason why its failure does not turn the run red.
+    waiver: str | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.status not in (Status.PASS, Status.SKIP)
+
+    @property
+    def was_rejected(self) -> bool:
+        """Whether it is an ERROR for which nothing ran, such as a bad row or a missing result."""
+        return self.status is Status.ERROR and not self.seconds.total
+
+    @property
+    def failures(self) -> list[Failure]:
+        """Those of all its attempts that ran."""
+        own = Failure(status=self.status, fault=self.fault, message=self.message)
+        return (
+            [*self.earlier_failures, own] if self.failed and not self.was_rejected else self.earlier_failures
+        )
+
+    @property
+    def is_flaky(self) -> bool:
+        return bool(self.earlier_failures) and not self.failed
 
 
 # A case within one run: workbook, sheet, case number.
@@ -190,6 +226,38 @@ class SuitePart(Stored):
         return f"{self.digest}:{self.group}/{self.groups}:{self.sweep}/{self.sweeps}"
 
 
+_Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+class Waiver(Stored):
+    """One [[waiver]] table."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    op: _Text
+    case: _Text
+    reason: _Text
+    fault: Fault | None = None
+    status: Literal["FAIL", "ERROR", "TIMEOUT", "CRASH", "FLAKY", "SLOWER"] | None = None
+    chip: str | None = None
+    scene: _Text | None = None
+    until: date | None = None
+    """The last day on which it holds."""
+
+    def __str__(self) -> str:
+        return f"the waiver of {self.op} {self.case} ({self.reason})"
+
+
+class Waivers(Stored):
+    """A file's tables, and the day on which they were read."""
+
+    tables: list[Waiver]
+    day: date
+
+    def has_expired(self, waiver: Waiver) -> bool:
+        return waiver.until is not None and waiver.until < self.day
+
+
 class RunInfo(Stored):
     """run.json."""
 
@@ -212,6 +280,9 @@ class RunInfo(Stored):
     # Digest of the cases and ranks of all its shards together.
     all_shards: str | None = None
     suite: SuitePart | None = None
+    # The id of the run that --rerun-failed named.
+    rerun_of: str | None = None
+    waivers: Waivers | None = None
     # Digest of plan.jsonl. None in format 1, and until the run has read its cases.
     plan: str | None = None
     # Why it stopped early, or why it is not green though no case failed.

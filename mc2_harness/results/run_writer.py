@@ -15,6 +15,7 @@ from mc2_harness.results.journal import ADVICE, Append, Journal
 from mc2_harness.results.plans import PLAN, digest_of, plan_content
 from mc2_harness.results.record import (
     CaseRecord,
+    Failure,
     PlannedCase,
     RowKey,
     RunInfo,
@@ -23,15 +24,16 @@ from mc2_harness.results.record import (
     row_key,
 )
 from mc2_harness.results.store import INFO, LATEST, RESULTS, RUNS, WITHDRAWN, newest_first, read_records
+from mc2_harness.results.waivers import waiver_of
 
 
-def _storable(value: Any) -> Any:
+def storable(value: Any) -> Any:
     """Spells out what JSON cannot hold: the bytes of a file name or a message that are not UTF-8."""
     if type(value) is str:
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, dict):
-        return {key: _storable(item) for key, item in value.items()}
-    return [_storable(item) for item in value] if isinstance(value, list) else value
+        return {key: storable(item) for key, item in value.items()}
+    return [storable(item) for item in value] if isinstance(value, list) else value
 
 
 def _line(record: CaseRecord) -> str:
@@ -60,6 +62,7 @@ class _Attempt(NamedTuple):
     fingerprint: str
     world_size: int
     status: Status
+    failures: list[Failure]
 
 
 class RunWriter:
@@ -124,29 +127,36 @@ class RunWriter:
         self, workbook: str, sheet: str, case_number: int, fingerprint: str, world_size: int, failed_too: bool
     ) -> bool:
         """Whether the row has not run as it now stands, or, with `failed_too`, did not pass."""
-        last = self._attempts.get((_storable(workbook), sheet, case_number))
+        last = self._attempts.get((storable(workbook), sheet, case_number))
         if last is None or (last.fingerprint, last.world_size) != (fingerprint, world_size):
             return True
         return failed_too and last.status is not Status.PASS
 
+    @property
+    def flaky_count(self) -> int:
+        return sum(bool(last.failures) and last.status is Status.PASS for last in self._attempts.values())
+
     def append(self, record: CaseRecord) -> None:
         """Numbers the attempt, and adds it to the record and then to the CSV files."""
-        last = self._attempts.get((_storable(record.workbook), record.sheet, record.case_number))
+        last = self._attempts.get((storable(record.workbook), record.sheet, record.case_number))
         record.run, record.attempt = self.info.id, last.number + 1 if last else 1
-        record = CaseRecord.model_validate(_storable(record.model_dump()))
+        if last and (last.fingerprint, last.world_size) == (record.fingerprint, record.world_size):
+            record.earlier_failures = last.failures
+        record.waiver = waiver_of(record, self.info)
+        record = CaseRecord.model_validate(storable(record.model_dump()))
         line = Append(file=f"{RUNS}/{self.folder.name}/{RESULTS}", text=_line(record))
         self._count(record)
         self._journal.commit([line, *self.csv_files.appends(record)])
 
     def update(self, **info_fields: object) -> None:
-        self.info = RunInfo.model_validate(_storable(dict(self.info) | info_fields))
+        self.info = RunInfo.model_validate(storable(dict(self.info) | info_fields))
         replace_file(self.folder / INFO, self.info.model_dump_json(indent=2).encode() + b"\n", ADVICE)
 
     def note_versions(self, versions: Mapping[str, str | None]) -> None:
         self.update(versions={**self.info.versions, **versions})
 
     def write_plan(self, cases: Iterable[PlannedCase]) -> None:
-        content = plan_content(PlannedCase.model_validate(_storable(dict(case))) for case in cases)
+        content = plan_content(PlannedCase.model_validate(storable(dict(case))) for case in cases)
         replace_file(self.folder / PLAN, content, ADVICE)
         self.update(plan=digest_of(content))
 
@@ -158,7 +168,7 @@ class RunWriter:
 
         `rows` gives the name and the rerun command of each row as the workbooks now stand.
         """
-        present = {(_storable(book), sheet, number): row for (book, sheet, number), row in rows.items()}
+        present = {(storable(book), sheet, number): row for (book, sheet, number), row in rows.items()}
         numbers = {(*key[:2], name): key[2] for key, (name, _) in reversed(present.items())}
         records, kept, withdrawn = list(read_records(self.folder, self.info)), [], []
         for record in records:
@@ -166,7 +176,7 @@ class RunWriter:
             if present.get((book, sheet, number), ("", ""))[0] == record.case_name:
                 kept.append(record)
             elif number := numbers.get((book, sheet, record.case_name), 0):
-                repro = _storable(present[book, sheet, number][1])
+                repro = storable(present[book, sheet, number][1])
                 kept.append(record.model_copy(update={"case_number": number, "repro": repro}))
             else:
                 withdrawn.append(record)
@@ -193,7 +203,7 @@ class RunWriter:
         if last := self._attempts.get(row_key(record)):
             self.counts -= Counter([last.status])
         self._attempts[row_key(record)] = _Attempt(
-            record.attempt, record.fingerprint, record.world_size, record.status
+            record.attempt, record.fingerprint, record.world_size, record.status, record.failures
         )
         self.counts[record.status] += 1
 

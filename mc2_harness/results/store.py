@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from mc2_harness.errors import InputError
 from mc2_harness.results.plans import match_plan, read_plan
 from mc2_harness.results.record import FORMAT_VERSION, CaseRecord, RunInfo, row_key
+from mc2_harness.results.waivers import waiver_of
 
 RUNS = "runs"
 LATEST = "latest"
@@ -46,6 +47,9 @@ def load_run(path_or_id: str | Path, out: Path = Path()) -> Run:
     folder = _find_run(Path(path_or_id), out)
     info = _read_info(folder)
     records = list({row_key(record): record for record in read_records(folder, info)}.values())
+    for record in records:
+        # A resumed run may have other waivers than those that its first lines were written with.
+        record.waiver = waiver_of(record, info)
     if (plan := read_plan(folder, info)) is None:
         return Run(folder, info, records, has_lost_plan=info.plan is not None)
     return Run(folder, info, *match_plan(plan, records, info))

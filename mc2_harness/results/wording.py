@@ -1,7 +1,7 @@
-"""Lists of numbers, as a sentence gives them."""
+"""Lists, as a sentence gives them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 _MOST_RUNS = 6
@@ -28,3 +28,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 def shift_ranks(text: str, by: int) -> str:
     """Adds to the number of each rank that the text names as `name_ranks` does."""
     return _NAMED_RANKS.sub(lambda named: re.sub(r"\d+", lambda rank: str(int(rank[0]) + by), named[0]), text)
+
+
+def describe_flake(failures: Sequence[object]) -> str:
+    return f"failed {len(failures)} time(s) before this result, first with {failures[0]}"

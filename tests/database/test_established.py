@@ -44,6 +44,11 @@ def test_the_run_record_tells_a_smaller_rerun_from_a_crash(tmp_path):
     assert read_verdicts(OP, tmp_path).failures == {"case_1": None}
 
 
+def test_a_flaky_case_does_not_succeed(tmp_path):
+    stored_run(tmp_path, [record(1, Status.FAIL), record(1)])
+    assert "flaky" in read_verdicts(OP, tmp_path).failures["case_1"]
+
+
 def test_the_established_call_writes_its_file_and_fills_its_tables(url, tmp_path, cli, query):
     stored_run(tmp_path, [record(1, Status.FAIL, ranks=[1], case_name="=用例"), record(2)])
     with Path("case_name.csv").open("a") as names:

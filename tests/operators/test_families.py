@@ -45,6 +45,7 @@ def test_inheritance_is_a_short_chain(op):
     assert all(base.__bases__ == (parent,) for base, parent in itertools.pairwise(chain))
 
 
+@pytest.mark.slow
 def test_a_cpu_kernel_is_imported_only_when_it_is_looked_up():
     script = """
 import sys

@@ -80,7 +80,10 @@ def test_a_run_is_green_only_once_it_has_ended_well(tmp_path):
 
 def test_a_case_counts_once_on_each_chip(tmp_path):
     results = [("910B", Status.FAIL), ("910D", Status.FAIL), ("910B", Status.PASS)]
-    runs = [stored_run(tmp_path, [record(1, status)], chip=chip).folder for chip, status in results]
+    runs = [
+        stored_run(tmp_path, [record(1, status)], chip=chip, versions={"label": str(build)}).folder
+        for build, (chip, status) in enumerate(results)
+    ]
     assert [(case.classname, case.is_passed) for suite in reported(tmp_path, *runs) for case in suite] == [
         (f"{OP}.npu-910B.npu.Sheet1", True),
         (f"{OP}.npu-910D.npu.Sheet1", False),

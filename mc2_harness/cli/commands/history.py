@@ -69,6 +69,9 @@ def _failing(history: History) -> str:
 def _flaky(history: History) -> str:
     if not history.is_flaky:
         return ""
+    if retried := [outcome for outcome in history.outcomes if outcome.status == "FLAKY"]:
+        runs = f"{len(retried)} of {len(history.outcomes)} runs"
+        return f"failed and then passed in {runs}, last in run {retried[-1].run.id}"
     failures = sum(not outcome.passed for outcome in history.outcomes)
     return f"failed {failures} of {len(history.outcomes)} runs, on and off under the same versions"
 

@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("all", "new"),
         help="exit status 1 on any failure, or on those new since --baseline; on missing results always",
     )
+    add("--waivers", type=Path, metavar="FILE.toml", help="known failures, in place of the runs' own waivers")
     add("--out", type=Path, default=Path(), metavar="DIR", help="the folder that holds runs/ (default: .)")
 
 
@@ -36,12 +37,14 @@ def run(args: argparse.Namespace) -> int:
     from mc2_harness.results.report.merge import NEWS, merge
     from mc2_harness.results.report.page import write_html
     from mc2_harness.results.store import LATEST, load_runs
+    from mc2_harness.results.waiver_file import read_waivers
 
     if args.gate == "new" and not args.baseline:
         raise InputError("--gate new needs --baseline")
     if args.junit:
         junit_before_run(args.junit, "The report could not be made: see the command's output.")
-    merged = merge(load_runs(args.runs or [LATEST], args.out), load_runs(args.baseline, args.out))
+    runs, baseline = load_runs(args.runs or [LATEST], args.out), load_runs(args.baseline, args.out)
+    merged = merge(runs, baseline, waivers=read_waivers(args.waivers) if args.waivers else None)
     for warning in merged.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     for target in sorted({entry.target for entry in merged.entries}):
@@ -50,6 +53,7 @@ def run(args: argparse.Namespace) -> int:
         news = Counter(entry.news for entry in entries)
         totals = ", ".join(f"{count} {status}" for status, count in counts.most_common())
         print("; ".join([f"{target}: {totals}", *(f"{kind}: {news[kind]}" for kind in NEWS if news[kind])]))
+    _list_known_failures(merged)
 
     if args.html or not (args.junit or args.xlsx_out):
         page = args.html or args.out / "report.html"
@@ -66,18 +70,29 @@ def run(args: argparse.Namespace) -> int:
     return _gate(merged, only_new=args.gate == "new") if args.gate else PASSED
 
 
+def _list_known_failures(merged: "Merged") -> None:
+    for entry in merged.entries:
+        record = entry.record
+        name = f"{record.op}  {record.case_name}  ({record.scene} on {entry.target})"
+        if record.is_flaky:
+            print(printable(f"flaky: {name}"))
+        if record.waiver:
+            print(printable(f"waived: {name}  {record.waiver}"))
+
+
 def _gate(merged: "Merged", only_new: bool) -> int:
     red = [entry for entry in merged.entries if (entry.is_newly_red if only_new else entry.is_red)]
     for entry in red:
         record = entry.record
-        verdict = "SLOWER" if entry.regressed else record.status.value
+        verdict = "FLAKY" if record.is_flaky else "SLOWER" if entry.regressed else record.status.value
         print(
             printable(f"gate: {verdict}  {record.op}  {record.case_name}  ({record.scene} on {entry.target})")
         )
-    if not (red or merged.gaps):
+    if not (red or merged.gaps or merged.outdated_waivers):
         print("the gate passes")
         return PASSED
     print(
         f"the gate fails: {len(red)} {'new ' * only_new}failure(s), {len(merged.gaps)} gap(s) in the results"
+        + f", {len(merged.outdated_waivers)} outdated waiver(s)" * bool(merged.outdated_waivers)
     )
     return FAILED

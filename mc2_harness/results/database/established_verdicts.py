@@ -114,6 +114,8 @@ def _why_failed(rows: list[_Row], record: CaseRecord | None) -> str | None:
         expected = (world_size + (world_size in (1, 3))) * len({row.output for row in rows})
     if failed := sorted({row.rank for row in attempt if not row.passed}):
         return f"it failed on rank(s) {', '.join(map(str, failed))}"
+    if record and record.is_flaky:
+        return "it is flaky: it failed before it passed"
     if len(attempt) < expected:
         return f"its last attempt has {len(attempt)} of {expected} rows"
     return None

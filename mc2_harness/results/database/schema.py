@@ -6,6 +6,8 @@ from sqlalchemy.dialects import mysql
 from mc2_harness.errors import InputError
 
 SCHEMA_VERSION = 1
+# The status of a case that failed and then passed within one run.
+FLAKY = "FLAKY"
 
 # MySQL's TEXT holds less than an Excel cell can, and its DATETIME drops fractions of a second.
 _TEXT = sa.Text().with_variant(mysql.MEDIUMTEXT(), "mysql")

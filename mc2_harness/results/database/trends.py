@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from mc2_harness.errors import InputError
 from mc2_harness.results.database.connection import Database
-from mc2_harness.results.database.schema import is_set_up, results, runs
+from mc2_harness.results.database.schema import FLAKY, is_set_up, results, runs
 from mc2_harness.results.record import Status
 
 # Nights differ more than the samples of one night do.
@@ -53,7 +53,7 @@ class PastResult(NamedTuple):
 
     @property
     def passed(self) -> bool:
-        return self.status == Status.PASS
+        return self.status in (Status.PASS, FLAKY)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,9 @@ class History:
 
     @property
     def is_flaky(self) -> bool:
-        """Whether the verdict changed twice under one set of library versions."""
+        """Whether a retry passed, or the verdict changed twice under one set of library versions."""
+        if any(outcome.status == FLAKY for outcome in self.outcomes):
+            return True
         verdicts = defaultdict(list)
         for outcome in self.outcomes:
             if outcome.attempt:

@@ -6,10 +6,11 @@ from typing import Literal
 import sqlalchemy as sa
 
 from mc2_harness.results.database.connection import Database
-from mc2_harness.results.database.schema import results, runs, set_up
+from mc2_harness.results.database.schema import FLAKY, results, runs, set_up
 from mc2_harness.results.record import CaseRecord
 from mc2_harness.results.run_flags import checks_of
 from mc2_harness.results.store import WITHDRAWN, Run
+from mc2_harness.results.wording import describe_flake
 
 _COPIED_FIELDS = set(results.columns.keys()) & set(CaseRecord.model_fields) - {"run", "seconds"}
 
@@ -56,8 +57,12 @@ def _progress(run: Run) -> int:
 def _cells(record: CaseRecord) -> dict[str, object]:
     fused = timing.fused if (timing := record.valid_timing) else None
     times = (fused.median_us, *fused.interval_us) if fused else (None, None, None)
-    return {
+    cells: dict[str, object] = {
         **record.model_dump(mode="json", include=_COPIED_FIELDS),
         **dict(zip(("fused_us", "fused_low_us", "fused_high_us"), times, strict=True)),
         "seconds": record.seconds.total,
     }
+    if record.is_flaky:
+        failures = record.earlier_failures
+        cells |= {"status": FLAKY, "fault": failures[0].fault, "message": describe_flake(failures)}
+    return cells

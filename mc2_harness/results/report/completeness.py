@@ -7,9 +7,10 @@ from pathlib import PurePath
 
 from mc2_harness.results.exit_status import is_red
 from mc2_harness.results.loaded_code import read_loaded
-from mc2_harness.results.record import RunInfo
+from mc2_harness.results.record import RunInfo, Status
 from mc2_harness.results.run_flags import checks_of, flags_given
 from mc2_harness.results.store import Run
+from mc2_harness.results.waivers import outdated_in_run
 from mc2_harness.results.wording import name_numbers
 
 # Parts of one job that lie further apart than this are from different nights.
@@ -28,7 +29,7 @@ def gaps_in_run(run: Run) -> Iterator[str]:
     if not info.finished:
         why = f" It stopped with: {info.error}" if info.error else ""
         yield f"Run {info.id} has not finished, so cases may be missing.{why}"
-    elif info.exit_status and not any(map(is_red, run.all_cases)):
+    elif info.exit_status and not _shows_its_cause(run):
         cause = info.error or "cases were skipped, or none ran or could be compared"
         yield f"Run {info.id} ended with exit status {info.exit_status}: {cause}."
     if run.has_lost_plan:
@@ -37,6 +38,15 @@ def gaps_in_run(run: Run) -> Iterator[str]:
         names = ", ".join(record.case_name for record in run.missing[:_MOST_NAMED])
         more = " and others" * (len(run.missing) > _MOST_NAMED)
         yield f"Run {info.id} has no result for {len(run.missing)} planned case(s): {names}{more}."
+
+
+def _shows_its_cause(run: Run) -> bool:
+    """Whether only its cases and waivers made the run red. A report with other waivers may forgive those."""
+    cases, info = run.all_cases, run.info
+    fails_on_skips = "--fail-on-skip" in info.command and any(case.status is Status.SKIP for case in cases)
+    return not (info.error or fails_on_skips) and (
+        any(map(is_red, cases)) or bool(outdated_in_run(cases, info))
+    )
 
 
 def gaps_between_runs(runs: Sequence[Run]) -> Iterator[str]:

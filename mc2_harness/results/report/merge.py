@@ -7,11 +7,12 @@ from typing import TypeVar
 
 from mc2_harness.errors import InputError
 from mc2_harness.results.exit_status import is_red
-from mc2_harness.results.record import CaseRecord, RunInfo, Status, row_key
+from mc2_harness.results.record import CaseRecord, RunInfo, Status, Waivers, row_key
 from mc2_harness.results.report.completeness import gaps_between_runs, gaps_in_run, target_of
 from mc2_harness.results.run_flags import checks_of
 from mc2_harness.results.store import CaseKey, Run, case_key
 from mc2_harness.results.timing import Change
+from mc2_harness.results.waivers import is_whole_job, outdated_waivers, unmatched_waivers, waiver_of
 
 NEW_FAILURE = "new failure"
 REGRESSION = "regression"
@@ -35,6 +36,7 @@ class Entry:
     before: Status | None = None
     # Whether the baseline has results for this target.
     compared: bool = False
+    was_waived: bool = False
 
     @property
     def failed(self) -> bool:
@@ -46,7 +48,7 @@ class Entry:
 
     @property
     def is_newly_red(self) -> bool:
-        return self.is_red and (self.regressed or not _failed(self.before))
+        return self.is_red and (self.regressed or self.was_waived or not _failed(self.before))
 
     @property
     def regressed(self) -> bool:
@@ -54,13 +56,16 @@ class Entry:
 
     @property
     def news(self) -> str | None:
-        if self.compared and self.failed and not _failed(self.before):
+        if self.record.waiver:
+            return None
+        if self.compared and (self.failed or self.record.is_flaky) and self.is_newly_red:
             return NEW_FAILURE
         if self.regressed:
             return REGRESSION
         if self.record.status is Status.SKIP and self.before not in (None, Status.SKIP):
             return NEWLY_SKIPPED
-        return FIXED if self.record.status is Status.PASS and _failed(self.before) else None
+        passed = self.record.status is Status.PASS and not self.record.is_flaky
+        return FIXED if passed and _failed(self.before) else None
 
 
 @dataclass(frozen=True)
@@ -72,9 +77,14 @@ class Merged:
     gaps: list[str]
     # The gaps, and other reasons why the entries may not be the whole truth.
     warnings: list[str]
+    # Expired, or no longer needed. They are among the warnings, and turn the result red.
+    outdated_waivers: list[str]
 
 
-def merge(runs: Iterable[Run], baseline: Iterable[Run] = (), all_parts: bool = True) -> Merged:
+def merge(
+    runs: Iterable[Run], baseline: Iterable[Run] = (), all_parts: bool = True, waivers: Waivers | None = None
+) -> Merged:
+    """`waivers` replace those that the runs were given."""
     runs, baseline = _oldest_first(runs), _oldest_first(baseline)
     if both := {run.info.id for run in runs} & {run.info.id for run in baseline}:
         raise InputError(f"run {min(both)} cannot be its own baseline: give an earlier run")
@@ -89,7 +99,14 @@ def merge(runs: Iterable[Run], baseline: Iterable[Run] = (), all_parts: bool = T
         warnings += [f"Baseline: {warning}" for warning in _gaps(baseline, all_parts=True)]
         warnings += _compare_statuses(earlier, entries)
         _compare_timings(earlier, entries)
-    return Merged(runs, baseline, entries, gaps, warnings)
+    _waive(entries, waivers)
+    is_whole = (all_parts and not gaps and not all(run.info.rerun_of for run in runs)) or all(
+        is_whole_job(run.info) for run in runs
+    )
+    outdated = outdated_waivers(((entry.record, entry.run, entry.change) for entry in entries), is_whole)
+    unmatched = unmatched_waivers((entry.record, entry.run) for entry in entries) if is_whole else []
+    warnings += [*outdated, *(f"{waiver} matches no case" for waiver in unmatched)]
+    return Merged(runs, baseline, entries, gaps, warnings, outdated)
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -126,14 +143,33 @@ def _is_empty(run: Run) -> bool:
     return run.info.plan is not None and not (run.all_cases or run.has_lost_plan)
 
 
+def _waive(entries: Sequence[Entry], waivers: Waivers | None) -> None:
+    """Again, because a report may find a case slower or flaky, or have other waivers."""
+    for of_run in grouped(entries, lambda entry: entry.run.id).values():
+        info = of_run[0].run.model_copy(update={"waivers": waivers or of_run[0].run.waivers})
+        for entry in of_run:
+            entry.run = info
+            if (reason := waiver_of(entry.record, info, entry.change)) != entry.record.waiver:
+                entry.record = entry.record.model_copy(update={"waiver": reason})
+
+
+def _after(older: Entry, newer: Entry) -> Entry:
+    """A newer result replaces an older one. But a failure of the same case and build is not forgotten."""
+    if (older.record.fingerprint, older.run.versions) == (newer.record.fingerprint, newer.run.versions):
+        failures = [*older.record.failures, *newer.record.earlier_failures]
+        newer.record = newer.record.model_copy(update={"earlier_failures": failures})
+    return newer
+
+
 def _entries(runs: Sequence[Run]) -> list[Entry]:
-    entries = {}
+    entries: dict[object, Entry] = {}
     for run in runs:
         checks = checks_of(run.info)
         for record in run.all_cases:
             target = target_of(record.device, run.info.chip)
             entry = Entry(record, run.info, checks, target, record.timing.change if record.timing else None)
-            entries[target, checks, row_key(record), case_key(record)] = entry
+            key = target, checks, row_key(record), case_key(record)
+            entries[key] = _after(entries[key], entry) if key in entries else entry
     return list(entries.values())
 
 
@@ -143,7 +179,8 @@ def _compare_statuses(earlier: Sequence[Entry], entries: Sequence[Entry]) -> lis
     for entry in entries:
         entry.compared = entry.target in targets
         if namesakes := by_case.get(_case(entry)):
-            entry.before = _closest(namesakes, entry).record.status
+            before = _closest(namesakes, entry).record
+            entry.before, entry.was_waived = before.status, before.waiver is not None
     warnings = [
         f"The baseline has no results on {target}, so those cases are not compared."
         for target in sorted({entry.target for entry in entries} - targets)

@@ -17,6 +17,7 @@ from mc2_harness.errors import InputError
 from mc2_harness.results.files import printable, replace_file
 from mc2_harness.results.record import Status
 from mc2_harness.results.report.merge import Entry, grouped
+from mc2_harness.results.wording import describe_flake
 
 COLUMNS = ("status", "fault", "message", "seconds", "fused_us", "cascade_us", "speed_up")
 COLOURS: dict[object, str] = {Status.PASS: "C6EFCE", Status.SKIP: "E7E6E6", "EDITED": "FFEB9C"}
@@ -101,7 +102,14 @@ def _results(
     """Goes by content, not by number, because rows may have moved or changed since the run."""
     # Of several results for one row, as at several world sizes, a failure is the one to show.
     ordered = sorted(
-        entries, key=lambda entry: (entry.failed, entry.regressed, entry.record.status is Status.PASS)
+        entries,
+        key=lambda entry: (
+            entry.is_red,
+            entry.failed,
+            entry.regressed,
+            entry.record.is_flaky,
+            entry.record.status is Status.PASS,
+        ),
     )
     shown = {(entry.record.case_name, entry.record.fingerprint): entry for entry in ordered}
     names = {name for name, _ in shown}
@@ -111,6 +119,10 @@ def _results(
             status, message = (
                 ("SLOWER", str(entry.change)) if entry.regressed else (record.status.value, record.message)
             )
+            if record.is_flaky:
+                status, message = "FLAKY", describe_flake(record.earlier_failures)
+            if record.waiver:
+                message = f"waived ({record.waiver}): {message}"
             values: list[str | float | None] = [status, record.fault, message or None]
             values.append(round(record.seconds.total, 3))
             if timing := record.valid_timing:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mc2_harness.engine.listener import Listener
 from mc2_harness.errors import InputError
-from mc2_harness.results.exit_status import FAILED, NOTHING_RAN, PASSED
+from mc2_harness.results.exit_status import FAILED, NOTHING_RAN, PASSED, is_red
 from mc2_harness.results.record import RunInfo
 from mc2_harness.results.regression import refuse_unlike
 from mc2_harness.results.store import Run, load_earlier_run
@@ -39,4 +39,4 @@ def report_regressions(run: Run, has_baseline: bool, listener: Listener) -> int:
     if has_baseline and all(change.verdict == "not compared" for _, change in changes):
         listener.error(NOTHING_TO_COMPARE)
         return NOTHING_RAN
-    return FAILED if slower else PASSED
+    return FAILED if any(is_red(record) for record, _ in slower) else PASSED

@@ -21,6 +21,7 @@ from mc2_harness.errors import InputError, did_you_mean
 from mc2_harness.op_interface.loading import Operators, operator_called
 from mc2_harness.results.plans import digest_of
 from mc2_harness.results.record import Result, Status, SuitePart
+from mc2_harness.results.waiver_file import read_waivers
 from mc2_harness.scenes.table import scene_called
 
 if sys.version_info >= (3, 11):
@@ -66,7 +67,9 @@ class SuiteTask:
 
 def read_suite(path: Path) -> dict[str, ChipSuite]:
     try:
-        suite = TypeAdapter(dict[str, ChipSuite]).validate_python(tomllib.loads(path.read_text("utf-8-sig")))
+        content = tomllib.loads(path.read_text("utf-8-sig"))
+        waivers = content.pop("waivers", None)
+        suite = TypeAdapter(dict[str, ChipSuite]).validate_python(content)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except ValidationError as error:
@@ -80,7 +83,18 @@ def read_suite(path: Path) -> dict[str, ChipSuite]:
     for chip in suite:
         if chip not in CHIPS:
             raise InputError(f"{path}: no chip is called {chip!r}.{did_you_mean(chip, CHIPS)}")
+    if waivers is not None:
+        _add_waivers(suite, waivers, path)
     return suite
+
+
+def _add_waivers(suite: dict[str, ChipSuite], file: object, path: Path) -> None:
+    if not isinstance(file, str):
+        raise InputError(f"{path}, waivers: expected the name of a file")
+    read_waivers(path.parent / file)
+    for chip in suite.values():
+        for sweeps in chip.sweeps:
+            sweeps.flags = ["--waivers", file, *sweeps.flags]
 
 
 def tasks_of(
