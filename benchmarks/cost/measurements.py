@@ -124,7 +124,7 @@ def check(scale: Scale) -> Iterator[Line]:
         gc.freeze()  # or openpyxl would pay for collections that walk the objects of torch
         # Once only: a second check in one process could find its cells already parsed.
         before, own, after = _read(path), _check(path, scale.rows), _read(path)
-    yield times(f"check on {scale.rows:,} rows", seconds(own), seconds((before + after) / 2, "openpyxl"), 2)
+    yield times(f"check on {scale.rows:,} rows", seconds(own), seconds((before + after) / 2, "openpyxl"), 5)
 
 
 def _check(path: Path, rows: int) -> float:
