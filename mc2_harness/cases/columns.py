@@ -94,6 +94,11 @@ class Columns(BaseModel):
     seed: Annotated[int, Field(ge=0), BeforeValidator(values.integer)] | None = Field(
         None, description="Seed of the input data."
     )
+    data: Annotated[Word, OneOf(*values.DATA_KINDS)] = Field(
+        "uniform",
+        description="The kind of input data. Only uniform follows the ranges. normal and outliers resemble "
+        "a model's data. edges has every code, both ends of each dtype, zeros and NaN.",
+    )
     graph_type: Annotated[int, BeforeValidator(values.graph_type)] = Field(
         0, description="In graph scenes, 2 compiles with dynamic shapes and anything else with static shapes."
     )

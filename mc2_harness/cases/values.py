@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from mc2_harness.cases.cells import CellError
 
+DATA_KINDS = ("uniform", "normal", "outliers", "edges")
 DTYPE_ALIASES = {
     "fp16": ("float16", "half", "f16"),
     "bf16": ("bfloat16", "bfp16"),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mc2_harness.cases.arithmetic import WORDS, words_in
+from mc2_harness.cases.values import DATA_KINDS
 from mc2_harness.devices.choice import CHIPS
 from mc2_harness.engine.config import DEFAULT_SCENE, DEFAULT_TIMEOUT, CaseSource, RunConfig
 from mc2_harness.errors import InputError
@@ -100,6 +101,7 @@ def add_check_flags(parser: argparse.ArgumentParser) -> None:
     add("--standard", choices=STANDARDS, help="a named standard decides, in place of the default checks")
     add("--stress", type=count, default=0, metavar="N", help="N more calls, back to back")
     add("--weight_same", **SWITCH, help="1: equal weights on all ranks")
+    add("--data", choices=DATA_KINDS, help="the kind of input data, in place of each case's own")
     add("--subgroups", type=rank_count, metavar="N", help="N groups of ranks each run the case")
     add(
         "--arithmetic",

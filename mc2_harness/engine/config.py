@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 DEFAULT_TIMEOUT = 300.0
 DEFAULT_SCENE = "npu"
-CELL_FLAGS = ("subgroups", "arithmetic")
+CELL_FLAGS = ("data", "subgroups", "arithmetic")
 
 Warn = Callable[[str], None]
 
@@ -59,6 +59,7 @@ class RunConfig:
     weight_same: bool = False
     standard: str | None = None
     stress: int = 0
+    data: str | None = None
     subgroups: int | None = None
     arithmetic: str | None = None
     baseline: str | None = None
@@ -84,6 +85,8 @@ class RunConfig:
             if getattr(self, name) not in (None, 0) and name not in self.scene.settings:
                 flag = name.replace("_", "-")
                 raise InputError(f"--{flag} would do nothing in the scene {self.scene.name}")
+        if self.data and not self.scene.checks_cells:
+            raise InputError(f"--data would do nothing in the scene {self.scene.name}")
         if self.smallest_effect and self.baseline is None:
             raise InputError("--smallest-effect needs --baseline")
         if self.kernels and not (self.kernels.is_file() and os.access(self.kernels, os.R_OK)):
@@ -102,7 +105,9 @@ class RunConfig:
     @property
     def overrides(self) -> dict[str, Raw]:
         """The flags that replace the cell of the same name in every case."""
-        return {name: value for name in CELL_FLAGS if (value := getattr(self, name))}
+        given = {name: value for name in CELL_FLAGS if (value := getattr(self, name))}
+        # The other kinds of data are planned from the golden, which an illegal case may not have.
+        return given if self.scene.checks_cells else given | {"data": "uniform"}
 
     @property
     def checks(self) -> dict[str, object]:

@@ -13,7 +13,7 @@ from mc2_harness.golden import applying
 from mc2_harness.golden.moves import Rearrange, keeps_columns, moved_shape, stand_in
 from mc2_harness.golden.small_ops import ACTIVATIONS
 from mc2_harness.golden.values import Index, as_index
-from mc2_harness.tensors.formats import BF16, FP16, FP32, PACKED_SCALE, Dtype, Format, as_format
+from mc2_harness.tensors.formats import BF16, FP16, FP32, INT8, PACKED_SCALE, Dtype, Format, as_format
 
 Shape = tuple[int, ...]
 # Up to so many elements, running a function is quicker than loading the meta device.
@@ -32,6 +32,10 @@ class Observations:
     chains_products: bool = False
     is_lossy: bool = False
     gathers_rows: bool = False
+    formats: set[Format] = field(default_factory=set)
+    """Of the computed values, and of those that travel in fewer bits."""
+    elementwise: set[str] = field(default_factory=set)
+    """The inputs that `add` or `apply` takes."""
     meetings: list[tuple[frozenset[str], frozenset[str]]] = field(default_factory=list)
     """For each product of two inputs: the names on its left, and those on its right."""
 
@@ -47,6 +51,8 @@ class Traced:
         self._inputs = inputs
         """The inputs that it is a copy of. None if it is computed."""
         self._is_gathered = self._is_partial = False
+        if inputs is None:
+            seen.formats.add(number_format)
 
     def map(self, rearrange: Rearrange) -> "Traced":
         moved = moved_shape(rearrange, _checked(self).shape)
@@ -132,6 +138,7 @@ class Trace:
         if addend is None:
             return _checked(x)
         shape = np.broadcast_shapes(_checked(x).shape, _checked(addend).shape)
+        self._seen.elementwise.update(x._inputs or (), addend._inputs or ())
         if x._inputs is not None or x.shape[-1] != addend.shape[-1]:
             self._seen.mixes_columns = True
         return Traced(shape, x.format, self._seen, None)
@@ -159,6 +166,7 @@ class Trace:
         results = applying.results_of(returned)
         formats = map(_storable, applying.formats_of(out, operands[0].format, len(results)))
         self._seen.applies = self._seen.is_lossy = True
+        self._seen.elementwise.update(*(each._inputs or () for each in operands))
         made = [self._mixed(result.shape, to) for result, to in zip(results, formats, strict=True)]
         return applying.like_returned(returned, made)
 
@@ -171,9 +179,11 @@ class Trace:
         return self._mixed(x.shape, x.format)
 
     def int8_all_reduce(self, x: Traced, term_scale: Traced, sum_scale: Traced) -> Traced:
+        self._seen.formats.add(INT8)
         return self.all_reduce(x)
 
     def fp8_all_reduce(self, x: Traced, element: Format, out: Format) -> Traced:
+        self._seen.formats.add(element)
         # A column's noise depends on the peak of its tile.
         self._seen.mixes_columns = self._seen.is_lossy = True
         return self.all_reduce(x)._reshaped(x.shape, out)

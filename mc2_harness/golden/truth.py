@@ -289,18 +289,21 @@ class Truth(SmallOps):
     ) -> Value:
         """`weight` is the view of one that has `width` columns."""
         depth = left.shape[-1]
-        products, row_norms = [], []
+        products, squares = [], []
+        multiply = torch.matmul if self._view is EVERYTHING else thin_product
+        squared_weight = weight.square() if self._with_noise else weight
         for piece in self._pieces(left, left_scale):
             rows = in_float64(piece)
-            products.append(rows @ weight if self._view is EVERYTHING else thin_product(rows, weight))
+            products.append(multiply(rows, weight))
             if self._with_noise:
-                row_norms.append(torch.linalg.vector_norm(rows, dim=-1, keepdim=True))
+                squares.append(multiply(rows.square(), squared_weight))
         hidden_width = None if self._view is EVERYTHING else width
         product = Value(torch.cat(products, dim=-2), FP32, depth=depth, width=hidden_width)
         if not self._with_noise:
             return product
-        column_norms = weight.square().sum(-2, keepdim=True).sqrt_().mul_(ACCUMULATOR_ROUNDOFF)
-        floor = noise.drift(product.data, depth).addcmul_(torch.cat(row_norms, dim=-2), column_norms)
+        # Each addition rounds a partial sum. Its size follows from the products, and not from either operand.
+        partial_sums = torch.cat(squares, dim=-2).sqrt_()
+        floor = noise.drift(product.data, depth).add_(partial_sums, alpha=ACCUMULATOR_ROUNDOFF * depth**0.5)
         return noise.start(product, floor.square_())
 
 

@@ -1,6 +1,6 @@
 """What tracing an operator's golden tells about a case."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple, cast
@@ -11,6 +11,8 @@ from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.op_interface.mistakes import blaming
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of, specs_of
+from mc2_harness.tensors.formats import FP32
+from mc2_harness.tensors.products import Headroom
 from mc2_harness.tensors.specs import Role
 
 _CACHE = "_traits"
@@ -41,6 +43,7 @@ class Traits:
     """Whether it multiplies every rank's rows, and not only as many as it holds."""
     products: Mapping[str, str]
     """For each input that is multiplied by another as it is: a label that they share."""
+    headroom: Headroom
 
 
 def traits_of(operator: Operator) -> Traits:
@@ -94,6 +97,19 @@ def _traits(operator: Operator) -> Traits:
         chains_products=any(each.chains_products for each in seen),
         gathers_rows=any(each.gathers_rows for each in seen),
         products=products,
+        headroom=_headroom(operator.ranks, seen, products),
+    )
+
+
+def _headroom(ranks: int, seen: Sequence[Observations], products: Mapping[str, str]) -> Headroom:
+    formats = [number_format for each in seen for number_format in each.formats]
+    reused = {products[name] for each in seen for name in each.elementwise if name in products}
+    return Headroom(
+        ranks,
+        largest=min((each.largest for each in formats if each.bits > 8), default=FP32.largest),
+        products={name: label for name, label in products.items() if label not in reused},
+        linear=not any(each.applies or each.chains_products for each in seen),
+        carries_nan=all(each.bits > 8 for each in formats),
     )
 
 

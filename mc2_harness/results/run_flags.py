@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from mc2_harness.results.record import RunInfo
 
-_CHECK_FLAGS = ("stress", "weight_same", "kernels", "ep", "tp", "subgroups", "arithmetic")
+_CHECK_FLAGS = ("stress", "weight_same", "kernels", "ep", "tp", "data", "subgroups", "arithmetic")
 
 
 def flags_given(info: RunInfo, names: Sequence[str]) -> dict[str, list[str]]:

@@ -25,12 +25,15 @@ class Seeds:
     rank: int
     weight_same: bool = False
 
-    def of(self, spec: TensorSpec) -> np.random.Generator:
-        return self._stream(spec.name, self.rank_of(spec))
+    def of(self, spec: TensorSpec, topic: str = "") -> np.random.Generator:
+        return self._stream(spec.name + topic, self.rank_of(spec))
 
     def rank_of(self, spec: TensorSpec) -> int:
         """The rank whose values this rank gets."""
-        return 0 if spec.shared or (spec.weight and self.weight_same) else self.rank
+        return 0 if self.is_same_on_all_ranks(spec) else self.rank
+
+    def is_same_on_all_ranks(self, spec: TensorSpec) -> bool:
+        return spec.shared or (spec.weight and self.weight_same)
 
     def shared(self, topic: str) -> np.random.Generator:
         """The same on all ranks."""
@@ -61,23 +64,45 @@ def random_inputs(specs: Mapping[str, TensorSpec], seeds: Seeds) -> HostInputs:
     return inputs
 
 
+def place_stated_non_finite(
+    values: Tensor, spec: TensorSpec, number_format: Format, stream: np.random.Generator, seeds: Seeds
+) -> None:
+    """If the range holds nan or inf, a few elements take its first bound on even ranks, else its second."""
+    if values.numel() and not all(map(math.isfinite, spec.range)):
+        positions = torch.from_numpy(stream.integers(values.numel(), size=NON_FINITE_POSITIONS))
+        bound = spec.range[0 if spec.shared else seeds.rank % 2]
+        values.view(-1)[positions] = number_format.round(torch.tensor([float(bound)]))
+
+
 def _uniform(spec: TensorSpec, number_format: Format, seeds: Seeds) -> Tensor:
     stream = seeds.of(spec)
-    finite = all(map(math.isfinite, spec.range))
-    low, high = spec.range if finite else (-1, 1)
+    low, high = spec.range if all(map(math.isfinite, spec.range)) else (-1, 1)
     stored = torch.empty(spec.stored_shape, dtype=number_format.host)
-    flat = stored.view(-1)
-    for piece in flat.split(_DRAWN_AT_ONCE):
-        # Twice as quick as the generator's own floats.
-        bits = stream.bit_generator.random_raw(len(piece) // 2 + 1).view(np.int32)[: len(piece)]
-        drawn = torch.from_numpy(bits).float().mul_((high - low) / 2**32).add_((high + low) / 2)
-        piece.copy_(number_format.round(drawn))
-    if not finite and len(flat):
-        positions = torch.from_numpy(stream.integers(len(flat), size=NON_FINITE_POSITIONS))
-        flat[positions] = number_format.round(
-            torch.tensor([float(spec.range[0 if spec.shared else seeds.rank % 2])])
-        )
+    draw = _floats if number_format.is_float else _integers
+    for piece in stored.view(-1).split(_DRAWN_AT_ONCE):
+        piece.copy_(draw(len(piece), low, high, number_format, stream))
+    place_stated_non_finite(stored, spec, number_format, stream, seeds)
     return stored.mT if spec.transposed else stored
+
+
+def _floats(
+    count: int, low: float, high: float, number_format: Format, stream: np.random.Generator
+) -> Tensor:
+    # Twice as quick as the generator's own floats.
+    bits = stream.bit_generator.random_raw(count // 2 + 1).view(np.int32)[:count]
+    drawn = torch.from_numpy(bits).float().mul_((high - low) / 2**32).add_((high + low) / 2)
+    return number_format.round(drawn)
+
+
+def _integers(
+    count: int, low: float, high: float, number_format: Format, stream: np.random.Generator
+) -> Tensor:
+    """Each integer from `low` to `high` that the format holds, both ends included."""
+    largest = int(number_format.largest)
+    ends = math.ceil(min(low, high)), math.floor(max(low, high))
+    first, last = sorted(min(max(end, -largest - 1), largest) for end in ends)
+    dtype = f"int{max(number_format.bits, 16)}"
+    return torch.from_numpy(stream.integers(first, last, count, dtype, endpoint=True))
 
 
 def _quantise_mx(values: Tensor, spec: TensorSpec, scale: TensorSpec) -> tuple[Tensor, Tensor]:

@@ -28,6 +28,7 @@ from mc2_harness.op_interface.mistakes import OperatorError
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import specs_of
 from mc2_harness.op_interface.tracing import Traits, trace_on, traits_of
+from mc2_harness.tensors.data_kinds import draw_inputs
 from mc2_harness.tensors.probe import CHAIN_DEVIATION, Recipe, probe_inputs
 from mc2_harness.tensors.random_inputs import Seeds, random_inputs
 from mc2_harness.tensors.specs import HostInputs, Role
@@ -86,12 +87,12 @@ class RankCase:
 
     def draw_ahead(self, executor: Executor) -> None:
         """Starts on the first call's inputs. It does not communicate."""
-        self._drawn_ahead[0] = executor.submit(random_inputs, self.specs, self._seeds(0))
+        self._drawn_ahead[0] = executor.submit(self._draw, 0)
 
     def random_inputs(self, call: int = 0, calibrated: bool = True) -> HostInputs:
         self.rank.phase("making inputs")
         drawn = self._drawn_ahead.pop(call, None)
-        inputs = drawn.result() if drawn else random_inputs(self.specs, self._seeds(call))
+        inputs = drawn.result() if drawn else self._draw(call)
         if calibrated and any(spec.role is Role.CALIBRATED for spec in self.specs.values()):
             inputs |= extras_of(self.operator).calibrate(
                 as_values(self.specs, inputs), Truth(self.group, with_noise=False)
@@ -204,6 +205,11 @@ class RankCase:
             yield
         self.device_seconds -= time.perf_counter() - start
         self.rank.phase("fused")
+
+    def _draw(self, call: int) -> HostInputs:
+        if self.operator.data == "uniform":
+            return random_inputs(self.specs, self._seeds(call))
+        return draw_inputs(self.operator.data, self.specs, self._seeds(call), self.traits.headroom)
 
     def _seeds(self, call: int) -> Seeds:
         # Subgroups get different data, so that it shows if one receives what another has sent.

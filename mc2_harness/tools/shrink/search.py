@@ -79,9 +79,11 @@ class Search:
         return True
 
     def _with_own_data(self, cells: Cells) -> Cells:
-        """With the name, seed and ranges of the row that was given."""
+        """With the name, seed, data and ranges of the row that was given."""
         given = self._given.cells | self._given.overrides
-        kept: Cells = {name: given.get(name) for name in ("seed", "graph_type", "subgroups", "arithmetic")}
+        kept: Cells = {
+            name: given.get(name) for name in ("seed", "graph_type", "data", "subgroups", "arithmetic")
+        }
         for name in self._op.model_fields:
             if "range" in name and given.get(name) is not None:
                 kept[name] = given[name]
