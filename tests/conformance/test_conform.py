@@ -15,7 +15,7 @@ WITHOUT_RANKS = {
     "DeadChoice": "no legal case has dtype='fp16'",
     "NoCase": "found no legal case",
     "OnlyFirstRank": "OnlyFirstRank.inputs .*IndexError",
-    "OneRange": "the generated case .* is not legal: no other range",
+    "OneRange": "the generated case .* is not legal: x1_range: no other range",
     "WrongPoint": r"point\(\) is not the inverse of cells\(\): m \d+ became 1",
     "ChangingDefault": r"a workbook changes serial from \d+ to \d+",
     "NoGolden": "has no method golden",
