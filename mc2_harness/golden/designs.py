@@ -50,10 +50,13 @@ def declared_truth(
     for name, biased in golden(truth).items():
         outputs[name] = value = unbiased[name]
         if value.layers:
-            added = (Noise(*biased.layers).variance - Noise(*value.layers).variance).nan_to_num_(0, 0, 0)
+            plain, designed = Noise(*value.layers), Noise(*biased.layers)
+            added = (designed.variance - plain.variance).nan_to_num_(0, 0, 0)
             # The errors of the ranks' terms may all have one sign.
             slack = added.clamp_(min=0).mul_(max(truth.summed_groups)).sqrt_()
-            outputs[name] = replace(value, slack=slack * (_DEVIATIONS if value.shares_noise else 1))
+            slack *= _DEVIATIONS if value.shares_noise else 1
+            layers = plain._replace(high=designed.high, low=designed.low)
+            outputs[name] = replace(value, layers=layers, slack=slack)
     return outputs
 
 
@@ -150,6 +153,7 @@ class _Designed(Truth):
             assert step is not None
             other = _call(step, self._noiseless, arguments | changed).data
             error = torch.maximum(error, (other - result.data).abs_().nan_to_num_(0, 0, 0))
+            result = _maybe_nan(result, other.isnan() & result.data.isinf())
         # It may be subnormal before or after the errors so far.
         least, size = _least_normal(result.format), result.data.abs()
         may_be_subnormal = size - error - _DEVIATIONS * Noise(*result.layers).unit < least
@@ -176,7 +180,7 @@ class _Designed(Truth):
             before = Noise(*noise.widened(x, rounding.mul_(splits), _TYPICAL_SHARE).layers)
             if FLUSH in self.words:  # The sum of any part may be flushed.
                 before = before._replace(variance=before.variance + (splits * _least_normal(x.format)) ** 2)
-            reach = walk * _WALK_REACH
+            reach = walk.nan_to_num(0, 0) * _WALK_REACH
             x = replace(x, layers=before._replace(high=before.high + reach, low=before.low - reach))
         return x
 
@@ -184,6 +188,13 @@ class _Designed(Truth):
 def _call(step: _Step, truth: Truth, arguments: _Arguments) -> Value:
     places = [each for key, each in arguments.items() if isinstance(key, int)]
     return step(truth, *places, **{key: each for key, each in arguments.items() if isinstance(key, str)})
+
+
+def _maybe_nan(x: Value, where: Tensor) -> Value:
+    """An infinity times a flushed number is NaN. The checks allow NaN where a sum can overflow both ways."""
+    before = Noise(*x.layers)
+    high, low = before.high.masked_fill(where, torch.inf), before.low.masked_fill(where, -torch.inf)
+    return replace(x, layers=before._replace(high=high, low=low))
 
 
 def _least_normal(number_format: Format) -> float:

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import replace
 
 import pytest
+import torch
 
 from mc2_harness.cases.case import Case
 from mc2_harness.cases.columns import Columns, RowError
@@ -54,6 +55,19 @@ def test_a_design_passes_when_it_is_declared_and_is_named_when_it_is_not(word, p
     undeclared = all_reduce("", product, **case)
     assert undeclared.status == "FAIL"
     assert undeclared.message.endswith(f"it passes with --arithmetic {word}")
+
+
+def test_only_flush_explains_nan_from_an_infinity_times_a_subnormal():
+    cells = cells_of(ALL_REDUCE, {"ranks": 2, "m": 32, "k": 512, "n": 32})
+    operator = legal(ALL_REDUCE, cells | {"input_tensor_range": "[(inf,inf),(-1e-3,1e-3),(0,1)]"}, 2)
+    kernels = {"npu_mm_all_reduce_base": designs.all_reduce_kernel(designs.flushing())}
+    assert verdict(operator, "flush", kernels).status == "PASS"
+
+    def all_nan(x1, x2):
+        return designs.exact(x1, x2).nan_to_num(torch.nan, torch.nan, torch.nan)
+
+    kernels = {"npu_mm_all_reduce_base": designs.all_reduce_kernel(all_nan)}
+    assert verdict(operator, ALLOWANCES, kernels).status == "FAIL"
 
 
 class WideSum(plugin_ops.Summed):
