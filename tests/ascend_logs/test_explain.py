@@ -84,4 +84,4 @@ def test_what_a_line_is_taken_for(tmp_path, capsys, line, said, not_said):
     (tmp_path / "log").write_text(line)
     assert main(["explain", str(tmp_path / "log")]) == 0
     output = capsys.readouterr().out
-    assert said in output and not_said not in output
+    assert said in output and not_said not in output.replace(line, "")  # the line itself is quoted

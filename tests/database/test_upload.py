@@ -49,7 +49,7 @@ def test_a_resumed_run_is_updated_but_never_rolled_back(url, tmp_path, cli, quer
         resumed.append(record(2))
     assert "unfinished): updated" in cli("upload")
     assert "already there" in cli("upload", "old")
-    assert query("SELECT status, attempt FROM mc2_results ORDER BY position") == [("PASS", 1), ("PASS", 2)]
+    assert query("SELECT status, attempt FROM mc2_results ORDER BY position") == [("PASS", 1), ("FLAKY", 2)]
 
 
 def test_concurrent_uploads_to_a_new_database_store_each_run_once(url, tmp_path, query):

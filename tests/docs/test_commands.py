@@ -13,12 +13,13 @@ import pytest
 
 from mc2_harness.engine.books import read_books
 from mc2_harness.errors import InputError
+from mc2_harness.op_interface.loading import load_operators, operator_called
 from mc2_harness.scenes.table import scene_called
 from tests.docs.pages import PAGES, commands
 from tests.tool import ROOT
 
-USERS_OWN = {"my_kernels.py", "/usr/local/Ascend/ascend-toolkit/set_env.sh"}
-MADE_BY_AN_EARLIER_COMMAND = {"wheels.txt", "excel/aclnnMatmulAllReduceResidual.xlsx"}
+USERS_OWN = {"my_kernels.py", "my_ops.py", "/usr/local/Ascend/ascend-toolkit/set_env.sh"}
+MADE_BY_AN_EARLIER_COMMAND = {"wheels.txt", "LinearAddNorm.generated.xlsx"}
 NOT_SHIPPED = USERS_OWN | MADE_BY_AN_EARLIER_COMMAND
 SOURCES = (".py", ".sh", ".toml", ".txt")
 COMMANDS = {shlex.join(words): words for page in PAGES for words in commands(page)}
@@ -47,7 +48,9 @@ def parsed_by(run, argv):
 def check_cases(args):
     if "scene" in args:
         scene_called(args.scene)
-    if "sheet" in args and not NOT_SHIPPED.intersection(map(str, args.xlsx)):
+    if getattr(args, "op", None) and not args.plugin:
+        operator_called(args.op, load_operators())
+    if getattr(args, "xlsx", None) and "sheet" in args and not NOT_SHIPPED.intersection(map(str, args.xlsx)):
         read_books(args.xlsx, args.sheet, args.cases)
 
 
@@ -91,6 +94,7 @@ def test_the_command_is_accepted(words):
         "mc2-test --xlsx excel --kernels examples/gone.py",
         "torchrun --nproc_per_node=2 -- mc2_test.py --xlsx excel/aclnnMatmulAllReduce.xlsx --num 9999",
         "python script/get_case_name.py",
+        "mc2-test --op gone",
         "make gone",
     ],
 )

@@ -56,7 +56,7 @@ def ids(operator):
 
 
 def test_ep_groups_are_strided_and_tp_groups_consecutive():
-    assert layout(**GRID) == (8, ((0, 2, 4, 6), (1, 3, 5, 7)), ((0, 1), (2, 3), (4, 5), (6, 7)))
+    assert layout(**GRID)[:3] == (8, ((0, 2, 4, 6), (1, 3, 5, 7)), ((0, 1), (2, 3), (4, 5), (6, 7)))
     assert layout(ep_size=4).ep_group(5) == tuple(range(8))
 
 
@@ -65,7 +65,7 @@ def test_ep_groups_are_strided_and_tp_groups_consecutive():
     [{"ep_ranks_list": [[7, 6, 5, 4], [2, 0, 3, 1]]}, {"tp_ranks_list": [[4, 0], [3, 7], [1, 5], [6, 2]]}],
 )
 def test_one_rank_list_in_any_order_gives_the_other(lists):
-    assert layout(**GRID, **lists) == (8, ((0, 1, 2, 3), (4, 5, 6, 7)), ((0, 4), (1, 5), (2, 6), (3, 7)))
+    assert layout(**GRID, **lists)[:3] == (8, ((0, 1, 2, 3), (4, 5, 6, 7)), ((0, 4), (1, 5), (2, 6), (3, 7)))
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,8 @@ def npu_mm_all_reduce_base(x1, x2, hcom, **keywords):
         y[1, 2] += 8
     if deed == "random":
         y += torch.rand_like(y)
-    if deed == "last_bit" and LAST and next(_calls) == 3:
+    # After the verdict's three calls, this is the second repeat.
+    if deed == "last_bit" and LAST and next(_calls) == 4:
         y.view(torch.int16)[1, 2] ^= 1
     if deed == "extra_collective" and LAST:
         _alone(deed, hcom)
