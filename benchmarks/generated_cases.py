@@ -25,8 +25,9 @@ def main() -> int:
     parser.add_argument("--budget", type=float, default=1, metavar="MB")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--world_size", type=int, default=2, help="for rows that do not fix their ranks")
+    parser.add_argument("--plugin", help="a file with operators, and with their kernels")
     args = parser.parse_args()
-    operators = load_operators()
+    operators = load_operators([args.plugin] if args.plugin else [])
     names = args.names or list(operators)
     with tempfile.TemporaryDirectory() as out:
         for name in names:
@@ -37,6 +38,7 @@ def main() -> int:
                     case["world_size"] = case["world_size"] or args.world_size
             write_workbook(Path(out, f"{name}.xlsx"), {"Sheet1": cases}, op)
         flags = ["--xlsx", out, "--device", "cpu", "--out", out, "--fail-on-skip"]
+        flags += ["--plugin", args.plugin, "--kernels", args.plugin] if args.plugin else []
         status = subprocess.call([sys.executable, ENTRY, *flags], stdout=subprocess.DEVNULL)
         records = load_run("latest", Path(out)).records
     for record in records:

@@ -91,6 +91,17 @@ def test_a_wrong_kernel_fails(name, dtype):
     assert verdict(case_of(op, dtype=dtype), **{entry: kernel}).status == "FAIL"
 
 
+def test_a_lost_rank_is_named_behind_a_norm():
+    def first_rank_only(x1, x2, hcom):
+        return ops.summed_product(x1 * (mc2.process_group(hcom).rank() == 0), x2, hcom)
+
+    result = verdict(case_of(ops.Softmax), summed_product=first_rank_only)
+    assert (result.fault, result.message) == (
+        "missing-rank",
+        "out equals the result without rank 1 (wrong on ranks 0-1)",
+    )
+
+
 def test_a_wrong_element_of_a_masked_output_is_told_by_its_place_in_the_kernels_output():
     kernel = padded_with(lambda out: out["masked"][4, 1].add_(50))
     [element] = verdict(case_of(ops.Padded), padded_kernel=kernel).wrong_outputs[0].worst

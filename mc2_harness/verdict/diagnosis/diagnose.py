@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from mc2_harness.tensors.probe import GENTLE_DEVIATION, Recipe
+from mc2_harness.tensors.probe import Recipe
 from mc2_harness.tensors.specs import Role
 from mc2_harness.verdict.call_checks import CallCheck
 from mc2_harness.verdict.diagnosis import (
@@ -18,6 +18,8 @@ from mc2_harness.verdict.diagnosis.inquiry import Finding, Inquiry
 from mc2_harness.verdict.rank_case import RankCase
 
 _TINY = Recipe(deviation=1, demands_precision=False, neutral=(Role.SCALE, Role.OFFSET, Role.ADDEND))
+# Its sums do not saturate a softmax, and its rows still differ from each other.
+_UNSATURATED_DEVIATION = 5
 _CAUSES: Sequence[Callable[[Inquiry], Finding | None]] = (
     patterns.non_finite,
     precision.rounded_output,
@@ -98,7 +100,7 @@ def _by_value(first: Inquiry, call_checks: Sequence[CallCheck]) -> Finding | Non
 
 def _on_the_plainest_data(first: Inquiry, call_checks: Sequence[CallCheck], exact: bool) -> Finding:
     # This probe asks for no precision, so whatever is wrong on it is something else.
-    deviation = GENTLE_DEVIATION if first.case.traits.applies else first.case.probe_deviation
+    deviation = _UNSATURATED_DEVIATION if first.case.traits.applies else first.case.probe_deviation
     easy = Recipe(deviation, demands_precision=False)
     inquiry = first.probe_again(easy, exact)
     if inquiry is None:

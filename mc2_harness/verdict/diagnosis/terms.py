@@ -1,12 +1,13 @@
 """Faults that count a rank's term or addend the wrong number of times, found by fitting the output."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from mc2_harness.results.wording import name_ranks
-from mc2_harness.verdict.diagnosis.inquiry import ENOUGH_ELEMENTS, Finding, Inquiry
+from mc2_harness.tensors.alterations import TERMS, altered, zeroed
+from mc2_harness.verdict.diagnosis.inquiry import ENOUGH_ELEMENTS, Finding, Hypothesis, Inquiry
 from mc2_harness.verdict.diagnosis.patterns import describe
 from mc2_harness.verdict.thresholds import ELEMENT_UNITS
 from mc2_harness.verdict.wrong_outputs import as_matrix
@@ -41,6 +42,8 @@ def factor_per_line(inquiry: Inquiry) -> Finding | None:
 
 
 def rank_factors(inquiry: Inquiry) -> Finding | None:
+    if inquiry.checked.truth[inquiry.name].shares_noise:
+        return inquiry.first_reproducing(_miscounts(inquiry))
     basis = [*inquiry.rank_terms, *inquiry.rank_addends]
     if factors := _fit(inquiry, basis, inquiry.finite):
         return inquiry.agree(_name(inquiry, factors, inquiry.name))
@@ -52,6 +55,17 @@ def rank_factors(inquiry: Inquiry) -> Finding | None:
         finding and finding[0] != "scale" and len(counts) > 1 and counts <= {0, 1, 2, inquiry.group.size}
     )
     return inquiry.agree(finding if is_telling else None)
+
+
+def _miscounts(inquiry: Inquiry) -> Iterator[Hypothesis]:
+    """After a step that is not linear, the terms cannot be fitted. So each mistake is tried."""
+    specs, inputs = inquiry.specs, inquiry.inputs
+    without = zeroed(specs, inputs, TERMS)
+    twice = altered(specs, inputs, TERMS, lambda values, spec: spec.format.round(2 * values.float()))
+    for rank in range(inquiry.group.size):
+        is_own, equals = rank == inquiry.group.rank, f"{inquiry.name} equals the result"
+        yield ("missing-rank", f"{equals} without rank {rank}"), without if is_own else inputs
+        yield ("duplicated-rank", f"{equals} with rank {rank} counted twice"), twice if is_own else inputs
 
 
 def _fit(inquiry: Inquiry, basis: Sequence[Tensor], where: Tensor) -> list[float | None] | None:
