@@ -14,6 +14,8 @@ from mc2_harness.verdict.diagnosis.diagnose import diagnose
 from mc2_harness.verdict.rank_case import RankCase
 from mc2_harness.verdict.wrong_outputs import wrong_outputs
 
+_STANDARD_FORMATS = (FP16, BF16, FP32)
+
 
 def judge(
     case: RankCase, calls: Sequence[Call], method: Method = Method.FULL, standard: str | None = None
@@ -55,7 +57,7 @@ def _margin(case: RankCase, checked: CallCheck, standard: str | None) -> Margin:
         if (
             standard
             and call.cascade
-            and checked.truth[name].format in (FP16, BF16, FP32)
+            and checked.truth[name].format in _STANDARD_FORMATS
             and not checked.truth[name].is_copy
         ):
             ratios = standards.ratios_of(
@@ -76,6 +78,10 @@ def objection_of(case: RankCase, checked: CallCheck, standard: str) -> str | Non
     found = list(checked.malformations)
     for name, comparison in checked.comparisons.items():
         truth, cascade = checked.truth[name], checked.call.cascade[name].data
+        if not truth.is_copy and truth.format not in _STANDARD_FORMATS:
+            # The standards have no rule for quantised results, so the default checks decide.
+            found += [f"{name}: it fails the default checks"] * comparison.failed
+            continue
         objection = standards.objection(
             standard,
             actual=comparison.actual if truth.is_copy else checked.call.outputs[name],

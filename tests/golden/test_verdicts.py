@@ -91,6 +91,17 @@ def test_a_wrong_kernel_fails(name, dtype):
     assert verdict(case_of(op, dtype=dtype), **{entry: kernel}).status == "FAIL"
 
 
+def test_under_a_standard_the_default_checks_judge_quantised_codes():
+    def reversed_codes(y):
+        codes, scale = ops.quantise_kernel(y)
+        return -codes, scale
+
+    right = verdict(case_of(ops.Quantised), "precision-2.0")
+    assert right.status == "PASS"
+    assert right.margin.ratios["RMS error"] < 2
+    assert verdict(case_of(ops.Quantised), "precision-2.0", quantise_kernel=reversed_codes).status == "FAIL"
+
+
 def test_a_lost_rank_is_named_behind_a_norm():
     def first_rank_only(x1, x2, hcom):
         return ops.summed_product(x1 * (mc2.process_group(hcom).rank() == 0), x2, hcom)

@@ -18,13 +18,13 @@ def case_of(op, ranks=2, seed=0, **point):
     return legal(op, cells_of(op, {"ranks": ranks, **sizes, **point}) | {"seed": seed}, ranks)
 
 
-def verdict(operator, **kernels):
+def verdict(operator, standard=None, **kernels):
     """`kernels` replace the right ones."""
 
     def run(case):
         source = KernelSource(case.device, vars(plugin_ops) | kernels)
         case.rank = replace(case.rank, kernels=source, earlier_outputs=EarlierOutputs())
         method = method_for(case)
-        return judge(case, call_for_verdict(case, method), method)
+        return judge(case, call_for_verdict(case, method), method, standard)
 
     return on_ranks(operator, run)[0]

@@ -91,7 +91,7 @@ def run_trial(worker: Worker, task: Json) -> Json:
         and injector.changes_nothing(calls)
     ):
         return None
-    whole = check_call(injector, calls[0], EVERYTHING, exact=True, with_noise=False)
+    whole = check_call(injector, calls[0], EVERYTHING, exact=True, with_noise=injector.traits.is_lossy)
     objecting = [standard for standard in STANDARDS if objection_of(injector, whole, standard)]
     return result.model_dump() | {"objecting": objecting}
 
