@@ -94,7 +94,7 @@ def test_every_first_sheet_passes(shipped, tmp_path):
 
 
 def test_init_keeps_an_edited_workbook_until_forced(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("op_class.registry.operators", lambda: {ALL_REDUCE.name: ALL_REDUCE})
+    monkeypatch.setattr("mc2_harness.op_interface.loading._shipped_classes", lambda: [ALL_REDUCE])
     path = tmp_path / "excel/aclnnMatmulAllReduce.xlsx"
     assert call(capsys, "init", tmp_path)[1].endswith("2 written\n")
     assert call(capsys, "init", tmp_path) == (0, "2 up to date\n")
