@@ -175,3 +175,15 @@ def test_a_suite_for_a_chip_does_not_run_on_the_cpu(tmp_path, suite):
     book(tmp_path, [case("only")])
     run = launch(tmp_path, "plan", suite, "--soc", "910B", "--run", 0)
     assert run.status == 2 and "torch_npu does not load" in run.stderr
+
+
+def test_shards_of_a_workbook_that_was_edited_between_them_are_not_a_whole(tmp_path, capsys):
+    def gate_after(shard, cases):
+        book(tmp_path, [case(f"case_{number}") for number in range(cases)])
+        assert launch(tmp_path, *BOOK, "--shard", f"{shard}/2", "--out", f"out{shard}").status == 0
+        return call(capsys, "report", *tmp_path.glob("out?"), "--gate", "all", "--out", tmp_path)
+
+    assert gate_after(0, cases=2)[0] == 1
+    status, output = gate_after(1, cases=3)
+    assert status == 1 and "Its shards were given different cases" in output
+    assert gate_after(1, cases=2)[0] == 0

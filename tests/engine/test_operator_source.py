@@ -88,8 +88,8 @@ def test_bad_input_is_named(words, more, message):
 
 
 def test_the_memory_estimate_counts_the_cpu_devices_own_tensors():
-    # Two ranks were measured to use 1.1 GiB on this case.
+    # A run of this case on two ranks was measured to use 0.7 GiB.
     [operator] = operators_of("m=4096 k=64 n=4096")
-    assert memory_shortage(operator, CONFIG, False, 2**30) and not memory_shortage(
+    assert memory_shortage(operator, CONFIG, False, 700 << 20) and not memory_shortage(
         operator, CONFIG, False, 2**31
     )
