@@ -78,7 +78,7 @@ def test_each_rank_leaves_a_trace_beside_the_earlier_ones(run):
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        (["--baseline", "latest"], "--baseline needs the scene performance or one_hccl"),
+        (["--baseline", "latest"], "--baseline would do nothing in the scene npu"),
         (["--scene", "performance", "--smallest-effect", "3"], "needs --baseline"),
         (["--scene", "performance", "--time-budget", "0"], "positive number of seconds"),
     ],
