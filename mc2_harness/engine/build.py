@@ -27,7 +27,8 @@ _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 # These are large, and no kernel under test lives in them.
 _LIBRARIES = ("torch", "numpy", "scipy", "sympy", "mpmath", "pandas", "pydantic", "openpyxl", "rich")
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
-_OWN_PACKAGES = [Path(__file__).parents[2] / name for name in ("mc2_harness", "op_class")]
+_OWN_CODE = [Path(__file__).parents[2] / name for name in ("mc2_harness", "op_class", "mc2_test.py")]
+_OWN_CODE.append(Path(sysconfig.get_path("scripts"), "mc2-test"))
 
 _watchers: list["Watcher"] = []
 
@@ -112,7 +113,7 @@ class Watcher:
             return
         # Libraries write code of their own into temporary folders.
         if not (path.is_relative_to(self._temporary) and self._is_new(path)):
-            is_local = not package and not any(map(path.is_relative_to, _OWN_PACKAGES))
+            is_local = not package and not any(map(path.is_relative_to, _OWN_CODE))
             note_loaded(self._run.folder, LoadedFile(str(path), digest, is_local))
 
     def check(self) -> None:
