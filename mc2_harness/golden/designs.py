@@ -178,8 +178,11 @@ class _Designed(Truth):
             splits = min(max(math.ceil(depth / (2 * SHORTEST_SPLIT)), 2), _MOST_SPLITS)
             rounding = noise.rounding_variance(torch.hypot(size, walk), x.format)
             before = Noise(*noise.widened(x, rounding.mul_(splits), _TYPICAL_SHARE).layers)
-            if FLUSH in self.words:  # The sum of any part may be flushed.
-                before = before._replace(variance=before.variance + (splits * _least_normal(x.format)) ** 2)
+            if FLUSH in self.words:
+                # The sum of any part may be flushed. Where the sums are large, two at most are that small.
+                least = _least_normal(x.format)
+                parts = (2 + splits**2 * least / walk).nan_to_num_(splits).clamp_(max=splits)
+                before = before._replace(variance=before.variance + (parts * least).square_())
             reach = walk.nan_to_num(0, 0) * _WALK_REACH
             x = replace(x, layers=before._replace(high=before.high + reach, low=before.low - reach))
         return x

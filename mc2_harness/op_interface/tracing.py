@@ -55,7 +55,7 @@ def traits_of(operator: Operator) -> Traits:
 
 def trace_on(operator: Operator, rank: int) -> tuple[Observations, Workload]:
     specs, layout, seen = specs_of(operator, rank), layout_of(operator), Observations()
-    world = Place(rank, layout.size)
+    world = Place(rank, operator.ranks)
     ep_and_tp = [
         next((Place(group.index(rank), len(group)) for group in groups if rank in group), world)
         for groups in (layout.ep, layout.tp)
