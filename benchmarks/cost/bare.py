@@ -1,7 +1,7 @@
 """The floor: `python -m benchmarks.cost.bare CASES.json RANKS`.
 
 It imports torch once, forks the ranks, and makes the calls that the default verdict makes on a passing
-case: the cascade once and the fused kernel twice. It draws no data per case and checks nothing.
+case: the cascade once and the fused kernel three times. It draws no data per case and checks nothing.
 """
 
 import json
@@ -35,7 +35,7 @@ def run_rank(rank: int, ranks: int, path: Path, kernel: Callable[..., Tensor]) -
         bias = bias if has_bias else None
         # No output is kept, so the peak is one call's inputs and outputs and the kernels' own use.
         device.cascade(x1, x2, bias, x1.dtype)
-        for _ in range(2):
+        for _ in range(3):
             kernel(x1, x2, device.HCOM, bias=bias)
     torch.distributed.barrier()
 

@@ -6,17 +6,19 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from mc2_harness.verdict.uploads import same_bytes
+from mc2_harness.verdict.uploads import as_bytes, same_bytes
 
 # A kernel that takes turns between so many buffers, or fewer, comes back to one that is still held.
 _MOST_TENSORS = 24
 _MOST_BYTES = 8 << 20
+# So many bytes of each are compared. Another result in the same memory changes most of them.
+_SAMPLED_BYTES = 512
 
 
 class _Held(NamedTuple):
     label: str
     tensor: Tensor
-    copy: Tensor
+    sample: Tensor
 
 
 class EarlierOutputs:
@@ -26,15 +28,17 @@ class EarlierOutputs:
     def hold(self, case_name: str, calls: Iterable[Mapping[str, Tensor]]) -> None:
         for name, tensor in (output for outputs in calls for output in outputs.items()):
             if tensor.nbytes <= _MOST_BYTES:
-                self._held.append(
-                    _Held(f"{name} of the earlier case {case_name}", tensor, tensor.to("cpu", copy=True))
-                )
-        while sum(each.copy.nbytes for each in self._held) > _MOST_BYTES:
+                self._held.append(_Held(f"{name} of the earlier case {case_name}", tensor, _sample(tensor)))
+        while sum(each.tensor.nbytes for each in self._held) > _MOST_BYTES:
             self._held.popleft()
 
     def changed(self) -> list[str]:
         """Each change is told once."""
-        labels = [each.label for each in self._held if not same_bytes(each.tensor.cpu(), each.copy)]
+        labels = [each.label for each in self._held if not same_bytes(_sample(each.tensor), each.sample)]
         if labels:
             self._held.clear()
         return labels
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    return as_bytes(tensor)[:: tensor.nbytes // _SAMPLED_BYTES | 1].to("cpu", copy=True)
