@@ -13,7 +13,7 @@ from mc2_harness.op_interface.tracing import traits_of
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 # Two calls' inputs, each also in the form that is copied to the device.
 _INPUT_COPIES = 4
-# Per output element: the two calls and the cascade; or those, and the truth with its noise in float64.
+# Per output element: the calls and the cascade; or those, and the truth with its noise in float64.
 _SAMPLED_BYTES, _FULL_BYTES = 10, 150
 # The cpu device's own tensors are in host memory too, and it computes in fp32.
 _CPU_INPUT_COPIES, _CPU_BYTES = 4, 24

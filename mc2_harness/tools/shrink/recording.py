@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mc2_harness.devices.device import NAN_BYTE
 from mc2_harness.devices.groups import process_group
 from mc2_harness.devices.kernels import KernelSource
 from mc2_harness.engine.workers import Worker
@@ -22,13 +23,13 @@ Node = dict[str, Any]
 
 
 def record_calls(worker: Worker, task: Json) -> Json:
-    """Makes the verdict's two calls. Returns the names of the outputs that the recording cannot point to."""
+    """Makes the verdict's first two calls. Returns the outputs that the recording cannot point to."""
     operator = worker.operator_of(task)
     recording = Recording(worker, Path(task["recording"], f"rank{worker.context.rank}.pt"))
     case = RankCase(
         operator, replace(worker.rank, kernels=cast(KernelSource, recording)), worker.config.weight_same
     )
-    uploads = [case.upload(case.random_inputs()), case.upload(case.probe_inputs())]
+    uploads = [case.upload(case.random_inputs(), NAN_BYTE), case.upload(case.probe_inputs())]
     expected = [expectations(case, upload, is_probe=bool(index)) for index, upload in enumerate(uploads)]
     lost = set()
     for call, (upload, bounds) in enumerate(zip(uploads, expected, strict=True), 1):
