@@ -91,7 +91,7 @@ def test_the_command_writes_a_workbook_and_spares_an_existing_one(tmp_path, monk
         ([ALL_REDUCE.name, "--xlsx-out", "mine.xlsx"], "named after its operator"),
         ([ALL_REDUCE.name, "--soc", "910C"], "not documented for 910C"),
         ([ALL_REDUCE.name, "--world_size", 3], "not documented for 3 ranks"),
-        ([REDUCE_SCATTER.name, "--budget", 1e-4], "found no legal case"),
+        pytest.param([REDUCE_SCATTER.name, "--budget", 1e-4], "found no legal case", marks=pytest.mark.slow),
     ],
 )
 def test_bad_requests_are_refused(tmp_path, monkeypatch, capsys, words, message):

@@ -48,6 +48,7 @@ def suite(tmp_path):
 
 
 @pytest.mark.parametrize("sheet", ["Sheet1", "models"])
+@pytest.mark.slow
 def test_shards_hold_every_case_once_at_about_equal_cost(sheet):
     cases = read_cases([ROOT / "excel"], sheet)
     shards = [shard_of(cases, index, 4) for index in range(4)]
@@ -118,6 +119,7 @@ def test_a_bad_shard_is_refused(capsys, shard):
     assert status == 2 and "such as 0/4" in output
 
 
+@pytest.mark.slow
 def test_an_empty_shard_says_why_and_resumes_no_other(suite):
     words = ["--xlsx", "books", "--cases", 1, "--world_size", 1, "--device", "cpu", "--resume", "--shard"]
     assert launch(suite.parent, *words, "0/2").status == 0

@@ -93,6 +93,7 @@ def test_every_first_sheet_passes(shipped, tmp_path):
     assert (status, len(records)) == (0, count), output[-3000:]
 
 
+@pytest.mark.slow
 def test_init_keeps_an_edited_workbook_until_forced(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("mc2_harness.op_interface.loading._shipped_classes", lambda: [ALL_REDUCE])
     path = tmp_path / "excel/aclnnMatmulAllReduce.xlsx"
