@@ -133,12 +133,12 @@ def _moves(stream: np.random.Generator, like: Tensor) -> Tensor:
 
 
 def _as_evaluated(operand: Value, evaluation: float, rounded_to: Format | None) -> Value:
-    """A later input, such as a norm's gamma, meets a value that a kernel may have rounded already."""
+    """A later 16-bit input, such as a norm's gamma, meets a value that a kernel may have rounded already."""
     if not operand.format.is_float:
         return operand
     is_input, lifted = operand.is_copy, noise.lifted(operand)
     relative = evaluation**2
-    if is_input and rounded_to and rounded_to.bits == 16:
+    if is_input and rounded_to and rounded_to.bits == operand.format.bits == 16:
         relative += rounded_to.unit_roundoff**2 / 3
     return noise.widened(lifted, lifted.data.square().mul_(relative))
 

@@ -81,10 +81,10 @@ class Truth(SmallOps):
         if left.is_copy and right.is_copy:
             return noise.rounded(product, left.format)
         left, right = map(self.without_probe_noise, (left, right))
-        if left.layers:
+        if left.layers and self._with_noise:
             variance = _weight_noise(right.data.double().mT, noise.passed_on(left).mT).mT
             product = noise.widened(product, variance, applying.typical_share([left]))
-        if right.layers:
+        if right.layers and self._with_noise:
             variance = _weight_noise(left.data.double(), noise.passed_on(right))
             product = noise.widened(product, variance, applying.typical_share([right]))
         return noise.rounded(replace(product, lossy=True, shares_noise=True), left.format)

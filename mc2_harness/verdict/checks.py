@@ -88,7 +88,7 @@ def compare_within_noise(
             or _lean_objection(errors, cascade_errors, truth)
         )
     elif on_the_whole and truth.shares_noise:
-        objection = _slope_objection(errors, cascade_errors, truth, unit) or _cut_codes(errors, truth)
+        objection = _slope_objection(errors, cascade_errors, truth, unit) or _leaning_codes(errors, truth)
     unchecked = _too_noisy(truth, limit * unit)
     count = int((unchecked if excused is None else unchecked | excused).sum())
     worst = float(errors.abs().max())
@@ -184,13 +184,15 @@ def _lean_objection(errors: Tensor, cascade_errors: Tensor, truth: Value) -> str
     return None
 
 
-def _cut_codes(errors: Tensor, truth: Value) -> str | None:
+def _leaning_codes(errors: Tensor, truth: Value) -> str | None:
     """Each quantised code may be off by one, but on the probe most of them must be right."""
     if truth.format is not INT8 or not _is_varied(truth.data, thresholds.LEAST_DISTINCT_ROWS):
         return None
     allowed = thresholds.LEAST_CODE_LEAN_UNITS + thresholds.SHARED_SLOPE_UNITS / _rows(errors) ** 0.5
-    is_leaning = any(-float((errors * way).mean()) > allowed for way in (truth.data.nan_to_num(0).sign(), 1))
-    return "its codes are too small, as if it truncated where it should round" if is_leaning else None
+    is_leaning = any(
+        abs(float((errors * way).mean())) > allowed for way in (truth.data.nan_to_num(0).sign(), 1)
+    )
+    return "its codes are off in one direction, as if it did not round to the nearest" if is_leaning else None
 
 
 def _too_noisy(truth: Value, tolerance: Tensor) -> Tensor:

@@ -38,6 +38,11 @@ def truncating_quantiser(y):
     return (y.float() / scale).to(torch.int8), scale
 
 
+def codes_one_too_high(y):
+    codes, scale = ops.quantise_kernel(y)
+    return codes.clamp(max=126) + 1, scale
+
+
 def padded_with(edit):
     def kernel(y):
         outputs = ops.padded_kernel(y)
@@ -66,6 +71,7 @@ WRONG = {
     "swaps gate and up": (ops.SwigluMlp, "swiglu_kernel", gate_and_up_swapped),
     "one element of an MLP": (ops.SwigluMlp, "summed_product", one_element_off(ops.summed_product)),
     "truncates its codes": (ops.Quantised, "quantise_kernel", truncating_quantiser),
+    "codes one too high": (ops.Quantised, "quantise_kernel", codes_one_too_high),
     "a defined row": (ops.Padded, "padded_kernel", padded_with(lambda out: out["masked"][4].zero_())),
     "a short buffer": (
         ops.Padded,
@@ -100,6 +106,31 @@ def test_under_a_standard_the_default_checks_judge_quantised_codes():
     assert right.status == "PASS"
     assert right.margin.ratios["RMS error"] < 2
     assert verdict(case_of(ops.Quantised), "precision-2.0", quantise_kernel=reversed_codes).status == "FAIL"
+
+
+def test_a_wrong_chain_with_subnormal_weights_is_a_failure_and_no_error():
+    class Tiny(ops.SwigluMlp):
+        def inputs(self, rank):
+            *others, _ = super().inputs(rank)
+            return [*others, mc2.right("w_out", (self.hidden, self.n), "fp16", range=(-0.01, 0.01))]
+
+    assert verdict(case_of(Tiny), swiglu_kernel=gate_and_up_swapped).status == "FAIL"
+
+
+@pytest.mark.parametrize(("dtype", "status"), [(torch.float32, "PASS"), (torch.float16, "FAIL")])
+def test_an_fp32_input_may_not_be_narrowed_to_the_outputs_dtype(dtype, status):
+    def inputs(op, rank):
+        yield from ops.Summed.inputs(op, rank)
+        yield mc2.data("angle", (op.m, op.n), "fp32", range=(0, 100))
+
+    op = operator_with(
+        lambda op, x, steps: {
+            "out": steps.apply(lambda y, angle: y * angle.cos(), op.summed(x, steps), x.angle)
+        },
+        lambda x, group: {"out": (summed(x, group) * x.angle.to(dtype).float().cos()).half()},
+        inputs,
+    )
+    assert verdict(case_of(op)).status == status
 
 
 def test_a_lost_rank_is_named_behind_a_norm():
