@@ -13,7 +13,8 @@ from mc2_harness.cases.writer import write_workbook
 from mc2_harness.op_interface.loading import load_operators, operator_called
 from mc2_harness.results.record import Status
 from mc2_harness.results.store import load_run
-from mc2_harness.tools.generate.draws import Scope, generate
+from mc2_harness.tools.generate.draws import generate
+from mc2_harness.tools.generate.scope import Scope
 
 ENTRY = Path(__file__).resolve().parents[1] / "mc2_test.py"
 

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import sys
+from functools import lru_cache
 from pathlib import Path
 
 from mc2_harness.cases.cells import plain_text
@@ -20,6 +21,7 @@ def operator_name(path: Path) -> str:
     return _COPY_MARKS.sub("", plain_text(path.name).partition(".")[0].strip())
 
 
+@lru_cache(maxsize=1024)
 def column_name(header: str) -> str:
     """A header as columns are looked up: `World Size ` is `world_size`."""
     return "_".join(plain_text(header).lower().replace("-", " ").replace("_", " ").split())

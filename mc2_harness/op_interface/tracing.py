@@ -43,6 +43,8 @@ class Traits:
     """Whether it multiplies every rank's rows, and not only as many as it holds."""
     products: Mapping[str, str]
     """For each input that is multiplied by another as it is: a label that they share."""
+    only_moves: bool
+    """Whether every output is a copy of some inputs."""
     headroom: Headroom
 
 
@@ -97,6 +99,7 @@ def _traits(operator: Operator) -> Traits:
         chains_products=any(each.chains_products for each in seen),
         gathers_rows=any(each.gathers_rows for each in seen),
         products=products,
+        only_moves=not any(each.formats for each in seen),
         headroom=_headroom(operator.ranks, seen, products),
     )
 

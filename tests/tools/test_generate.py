@@ -5,12 +5,16 @@ from itertools import combinations, product
 import pytest
 
 from mc2_harness.cases.case import Case
+from mc2_harness.cases.values import DATA_KINDS
 from mc2_harness.cases.workbook import read_rows
 from mc2_harness.op_interface.placement import placed, ranks_wanted, validate
 from mc2_harness.op_interface.points import WORLD_SIZES
 from mc2_harness.op_interface.space import Example, Size
 from mc2_harness.op_interface.tracing import traits_of
-from mc2_harness.tools.generate.draws import Draws, Scope, generate, landmarks
+from mc2_harness.tools.generate.axes import axes_of
+from mc2_harness.tools.generate.draws import Draws, generate, landmarks
+from mc2_harness.tools.generate.scope import Scope
+from tests.golden import plugin_ops
 from tests.points import row_of
 from tests.tool import call
 from tests.tools.subjects import ALL_REDUCE, OPERATORS
@@ -46,16 +50,16 @@ def test_the_first_cases_hold_every_pair_of_options():
 
 def test_sizes_reach_their_limits():
     assert {256, 65534} <= {
-        point["k"] for point in points(REDUCE_SCATTER, generate(REDUCE_SCATTER, 12, Scope()))
+        point["k"] for point in points(REDUCE_SCATTER, generate(REDUCE_SCATTER, 24, Scope()))
     }
-    assert 0 in {point["m"] for point in points(ALL_REDUCE, generate(ALL_REDUCE, 16, Scope()))}
+    assert 0 in {point["m"] for point in points(ALL_REDUCE, generate(ALL_REDUCE, 32, Scope()))}
 
 
 def test_the_draws_are_frozen_and_follow_the_seed():
     def digest(seed):
         return hashlib.md5(json.dumps(generate(REDUCE_SCATTER, 30, Scope(), seed)).encode()).hexdigest()
 
-    assert digest(1) == "eeba7aa80a96e674576abcb6c8b77587" != digest(2)
+    assert digest(1) == "5e3853fdd3532ec2532bbb87b02e6a58" != digest(2)
 
 
 @pytest.mark.parametrize("op", OPERATORS.values(), ids=OPERATORS)
@@ -104,3 +108,25 @@ def test_a_changed_copy_of_a_row_forgets_its_cached_tensors():
     operator = ALL_REDUCE.from_row(row_of(ALL_REDUCE, {"k": 3, "n": 5}))
     assert operator.x2.shape == (3, 5)
     assert operator.model_copy(update={"is_trans_b": True}).x2.shape == (5, 3)
+
+
+def test_generated_cases_hold_the_triggers():
+    cases = generate(ALL_REDUCE, 30, Scope())
+    found = [(case.get("data"), point) for case, point in zip(cases, points(ALL_REDUCE, cases), strict=True)]
+    crossed = {(data, point["dtype"]) for data, point in found}
+    assert set(product(DATA_KINDS[1:], ("fp16", "bf16"))) <= crossed
+    one_row = [point for _, point in found if (point["m"], point["batch"]) == (1, None) and point["k"] > 4096]
+    assert {point["dtype"] for point in one_row} == {"fp16", "bf16"}
+    rows = sorted(point["m"] * (point["batch"] or 1) for _, point in found)
+    assert [count.bit_length() for count in rows[-3:]] == [15, 16, 17]
+
+
+def test_the_meaning_of_a_size_comes_from_the_inputs_and_not_from_its_name():
+    def axes(op):
+        return {name: axis.name for name, axis in axes_of(op).sizes.items()}
+
+    assert axes(OPERATORS["EngramFetch"]) == {"entries": "ROWS", "hidden": "COLUMNS", "tokens": "ROWS"}
+    routed = {"m": "ROWS", "e": "OTHER", "k": "DEPTH", "n": "COLUMNS", "k2": "DEPTH", "n2": "COLUMNS"}
+    assert axes(OPERATORS["aclnnAlltoAllvGroupedMatMul"]) == routed
+    assert axes(plugin_ops.Softmax) == {"m": "ROWS", "k": "DEPTH", "n": "COLUMNS"}
+    assert axes_of(ALL_REDUCE).batch_options == ("batch",)

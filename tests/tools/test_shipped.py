@@ -5,9 +5,11 @@ import openpyxl
 import pytest
 
 from mc2_harness.cases.case import Case
+from mc2_harness.cases.values import DATA_KINDS
 from mc2_harness.cases.workbook import read_rows
 from mc2_harness.cases.writer import write_workbook
 from mc2_harness.op_interface.placement import placed
+from mc2_harness.op_interface.tracing import traits_of
 from mc2_harness.results.store import load_run
 from mc2_harness.tools.catalogue.facts import manual_page
 from mc2_harness.tools.generate.shipped import FOLDERS, shipped_workbooks
@@ -68,6 +70,27 @@ def test_each_folder_has_only_its_chips_modes(shipped):
             operator = placed(book.op.from_row(Case.of(case)), 8)
             chips = book.op.chips.keys() & FOLDERS[book.path.parent.name]
             assert any(map(operator.runs_on, chips)), case["case_name"]
+
+
+@pytest.mark.slow
+def test_each_first_sheet_crosses_its_modes_with_each_kind_of_data(shipped):
+    for book in shipped:
+        seen = {kind: set() for kind in DATA_KINDS}
+        for case in book.sheets["Sheet1"]:
+            operator = placed(book.op.from_row(Case.of(case)), 8)
+            point, options = operator.point(), book.op.options
+            seen[operator.data] |= {(name, point[name]) for name in options if point[name] in options[name]}
+        modes = {(name, value) for name, value in seen["uniform"] if name != "batch"}
+        assert all(modes <= each for each in seen.values()), book.path
+
+
+@pytest.mark.slow
+def test_each_workbook_has_tall_cases_and_passes_2_to_the_31(shipped):
+    for book in shipped:
+        names = [case["case_name"] for sheet in ("Sheet1", "huge") for case in book.sheets[sheet]]
+        assert sum("_tall_" in name for name in names) == 3, book.path
+        [case] = [case for case in book.sheets["huge"] if "_huge_output_" in case["case_name"]]
+        assert 2**31 < traits_of(book.op.from_row(Case.of(case))).workload.output_elements < 2**33, book.path
 
 
 def test_they_have_no_error(capsys):

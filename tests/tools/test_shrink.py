@@ -54,7 +54,7 @@ def test_a_row_that_no_smaller_one_fails_like_is_kept():
 @pytest.mark.parametrize("op", OPERATORS.values(), ids=OPERATORS)
 @pytest.mark.slow
 def test_every_operator_shrinks(op):
-    row = Case.of(sheets_of(op)["Sheet1"][-1])
+    row = Case.of(sheets_of(op)["Sheet1"][19])
     given = placed(op.from_row(row), 8)
     found = smallest(op, row, 8, lambda _: True)
     assert found.ranks <= min(4, given.ranks)

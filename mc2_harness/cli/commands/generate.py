@@ -1,4 +1,4 @@
-"""Writes a workbook of legal cases: all pairs of options, then each size's limits, then cases at random."""
+"""Writes a workbook of legal cases: pairs of options, kinds of data, limits, and then cases at random."""
 
 import argparse
 import math
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--count", type=flags.count, default=100, metavar="N", help="how many cases (default: 100)")
     add("--seed", type=flags.count, default=0, help="another seed gives other cases (default: 0)")
     add_scope_flags(parser, ranks="default: an empty cell, with sizes that fit 2, 4, 8 and 16 ranks")
-    add("--budget", type=float, default=16, metavar="MB", help="a rank's inputs and outputs (default: 16)")
+    add("--budget", type=float, metavar="MB", help="a rank's inputs and outputs (default: 16, or 48 if tall)")
     add("--xlsx-out", type=Path, metavar="FILE", help="default: OP.generated.xlsx")
     add("--force", action="store_true", help="replace the file if it exists")
     flags.add_plugin_flag(parser)
@@ -28,11 +28,12 @@ def run(args: argparse.Namespace) -> int:
 
     if not 0 < args.count < MAX_ROWS:
         raise InputError(f"--count {args.count}: a sheet holds 1 to {MAX_ROWS - 1:,} cases")
-    if not 0 < args.budget < math.inf:
+    if args.budget is not None and not 0 < args.budget < math.inf:
         raise InputError(f"--budget {args.budget:g}: expected a positive number of megabytes")
     operators = declared_operators(args, [args.op])
     from mc2_harness.op_interface.loading import operator_called
-    from mc2_harness.tools.generate.draws import Scope, generate
+    from mc2_harness.tools.generate.draws import generate
+    from mc2_harness.tools.generate.scope import TALL_CASE_MB, Scope
 
     op = operator_called(args.op, operators)
     documented = [sizes for chip, sizes in op.chips.items() if chip in (args.soc or op.chips)]
@@ -52,7 +53,8 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"{path}: a workbook is named after its operator, such as {op.name}.mine.xlsx")
     if path.exists() and not args.force:
         raise InputError(f"{path} exists: give another --xlsx-out, or --force to replace it")
-    cases = generate(op, args.count, Scope(args.budget, args.world_size, args.soc), args.seed)
+    budgets = {"budget_mb": args.budget} if args.budget else {"tall_budget_mb": TALL_CASE_MB}
+    cases = generate(op, args.count, Scope(world_size=args.world_size, chips=args.soc, **budgets), args.seed)
     write_workbook(path, {"Sheet1": cases}, op)
     print(f"wrote {len(cases)} case(s) to {path}")
     return 0

@@ -12,7 +12,8 @@ from mc2_harness.op_interface.mistakes import blaming
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of, placed, specs_of, validate
 from mc2_harness.op_interface.points import WORLD_SIZES, Cells, example_cells
-from mc2_harness.tools.generate.draws import Draws, Scope, generate
+from mc2_harness.tools.generate.draws import Draws, generate
+from mc2_harness.tools.generate.scope import Scope
 
 GENERATED_CASES = 20
 _SCOPE = Scope(budget_mb=2)

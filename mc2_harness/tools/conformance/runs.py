@@ -11,7 +11,8 @@ from mc2_harness.errors import InputError
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.points import WORLD_SIZES
 from mc2_harness.results.record import Status
-from mc2_harness.tools.generate.draws import Scope, generate
+from mc2_harness.tools.generate.draws import generate
+from mc2_harness.tools.generate.scope import Scope
 from mc2_harness.tools.generate.shipped import declared_cases
 from mc2_harness.tools.python_run.function import flag_words
 from mc2_harness.tools.python_run.process import describe, run_command

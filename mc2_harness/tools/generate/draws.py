@@ -4,11 +4,11 @@ import random
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache
-from itertools import combinations, product
+from itertools import chain, combinations, cycle, islice, product, zip_longest
 from typing import TypeVar
 
+from mc2_harness.cases.values import DATA_KINDS
 from mc2_harness.errors import InputError
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.points import (
@@ -21,8 +21,9 @@ from mc2_harness.op_interface.points import (
     legal,
 )
 from mc2_harness.op_interface.space import Point, Size
-from mc2_harness.op_interface.tracing import traits_of
 from mc2_harness.tensors.specs import Role
+from mc2_harness.tools.generate.scope import Scope
+from mc2_harness.tools.generate.triggers import Triggers
 
 _T = TypeVar("_T")
 
@@ -33,40 +34,26 @@ LARGEST_LIMIT = 1 << 17
 # Each takes the place of (-1,1) where no input is quantised. Other ranges are chosen to suit their scales.
 RANGES = ((-1, 1), (-1, 1), (0, 1), (-4, 4), (-0.1, 0.1), (-1, 3))
 _UNQUANTISED = ("fp16", "bf16", "fp32")
-_OUTPUT_BYTES = 2
 # A pair of options counts as illegal after this many draws.
 _TRIES = 60
 _RIVALS = 4
 _TRIES_FOR_ANY = 400
 
 
-@dataclass(frozen=True)
-class Scope:
-    budget_mb: float = 16
-    """For one rank's inputs and outputs."""
-    world_size: int | None = None
-    """None leaves the cell empty wherever the other cells allow it."""
-    chips: Sequence[str] = ()
-    """Each case is documented for one of these. Empty: any of the operator's."""
-
-    def affords(self, operator: Operator) -> bool:
-        input_bytes, outputs, _ = traits_of(operator).workload
-        return input_bytes + _OUTPUT_BYTES * outputs <= self.budget_mb * 2**20
-
-    def takes(self, operator: Operator, any_ranks: bool = False) -> bool:
-        """Whether one of the chips has this row's mode and its number of ranks."""
-        return not operator.chips or any(
-            operator.runs_on(chip) and (any_ranks or operator.uses_groups or operator.ranks in sizes)
-            for chip, sizes in operator.chips.items()
-            if chip in (self.chips or operator.chips)
-        )
-
-
 def generate(op: type[Operator], count: int, scope: Scope, seed: int = 0) -> list[Cells]:
-    """Pairs of options come first, then each size's limits, and then cases at random."""
+    return named_apart(islice(generated(op, scope, seed), count))
+
+
+def generated(op: type[Operator], scope: Scope, seed: int = 0) -> Iterator[Cells]:
+    """Pairs of options and each size's limits alternate with the triggers. Then come cases at random."""
     draws = Draws(op, scope, seed)
-    cases = (case for part in (draws.pairs(), draws.limits(), draws.endless()) for case in part)
-    return named_apart(next(cases) for _ in range(count))
+    pairs = draws.pairs()
+    first = draws.every_value(pairs)
+    triggers = Triggers(op, scope, first, seed)
+    by_turns = zip_longest(chain(first, pairs, draws.limits()), chain(triggers.tall(), triggers.small()))
+    yield from filter(None, chain.from_iterable(by_turns))
+    for cells, data in zip(draws.endless(), cycle(DATA_KINDS)):
+        yield cells | {"data": data}
 
 
 def named_apart(cases: Iterable[Cells]) -> list[Cells]:
@@ -95,6 +82,7 @@ class Draws:
         self._op, self._scope = op, scope
         self._random = random.Random(seed << 32 | zlib.crc32(op.name.encode()))
         self._for_other_chips: list[Point] = []
+        self._has_every_value = False
 
     def pairs(self) -> Iterator[Cells]:
         """Cases that between them hold every legal pair of option values. The first hold every value."""
@@ -112,9 +100,19 @@ class Draws:
             if found := self._search(dict(wanted), _TRIES, gain):
                 point, cells = found
                 missing = {goal: None for goal in missing if not goal <= point.items()}
+                self._has_every_value = all(len(goal) > 1 for goal in missing)
                 yield cells
             else:
                 missing = {goal: None for goal in missing if not wanted <= goal}
+
+    def every_value(self, pairs: Iterator[Cells]) -> list[Cells]:
+        """Takes as many cases from `pairs` as it needs to hold every legal value of every option."""
+        taken: list[Cells] = []
+        for cells in pairs:
+            taken.append(cells)
+            if self._has_every_value:
+                break
+        return taken or [next(self.endless())]
 
     def limits(self) -> Iterator[Cells]:
         """Each size at its lowest and at its highest, as far as the budget allows."""
@@ -163,20 +161,15 @@ class Draws:
             if ranks and not scope.takes(operator):
                 break
             if scope.affords(operator):
-                return (point, self._finished(operator, cells)) if self._fits(cells, widest) else None
+                others = [] if cells["world_size"] else WORLD_SIZES[:-1]
+                fits = not any(operator.warnings()) and scope.fits(op, cells, others)
+                return (point, self._finished(operator, cells)) if fits else None
             smaller = {name: [each for each in free[name] if each < point[name]] for name in free}
             largest = max(smaller, key=lambda name: len(smaller[name]), default=None)
             if largest is None or not smaller[largest]:
                 break
             point[largest] = self._pick(smaller[largest][-8:])
         return None
-
-    def _fits(self, cells: Cells, widest: int) -> bool:
-        """Whether it is legal, and within the budget and the limits, in every run that would take it."""
-        placed = (
-            legal(self._op, cells, ranks) for ranks in ([widest] if cells["world_size"] else WORLD_SIZES)
-        )
-        return all(each and self._scope.affords(each) and not any(each.warnings()) for each in placed)
 
     def _finished(self, operator: Operator, cells: Cells) -> Cells:
         label = label_of(self._op, operator.point())

@@ -12,10 +12,13 @@ from mc2_harness.op_interface.extras import class_extras_of
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.points import WORLD_SIZES, Cells, cells_of, example_cells, legal
 from mc2_harness.op_interface.space import Example
-from mc2_harness.tools.generate.draws import Draws, Scope, named_apart
+from mc2_harness.tools.generate.draws import Draws, named_apart
+from mc2_harness.tools.generate.scope import TALL_CASE_MB, Scope
+from mc2_harness.tools.generate.triggers import Triggers
 
 FOLDERS = {"excel": ("910B", "910C"), "david_excel": ("910D",)}
 SMALL_CASE_MB = 1
+TRIGGER_CASE_MB = 8
 # Keeps Sheet1 quick. `mc2-test generate` covers the pairs of options that are left.
 MOST_PAIR_CASES = 32
 
@@ -45,10 +48,13 @@ def sheets_of(op: type[Operator], chips: Sequence[str] = ()) -> Sheets:
     draws = Draws(op, scope)
     small = [*declared_cases(op, op.examples, scope), *islice(draws.pairs(), MOST_PAIR_CASES)]
     small += islice(draws.endless(), max(class_extras_of(op).fewest_shipped_cases - len(small), 0))
+    triggers = Triggers(op, Scope(TRIGGER_CASE_MB, chips=chips, tall_budget_mb=TALL_CASE_MB), small)
     return {
-        "Sheet1": named_apart(_with_finite_third(small)),
+        # New cases go last, so that the numbers of the others stay.
+        "Sheet1": named_apart([*_with_finite_third(small), *triggers.small(), *triggers.tall()]),
         "models": declared_cases(op, op.models, scope),
         "exception": declared_cases(op, op.illegal, scope),
+        "huge": named_apart([*triggers.tall(affordable=False), *triggers.huge()]),
     }
 
 

@@ -1,0 +1,48 @@
+"""Which cases are wanted: how large, on how many ranks, and for which chips."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from mc2_harness.op_interface.operator import Operator
+from mc2_harness.op_interface.points import Cells, legal
+from mc2_harness.op_interface.tracing import traits_of
+
+TALL_CASE_MB = 48
+_OUTPUT_BYTES = 2
+# A float64 reference of every element takes about as long as moving this many bytes.
+_FULLY_JUDGED_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Scope:
+    budget_mb: float = 16
+    """For one rank's inputs and outputs."""
+    world_size: int | None = None
+    """None leaves the cell empty wherever the other cells allow it."""
+    chips: Sequence[str] = ()
+    """Each case is documented for one of these. Empty: any of the operator's."""
+    tall_budget_mb: float = 0
+    """For the few cases with very many rows. 0: as for the others."""
+
+    def affords(self, operator: Operator) -> bool:
+        input_bytes, outputs, _ = traits_of(operator).workload
+        return input_bytes + _OUTPUT_BYTES * outputs <= self.budget_mb * 2**20
+
+    def affords_tall(self, operator: Operator) -> bool:
+        input_bytes, outputs, _ = traits_of(operator).workload
+        is_cheap = traits_of(operator).linear_in_columns or traits_of(operator).only_moves
+        each = _OUTPUT_BYTES if is_cheap else _FULLY_JUDGED_BYTES
+        return input_bytes + each * outputs <= (self.tall_budget_mb or self.budget_mb) * 2**20
+
+    def takes(self, operator: Operator, any_ranks: bool = False) -> bool:
+        """Whether one of the chips has this row's mode and its number of ranks."""
+        return not operator.chips or any(
+            operator.runs_on(chip) and (any_ranks or operator.uses_groups or operator.ranks in sizes)
+            for chip, sizes in operator.chips.items()
+            if chip in (self.chips or operator.chips)
+        )
+
+    def fits(self, op: type[Operator], cells: Cells, world_sizes: Iterable[int]) -> bool:
+        """Whether it is legal, and within the budget and the limits, in a run of each of these sizes."""
+        placed = (legal(op, cells, ranks) for ranks in world_sizes)
+        return all(each and self.affords(each) and not any(each.warnings()) for each in placed)
