@@ -110,6 +110,10 @@ class Columns(BaseModel):
     tp_ranks_list: RankLists | None = Field(
         None, description="The TP groups, such as [[0,1],[2,3]]. Empty: consecutive ranks."
     )
+    stress: Annotated[int, Field(ge=0), BeforeValidator(values.integer)] = Field(
+        0, description="In scenes that take --stress: so many more calls, back to back."
+    )
+    weight_same: Switch = Field(False, description="All ranks get equal weights.")
     subgroups: Annotated[int, Field(ge=1), BeforeValidator(values.integer)] = Field(
         1, description="So many groups of ranks each run the case. world_size is the size of one."
     )

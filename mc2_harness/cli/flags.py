@@ -125,7 +125,12 @@ def add_smallest_effect(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--smallest-effect", type=share_from_percentage, metavar="PERCENT", help=meaning)
 
 
-def add_rank_flags(parser: argparse.ArgumentParser, unit: str = "case", kernels: bool = True) -> None:
+def add_rank_flags(
+    parser: argparse.ArgumentParser,
+    unit: str = "case",
+    kernels: bool = True,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> None:
     add = parser.add_argument_group("ranks").add_argument
     add("--device", choices=("auto", "npu", "cpu"), default="auto", help="auto: npu on any sign of Ascend")
     add("--world_size", type=rank_count, help="ranks to start under plain python")
@@ -135,9 +140,9 @@ def add_rank_flags(parser: argparse.ArgumentParser, unit: str = "case", kernels:
     add(
         "--timeout",
         type=seconds,
-        default=DEFAULT_TIMEOUT,
+        default=timeout,
         metavar="SECONDS",
-        help=f"per {unit} (default: 300)",
+        help=f"per {unit} (default: {timeout:g})",
     )
     add("--out", type=Path, default=Path(), metavar="DIR", help="where every output goes (default: here)")
 

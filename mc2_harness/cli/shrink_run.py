@@ -12,9 +12,7 @@ from mc2_harness.engine.workers import open_ranks
 from mc2_harness.errors import InputError
 from mc2_harness.launch.topology import Topology
 from mc2_harness.op_interface.operator import Operator
-from mc2_harness.op_interface.points import label_of
-from mc2_harness.results.files import printable
-from mc2_harness.results.record import Result, Status
+from mc2_harness.results.record import Status
 from mc2_harness.tools.shrink import bug_report
 from mc2_harness.tools.shrink.candidates import Candidates, OutOfTime, ShrinkRunner
 from mc2_harness.tools.shrink.search import Search
@@ -29,7 +27,7 @@ def shrink(config: RunConfig, budget_seconds: float) -> int:
         candidates = Candidates(cluster, config.timeout)
         result = candidates.start(operator, row, budget_seconds)
         refuse_unused_kernels(config, [operator.name], cluster.worker_infos[0]["replaced"])
-        print(f"given:    {_describe(operator, result)}", flush=True)
+        print(f"given:    {bug_report.describe(operator, result)}", flush=True)
         if result.status in (Status.PASS, Status.SKIP):
             raise InputError(
                 f"case {row.origin.number} does not fail on the {config.device} device: nothing to shrink"
@@ -39,7 +37,11 @@ def shrink(config: RunConfig, budget_seconds: float) -> int:
             search.run()
         except OutOfTime:
             warn("the time budget ran out; shrink the new workbook to go on")
-        print(f"smallest: {_describe(search.operator, candidates.failure)}\nafter {candidates.count} trials")
+        print(
+            f"smallest: {bug_report.describe(search.operator, candidates.failure)}",
+            f"after {candidates.count} trials",
+            sep="\n",
+        )
         folder = bug_report.new_folder(config.out, row.name)
         print(f"wrote {bug_report.write_row(folder, search.operator, search.row)}", flush=True)
         _write_script(folder, search, candidates, topology, config)
@@ -81,8 +83,3 @@ def _write_script(
         return print(f"wrote {script}, which reproduces it")
     print(f"wrote {script}")
     return warn("the script did not show the fault when it was tried, so report the workbook in its place")
-
-
-def _describe(operator: Operator, result: Result) -> str:
-    finding = ": ".join(filter(None, (result.status.value, result.fault, result.message)))
-    return printable(f"{label_of(type(operator), operator.point())} on {operator.ranks} rank(s)  {finding}")

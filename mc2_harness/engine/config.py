@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 DEFAULT_TIMEOUT = 300.0
 DEFAULT_SCENE = "npu"
-CELL_FLAGS = ("data", "subgroups", "arithmetic")
+CELL_FLAGS = ("stress", "weight_same", "data", "subgroups", "arithmetic")
 
 Warn = Callable[[str], None]
 
@@ -115,11 +115,10 @@ class RunConfig:
         return {
             "--scene": self.scene.name,
             "--standard": self.standard,
-            "--stress": self.stress,
-            "--weight_same": int(self.weight_same),
             "--ep": self.ep,
             "--tp": self.tp,
             **{f"--{name}": getattr(self, name) for name in CELL_FLAGS},
+            "--weight_same": int(self.weight_same),
         }
 
     @cached_property

@@ -30,4 +30,4 @@ class Lookahead:
 
 
 def _new_case(worker: Worker, task: Json) -> RankCase:
-    return RankCase(worker.operator_of(task), worker.rank, worker.config.weight_same)
+    return RankCase(worker.operator_of(task), worker.rank)

@@ -55,7 +55,7 @@ class Rank:
 class RankCase:
     """Every rank must make the same calls in the same order: most of them communicate."""
 
-    def __init__(self, operator: Operator, rank: Rank, weight_same: bool = False) -> None:
+    def __init__(self, operator: Operator, rank: Rank) -> None:
         self.operator = operator
         self.rank = rank
         self.device = rank.device
@@ -64,7 +64,6 @@ class RankCase:
         self.arithmetic = words_in(operator.arithmetic)
         self.kernels_called: set[str] = set()
         self.device_seconds = 0.0
-        self._weight_same = weight_same
         self._prepared: Any = None
         self._prepared_for: weakref.ref[Upload] | None = None
         self._drawn_ahead: dict[int, Future[HostInputs]] = {}
@@ -213,4 +212,6 @@ class RankCase:
 
     def _seeds(self, call: int) -> Seeds:
         # Subgroups get different data, so that it shows if one receives what another has sent.
-        return Seeds((self.operator.seed or 0) + self.group.first, call, self.group.rank, self._weight_same)
+        return Seeds(
+            (self.operator.seed or 0) + self.group.first, call, self.group.rank, self.operator.weight_same
+        )

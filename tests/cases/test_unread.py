@@ -110,7 +110,7 @@ def test_a_setting_under_an_empty_header(check, header):
     [
         *[("xfail", 1), ("skip", 1), ("enable", 0), ("outlier_values", "[1e4]"), ("备注", "慢"), ("M", 8)],
         *[("speed", 120), ("dp_size", 2), ("expected", "PASS"), ("is_bias_note", "why"), ("bias", "[8]")],
-        *[("is_x3", 1), ("soc", "910B"), ("weight_same", 1), ("scene", "npu"), ("case_type", 2)],
+        *[("is_x3", 1), ("soc", "910B"), ("mix", 1), ("scene", "npu"), ("case_type", 2)],
         *[("seconds (npu on cpu)", 3), ("output_tensor_shape", "[8,8]"), ("result", "=A1")],
         *[(None, "ask first"), (None, 37), (datetime.date(2025, 1, 8), 1)],
     ],

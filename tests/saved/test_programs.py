@@ -6,7 +6,8 @@ from itertools import islice
 import pytest
 
 from mc2_harness.op_interface.extras import class_extras_of
-from mc2_harness.tools.generate.draws import Draws, Scope, named_apart
+from mc2_harness.tools.generate.draws import Draws, named_apart
+from mc2_harness.tools.generate.scope import Scope
 from op_class.registry import operators
 from tests.operators.optional_parts import with_cpp_golden
 from tests.saved.benches import ALL_REDUCE, Bench, case, not_passed

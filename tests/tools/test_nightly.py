@@ -87,7 +87,7 @@ def test_tasks_are_sorted_as_text_and_dealt_in_turn(suite, capsys):
     assert first["tasks"] == ["aclnnAllGatherMatmul", *pieces, "aclnnMatmulReduceScatter"]
     whole, piece, *_ = first["commands"]
     assert sum(word.endswith(".xlsx") for word in whole) == 2 and piece[-2:] == ["--shard", "1/11"]
-    assert re.match(r"910B group 0: 90 cases.*\n  aclnnAllGatherMatmul\n", call(capsys, "plan", suite)[1])
+    assert re.match(r"910B group 0: 126 cases.*\n  aclnnAllGatherMatmul\n", call(capsys, "plan", suite)[1])
 
 
 @pytest.mark.parametrize(

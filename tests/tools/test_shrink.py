@@ -136,7 +136,7 @@ def test_the_script_calls_torch_npu(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [([], "takes one case, not 50"), (["--cases", 1, "--scene", "performance"], "needs a scene that judges")],
+    [([], "takes one case, not 62"), (["--cases", 1, "--scene", "performance"], "needs a scene that judges")],
 )
 def test_what_cannot_be_shrunk_is_refused(capsys, flags, message):
     book = ROOT / "excel/aclnnMatmulAllReduce.xlsx"

@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
 
     operators = declared_operators(args, map(operator_name, find_workbooks(args.paths)))
     from mc2_harness.tools.check.workbooks import check_paths
-    from mc2_harness.tools.generate.draws import Scope
+    from mc2_harness.tools.generate.scope import Scope
 
     scope = Scope(world_size=args.world_size, chips=args.soc)
     cases = errors = warnings = 0

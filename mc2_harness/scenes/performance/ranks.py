@@ -29,7 +29,7 @@ class PerformanceRunner(PrecisionRunner):
 
     def _take_turn(self, worker: Worker, task: Json) -> None:
         out, name = self.config.out, folder_name(task["name"])
-        case = RankCase(worker.operator_of(task), worker.rank, self.config.weight_same)
+        case = RankCase(worker.operator_of(task), worker.rank)
         case.load_entry()
         self._timer = self._timer or timer_for(case.device, out)
         traces = out / f"Profiling_Result_mc2_{name}", out / f"Profiling_Result_hccl_mm_{name}"

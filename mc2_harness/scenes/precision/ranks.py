@@ -38,9 +38,10 @@ def check_precision(case: RankCase, config: RunConfig, evidence: Path | None) ->
         result.message += explanation(case, calls, method, result)
     if result.status is Status.PASS and FP32_RANK_SUM in case.arithmetic:
         result, calls = check_rank_sum(case, result, calls)
-    if config.stress and result.status is Status.PASS and (failure := stress(case, random, config.stress)):
+    more_calls = case.operator.stress
+    if more_calls and result.status is Status.PASS and (failure := stress(case, random, more_calls)):
         result, calls = failure
-    if config.weight_same and extras_of(case.operator).same_weights_same_output:
+    if case.operator.weight_same and extras_of(case.operator).same_weights_same_output:
         _compare_ranks(case, random, result)
     if result.status is Status.FAIL and evidence:
         result.notes += keep_evidence(case, calls, evidence)

@@ -37,7 +37,10 @@ class CaseFolder:
         self.inputs = self.path / "input" / str(self.rank)
         self.outputs = self.path / "output" / str(self.rank)
         cells = json.dumps(
-            operator.model_dump(exclude_defaults=True, exclude={"graph_type", "arithmetic"}), sort_keys=True
+            operator.model_dump(
+                exclude_defaults=True, exclude={"stress", "weight_same", "graph_type", "arithmetic"}
+            ),
+            sort_keys=True,
         )
         fingerprint = hashlib.sha256(f"{operator.name} {cells}".encode()).hexdigest()[:16]
         self._identity = Line.of(
@@ -45,7 +48,7 @@ class CaseFolder:
             op=operator.name,
             fingerprint=fingerprint,
             world_size=case.group.size,
-            weight_same=config.weight_same,
+            weight_same=operator.weight_same,
         )
 
     @property

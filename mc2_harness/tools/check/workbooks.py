@@ -12,7 +12,7 @@ from mc2_harness.errors import InputError
 from mc2_harness.op_interface.loading import Operators
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import ranks_wanted
-from mc2_harness.tools.generate.draws import Scope
+from mc2_harness.tools.generate.scope import Scope
 
 
 @dataclass

@@ -16,11 +16,18 @@ from mc2_harness.devices.entries import npu_module_of
 from mc2_harness.engine.config import RunConfig
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of
+from mc2_harness.op_interface.points import label_of
 from mc2_harness.results.files import printable, replace_file, writing
 from mc2_harness.results.record import Result
 
 _TEMPLATE = Path(__file__).with_name("replay.py")
 _BLANK_CASE = "CASE: dict[str, Any] = {}"
+
+
+def describe(operator: Operator, result: Result) -> str:
+    finding = ": ".join(filter(None, (result.status.value, result.fault, result.message)))
+    label = label_of(type(operator), operator.point())
+    return printable(f"{label} on {layout_of(operator).size} rank(s)  {finding}")
 
 
 def new_folder(out: Path, case_name: str) -> Path:

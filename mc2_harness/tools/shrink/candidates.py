@@ -3,6 +3,7 @@
 import re
 import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from mc2_harness.cases.case import Case
 from mc2_harness.engine.outcomes import result_of, undocumented
@@ -10,6 +11,7 @@ from mc2_harness.engine.workers import Worker, task_of
 from mc2_harness.launch.channel import Json
 from mc2_harness.launch.cluster import Cluster
 from mc2_harness.launch.outcome import Outcome
+from mc2_harness.op_interface.mistakes import OperatorError
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.results.record import Result, Status
@@ -19,6 +21,14 @@ from mc2_harness.tools.shrink.recording import record_calls
 
 class OutOfTime(Exception):
     pass
+
+
+class Verdict(NamedTuple):
+    result: Result
+    way: object
+    """Equal for the same fault, or for the same exception or signal but for its numbers."""
+    is_about_the_kernel: bool
+    """False if the case was skipped or could not be judged, or if the operator itself has a mistake."""
 
 
 class ShrinkRunner(PrecisionRunner):
@@ -33,7 +43,7 @@ class Candidates:
     count: int = 0
     failure: Result = field(init=False)
     """Of the last case that failed in the original's way."""
-    _way: object = None
+    way: object = None
     _deadline: float = 0
 
     def run(self, operator: Operator, row: Case, timeout: float, **more: Json) -> Outcome:
@@ -43,7 +53,7 @@ class Candidates:
 
     def start(self, operator: Operator, row: Case, budget_seconds: float) -> Result:
         """Runs the original, and then starts the clock."""
-        self.failure, self._way = self._judge(operator, row, self.timeout)
+        self.failure, self.way, _ = self.judge(operator, row, self.timeout)
         self._deadline = time.monotonic() + budget_seconds
         return self.failure
 
@@ -52,15 +62,14 @@ class Candidates:
         if left <= 0:
             raise OutOfTime
         self.count += 1
-        result, way = self._judge(operator, row, min(self.timeout, left))
+        result, way, _ = self.judge(operator, row, min(self.timeout, left))
         if result.status is Status.TIMEOUT and left < self.timeout:
             raise OutOfTime
-        if way == self._way:
+        if way == self.way:
             self.failure = result
-        return way == self._way
+        return way == self.way
 
-    def _judge(self, operator: Operator, row: Case, timeout: float) -> tuple[Result, object]:
-        """The result, and its way: the same fault, or the same exception or signal but for its numbers."""
+    def judge(self, operator: Operator, row: Case, timeout: float) -> Verdict:
         outcome = self.run(operator, row, timeout)
         result = result_of(outcome, undocumented(operator, self.cluster.worker_infos[0]["chip"]))
         causes = {
@@ -70,4 +79,7 @@ class Candidates:
             for report in outcome.reports
             if report.rank in outcome.culprits[:1] and outcome.kind != "timeout"
         }
-        return result, (result.status, result.fault, causes)
+        has_mistake = any(report.exception_type == OperatorError.__name__ for report in outcome.reports)
+        cannot_be_judged = result.status is Status.ERROR and (outcome.kind == "done" or has_mistake)
+        way = result.status, result.fault, causes
+        return Verdict(result, way, result.status is not Status.SKIP and not cannot_be_judged)

@@ -26,9 +26,7 @@ def record_calls(worker: Worker, task: Json) -> Json:
     """Makes the verdict's first two calls. Returns the outputs that the recording cannot point to."""
     operator = worker.operator_of(task)
     recording = Recording(worker, Path(task["recording"], f"rank{worker.context.rank}.pt"))
-    case = RankCase(
-        operator, replace(worker.rank, kernels=cast(KernelSource, recording)), worker.config.weight_same
-    )
+    case = RankCase(operator, replace(worker.rank, kernels=cast(KernelSource, recording)))
     uploads = [case.upload(case.random_inputs(), NAN_BYTE), case.upload(case.probe_inputs())]
     expected = [expectations(case, upload, is_probe=bool(index)) for index, upload in enumerate(uploads)]
     lost = set()

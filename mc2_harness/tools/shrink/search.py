@@ -4,11 +4,14 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 
 from mc2_harness.cases.case import Case
+from mc2_harness.engine.config import CELL_FLAGS
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.points import WORLD_SIZES, Cells, cells_of, legal
 from mc2_harness.op_interface.space import Point
 from mc2_harness.tools.generate.draws import landmarks
+
+_CALLING_PATTERNS = ("stress", "weight_same", "subgroups")
 
 
 class Search:
@@ -23,10 +26,17 @@ class Search:
         self._groups: Cells = {}
         if layout_of(operator).ep:
             self._groups = {"ep_size": operator.ep_size, "tp_size": operator.tp_size}
+        cells = row.cells | row.overrides
+        self._calls: Cells = {name: cells[name] for name in CELL_FLAGS if cells.get(name)}
         self._tried: set[str] = set()
 
     def run(self) -> None:
-        """Sizes go first: they make every later trial cheap, and other ranks cost a restart."""
+        """Calling patterns and sizes go first: they make later trials cheap. Other ranks cost a restart."""
+        for name in _CALLING_PATTERNS:
+            calls = self._calls
+            self._calls = {each: value for each, value in calls.items() if each != name}
+            if name in calls and not self._adopt({}):
+                self._calls = calls
         before = None
         while self.row is not before:
             before = self.row
@@ -80,10 +90,8 @@ class Search:
 
     def _with_own_data(self, cells: Cells) -> Cells:
         """With the name, seed, data and ranges of the row that was given."""
-        given = self._given.cells | self._given.overrides
-        kept: Cells = {
-            name: given.get(name) for name in ("seed", "graph_type", "data", "subgroups", "arithmetic")
-        }
+        given = self._given.cells
+        kept: Cells = {name: given.get(name) for name in ("seed", "graph_type")} | self._calls
         for name in self._op.model_fields:
             if "range" in name and given.get(name) is not None:
                 kept[name] = given[name]

@@ -1,0 +1,1 @@
+"""Draws cases until one fails, and shrinks it."""
