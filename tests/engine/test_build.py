@@ -171,12 +171,14 @@ def test_a_suites_group_ends_with_its_command_and_finds_the_files_beside_it(tmp_
     assert run.wait().status == 130 and not sweep.is_running() and run.run.info.exit_status == 130
 
 
+@pytest.mark.slow
 def test_a_suite_for_a_chip_does_not_run_on_the_cpu(tmp_path, suite):
     book(tmp_path, [case("only")])
     run = launch(tmp_path, "plan", suite, "--soc", "910B", "--run", 0)
     assert run.status == 2 and "torch_npu does not load" in run.stderr
 
 
+@pytest.mark.slow
 def test_shards_of_a_workbook_that_was_edited_between_them_are_not_a_whole(tmp_path, capsys):
     def gate_after(shard, cases):
         book(tmp_path, [case(f"case_{number}") for number in range(cases)])

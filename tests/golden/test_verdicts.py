@@ -92,6 +92,7 @@ def test_a_right_kernel_passes(op, dtype, ranks):
 
 @pytest.mark.parametrize("name", WRONG)
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.slow
 def test_a_wrong_kernel_fails(name, dtype):
     op, entry, kernel = WRONG[name]
     assert verdict(case_of(op, dtype=dtype), **{entry: kernel}).status == "FAIL"

@@ -44,6 +44,7 @@ def specs(operator):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("size", [2, 257])
+@pytest.mark.slow
 def test_every_option_gives_a_legal_row_that_gives_it_back(name, size):
     op = operators()[name]
     sizes = {axis: size * limits.step(2) for axis, limits in op.sizes.items()}

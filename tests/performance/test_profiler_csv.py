@@ -90,6 +90,7 @@ def test_an_unusable_profile_is_an_error(tmp_path, content, reason):
         read_profile(tmp_path / "profile.csv")
 
 
+@pytest.mark.slow
 def test_script(tmp_path):
     path = write_tasks(tmp_path / "op_summary.csv", [*fused_call(0, 30.25), *fused_call(100, 31.75)])
     done = subprocess.run([sys.executable, SCRIPT, path], capture_output=True, text=True, check=True)

@@ -71,6 +71,7 @@ DAMAGE = st.one_of(
     damage=st.dictionaries(st.sampled_from([0, 2, 3]), DAMAGE, max_size=2),
     last_label=st.sampled_from(["tonight", "yesterday"]),
 )
+@pytest.mark.slow
 def test_a_damaged_night_is_never_green(capsys, failing, damage, last_label):
     with tempfile.TemporaryDirectory() as name:
         night, copies = Path(name), []

@@ -53,6 +53,7 @@ def sweep_killed_at(step, out):
 
 
 @pytest.mark.parametrize("neighbour", [False, True])
+@pytest.mark.slow
 def test_a_kill_at_any_step(tmp_path, neighbour):
     for step in itertools.count():
         out = tmp_path / str(step)

@@ -87,6 +87,7 @@ def test_under_torchrun_bad_input_is_said_once(tmp_path):
     assert run.status == 1 and run.stderr.count("error: no scene is called 'npv'") == 1
 
 
+@pytest.mark.slow
 def test_several_workbooks_are_shuffled_the_same_way_each_time(tmp_path):
     paths = [book(tmp_path, plain_cases(6), op) for op in (ALL_REDUCE, SCATTER)]
 

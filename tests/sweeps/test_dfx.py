@@ -86,6 +86,7 @@ def test_each_case_has_its_own_exception_in_the_csv_file(illegal):
 
 
 @pytest.mark.parametrize("scene", ["dfx", "dfx_graph"])
+@pytest.mark.slow
 def test_on_other_sheets_only_expect_error_makes_a_row_illegal(tmp_path, scene):
     rows = [
         case("legal"),

@@ -93,6 +93,7 @@ def test_each_workbook_has_tall_cases_and_passes_2_to_the_31(shipped):
         assert 2**31 < traits_of(book.op.from_row(Case.of(case))).workload.output_elements < 2**33, book.path
 
 
+@pytest.mark.slow
 def test_they_have_no_error(capsys):
     status, output = call(capsys, "check", *(ROOT / folder for folder in FOLDERS))
     assert status == 0, output

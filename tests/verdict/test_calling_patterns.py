@@ -146,6 +146,7 @@ def test_a_kernel_that_loses_all_of_k_is_told_so():
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(34, None), (4000, 16)])
+@pytest.mark.slow
 def test_kept_tensors_hold_the_expected_values(tmp_path, rows, columns):
     def run(case):
         kernels = KernelSource(case.device, {"summed_product": summed_product, "finish": lambda y: -y})

@@ -55,6 +55,7 @@ def verdict(operator, kernels):
 
 @pytest.mark.skipif(not hasattr(torch, "_weight_int4pack_mm_for_cpu"), reason="needs torch 2.6")
 @pytest.mark.parametrize(("op", "point"), PYTORCH_CASES.values(), ids=PYTORCH_CASES)
+@pytest.mark.slow
 def test_pytorchs_own_matmuls_pass(op, point):
     for seed, data in enumerate([*DATA_KINDS, "edges", "edges"]):
         result = verdict(shipped_case(op, data, seed, **point), vars(pytorch_matmuls))
