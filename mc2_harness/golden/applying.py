@@ -67,14 +67,14 @@ def spread_of(
     units = [noise.passed_on(each).sqrt() if each.layers else None for each in operands]
     furthest = [torch.zeros_like(result) for result in results]
     stream = np.random.Generator(np.random.SFC64(0))
-    for _ in range(_DRAWS):
+    for draw in range(_DRAWS + 1):
+        # The last draw is the opposite of the one before it, so that every tie is broken both ways.
+        if draw < _DRAWS:
+            moves = [unit if unit is None else _moves(stream, unit) * unit for unit in units]
+        way = 1 if draw < _DRAWS else -1
         moved = [
-            replace(
-                each,
-                layers=(),
-                data=each.data if unit is None else each.data.addcmul(unit, _moves(stream, unit)),
-            )
-            for each, unit in zip(operands, units, strict=True)
+            replace(each, layers=(), data=each.data if move is None else each.data.add(move, alpha=way))
+            for each, move in zip(operands, moves, strict=True)
         ]
         for largest, result, other in zip(furthest, results, run(moved), strict=True):
             torch.maximum(largest, (other - result).abs_(), out=largest)
@@ -137,15 +137,20 @@ def _as_evaluated(operand: Value, evaluation: float, rounded_to: Format | None) 
     if not operand.format.is_float:
         return operand
     is_input, lifted = operand.is_copy, noise.lifted(operand)
-    relative = evaluation**2
+    squares = lifted.data.square()
+    # Zeros move too, since they may be tied.
+    usual = squares.nan_to_num(0, 0).mean(-1, keepdim=True)
+    variance = squares.where(squares != 0, usual) * evaluation**2
     if is_input and rounded_to and rounded_to.bits == operand.format.bits == 16:
-        relative += rounded_to.unit_roundoff**2 / 3
-    return noise.widened(lifted, lifted.data.square().mul_(relative))
+        variance += squares * rounded_to.unit_roundoff**2 / 3
+    return noise.widened(lifted, variance)
 
 
 def _with_noise(result: Value, spread: Tensor, typical: float, evaluation: float) -> Value:
     magnitude, out = result.data.abs().nan_to_num_(0, 0), result.format
     own = torch.zeros_like(magnitude)
+    if is_index(out):  # where noise can change an index at all, its distance from the right one means nothing
+        spread = spread.masked_fill(spread > 0, torch.inf)
     if magnitude.numel() and not is_index(out):
         own += noise.rounding_variance(magnitude, out) * (_RESULT_ROUNDINGS if out.bits > 8 else 1)
         usual = magnitude.median(-1, keepdim=True).values * bool((result.data < 0).any())

@@ -32,6 +32,7 @@ class Observations:
     chains_products: bool = False
     is_lossy: bool = False
     gathers_rows: bool = False
+    unread_inputs: set[str] = field(default_factory=set)
     formats: set[Format] = field(default_factory=set)
     """Of the computed values, and of those that travel in fewer bits."""
     elementwise: set[str] = field(default_factory=set)

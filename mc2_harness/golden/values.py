@@ -32,7 +32,7 @@ class Inputs(Generic[T]):
         return self.by_name[name]
 
     def get(self, name: str) -> T | None:
-        return self.by_name.get(name)
+        return self.by_name[name] if name in self.by_name else None  # noqa: SIM401 (tracing watches [])
 
     def given(self, *names: str) -> dict[str, T]:
         """Those that are present, as keywords. Old releases lack some, so none is passed at its default."""

@@ -43,9 +43,23 @@ class Traits:
     """Whether it multiplies every rank's rows, and not only as many as it holds."""
     products: Mapping[str, str]
     """For each input that is multiplied by another as it is: a label that they share."""
+    unread_inputs: frozenset[str]
+    """Drawn inputs that the golden never asks for."""
     only_moves: bool
     """Whether every output is a copy of some inputs."""
     headroom: Headroom
+
+
+class _WatchedDict(dict[str, Traced]):
+    """Notes which inputs a golden asks for."""
+
+    def __init__(self, by_name: Mapping[str, Traced], seen: Observations) -> None:
+        super().__init__(by_name)
+        self._seen = seen
+
+    def __getitem__(self, name: str) -> Traced:
+        self._seen.unread_inputs.discard(name)
+        return super().__getitem__(name)
 
 
 def traits_of(operator: Operator) -> Traits:
@@ -65,6 +79,8 @@ def trace_on(operator: Operator, rank: int) -> tuple[Observations, Workload]:
     x: Any = Inputs(
         {name: Traced(each.shape, each.format, seen, frozenset([name])) for name, each in specs.items()}
     )
+    x.by_name = _WatchedDict(x.by_name, seen)
+    seen.unread_inputs |= {name for name, spec in specs.items() if spec.role is not Role.INDEX}
     with blaming(type(operator), "golden"):
         returned = operator.golden(x, cast(Any, Trace(world, seen, ep_and_tp)))
         outputs = _outputs(returned, operator)
@@ -99,6 +115,7 @@ def _traits(operator: Operator) -> Traits:
         chains_products=any(each.chains_products for each in seen),
         gathers_rows=any(each.gathers_rows for each in seen),
         products=products,
+        unread_inputs=frozenset(set.intersection(*(each.unread_inputs for each in seen))),
         only_moves=not any(each.formats for each in seen),
         headroom=_headroom(operator.ranks, seen, products),
     )

@@ -29,6 +29,8 @@ HEAVY_PRODUCT = 4096
 # TF32 and HF32 round it to 1.
 FP32_FACTOR = 1 + 2**-12
 _MEAN_SQUARE_OF_SCALE = 2.5
+# So many elements of a sparse weight's column are not 0, on average.
+_SPARSE_COLUMN = 4
 # A kernel that declares split-k must sum at least so many k in fp32 before it rounds.
 SHORTEST_SPLIT = 32
 # With partners at most about this far apart, the sum of any part of K is small enough for bf16.
@@ -44,6 +46,8 @@ class Recipe:
     demands_precision: bool = True
     neutral: tuple[Role, ...] = ()
     """Scales become 1, and addends and offsets 0."""
+    has_sparse_weights: bool = False
+    """Whether a weight that meets a computed value is mostly 0, so that a later addend stands out."""
     splits_k: bool = False
     """Whether the sums of parts of K must be exact in 16 bits too."""
 
@@ -111,6 +115,8 @@ def _plain(spec: TensorSpec, seeds: Seeds, recipe: Recipe) -> Tensor:
     elif spec.role is Role.ADDEND:
         values *= torch.from_numpy(stream.integers(4, size=spec.shape, dtype=np.int8) == 0)
         values.view(-1)[:1] = 1
+    elif spec.role is Role.RIGHT and recipe.has_sparse_weights and len(spec.shape) > 1:
+        values *= torch.from_numpy(stream.random(spec.shape, np.float32) * spec.shape[-2] < _SPARSE_COLUMN)
     return values.to(spec.format.host)
 
 

@@ -132,11 +132,9 @@ def adds_something(case: RankCase, call: Call) -> bool:
 def _draws(case: RankCase) -> Iterator[tuple[Callable[[], HostInputs], int]]:
     yield case.random_inputs, NAN_BYTE
     yield case.probe_inputs, FINITE_GUARD
-    if case.traits.applies:
-        yield (
-            partial(case.probe_inputs, _GENTLE_CALL, Recipe(GENTLE_DEVIATION, demands_precision=False)),
-            FINITE_GUARD,
-        )
+    if case.traits.applies or case.traits.chains_products:
+        gentle = Recipe(GENTLE_DEVIATION, demands_precision=False, has_sparse_weights=True)
+        yield partial(case.probe_inputs, _GENTLE_CALL, gentle), FINITE_GUARD
 
 
 def _launch(case: RankCase, upload: Upload, like: Outputs, before: Callable[[], None] = lambda: None) -> Call:

@@ -1,10 +1,11 @@
 """A case passes only if something of each output was checked in some call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mc2_harness.devices.communicators import Group
 from mc2_harness.verdict.call_checks import CallCheck
+from mc2_harness.verdict.rank_case import RankCase
 from mc2_harness.verdict.thresholds import UNCHECKED_ERROR
 
 
@@ -24,6 +25,16 @@ def is_partly_unjudged(call_checks: Sequence[CallCheck]) -> bool:
 def why_unjudged(group: Group, call_checks: Sequence[CallCheck]) -> str | None:
     by_rank = group.share(_coverages(call_checks))
     return _reason([{name: _Coverage(*each) for name, each in own.items()} for own in by_rank])
+
+
+def gaps(case: RankCase, checked: CallCheck) -> Iterator[str]:
+    """Notes on what the golden leaves out."""
+    for name in sorted(case.traits.unread_inputs):
+        yield f"the golden does not use the input {name}, so a kernel that ignores it passes"
+    for name, truth in checked.truth.items():
+        if truth.part and 2 * len(truth.part.rows) < truth.part.capacity:
+            share = f"{len(truth.part.rows)} of the {truth.part.capacity} rows"
+            yield f"only {share} of {name} are defined and checked"
 
 
 def _coverages(call_checks: Sequence[CallCheck]) -> dict[str, _Coverage]:

@@ -9,7 +9,7 @@ from mc2_harness.tensors.formats import BF16, FP16, FP32
 from mc2_harness.verdict import standards
 from mc2_harness.verdict.call_checks import CallCheck, check_repeat, closer_check, first_check
 from mc2_harness.verdict.calls import Call, Method, adds_something
-from mc2_harness.verdict.coverage import is_partly_unjudged, why_unjudged
+from mc2_harness.verdict.coverage import gaps, is_partly_unjudged, why_unjudged
 from mc2_harness.verdict.diagnosis.diagnose import diagnose
 from mc2_harness.verdict.rank_case import RankCase
 from mc2_harness.verdict.wrong_outputs import wrong_outputs
@@ -44,6 +44,7 @@ def judge(
     if any(checked.call.is_probe and not checked.exact for checked in call_checks):
         result.notes.append("the cascade is not exact on the probe either, so noise units judged it")
     if result.status is Status.PASS and not call_checks[0].call.is_probe:
+        result.notes += gaps(case, call_checks[0])
         result.margin = _margin(case, call_checks[0], standard)
     for checked in call_checks:
         checked.call.view = checked.view

@@ -134,6 +134,60 @@ def test_an_fp32_input_may_not_be_narrowed_to_the_outputs_dtype(dtype, status):
     assert verdict(case_of(op)).status == status
 
 
+@pytest.mark.parametrize(("times", "status"), [(1, "PASS"), (0, "FAIL"), (2, "FAIL")])
+def test_a_small_bias_after_a_long_second_product_is_seen(times, status):
+    def inputs(op, rank):
+        yield mc2.left("x1", (8, 512), "bf16")
+        yield mc2.right("w_in", (512, 4096), "bf16")
+        yield mc2.right("w_out", (2048, 16), "bf16")
+        yield mc2.addend("bias", (16,), "bf16")
+
+    def kernel(x, group):
+        return {
+            "out": ops.summed_product(ops.swiglu_kernel(x.x1, x.w_in), x.w_out, group.hcom) + times * x.bias
+        }
+
+    op = operator_with(
+        lambda op, x, steps: {"out": steps.add(ops.SwigluMlp.golden(op, x, steps)["out"], x.bias)},
+        kernel,
+        inputs,
+    )
+    assert verdict(case_of(op)).status == status
+
+
+@pytest.mark.parametrize(("shift", "status"), [(0, "PASS"), (1, "FAIL")])
+def test_a_tie_may_be_broken_either_way(shift, status):
+    def last_of_the_largest(x, group):
+        y = summed(x, group)
+        return {"best": (y.shape[1] - 1 - y.flip(-1).argmax(-1, keepdim=True) + shift).int()}
+
+    op = operator_with(
+        lambda op, x, steps: {
+            "best": steps.apply(lambda y: y.argmax(-1, keepdim=True), op.summed(x, steps), out="int32")
+        },
+        last_of_the_largest,
+    )
+    result = verdict(case_of(op, m=512, n=8))
+    assert result.status == status, result.message
+
+
+def test_what_a_golden_leaves_out_is_noted():
+    def inputs(op, rank):
+        return [*ops.Summed.inputs(op, rank), mc2.addend("bias", (op.n,), op.dtype)]
+
+    op = operator_with(
+        lambda op, x, steps: {
+            "out": steps.masked(steps.add(op.summed(x, steps), x.get("bais")), [True] + [False] * 33)
+        },
+        lambda x, group: {"out": summed(x, group)},
+        inputs,
+    )
+    assert verdict(case_of(op)).notes == [
+        "the golden does not use the input bias, so a kernel that ignores it passes",
+        "only 1 of the 34 rows of out are defined and checked",
+    ]
+
+
 def test_a_lost_rank_is_named_behind_a_norm():
     def first_rank_only(x1, x2, hcom):
         return ops.summed_product(x1 * (mc2.process_group(hcom).rank() == 0), x2, hcom)
