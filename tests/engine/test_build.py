@@ -97,6 +97,14 @@ def test_a_refused_command_leaves_nothing_green(tmp_path, capsys, monkeypatch, r
     assert status == 1 and "has not finished" in output and refused.split()[-1] in output
 
 
+def test_a_refused_suite_leaves_nothing_green(tmp_path, capsys):
+    stored_run(tmp_path, [record(1)])
+    (tmp_path / "suite.toml").write_text("[broken")
+    assert call(capsys, "plan", tmp_path / "suite.toml", "--run", 0, "--out", tmp_path)[0] == 2
+    status, output = call(capsys, "report", "--out", tmp_path, "--gate", "all")
+    assert status == 1 and "is not TOML" in output
+
+
 def test_a_kernels_file_must_replace_something_that_the_run_calls(tmp_path):
     book(tmp_path, [case("reduce")])
     book(tmp_path, [case("gather", n=128)], GATHER)

@@ -31,7 +31,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_plugin_flag(parser)
 
 
+def on_refusal(words: Sequence[str], error: InputError) -> None:
+    """A group that cannot start must not leave an earlier night as the latest run."""
+    from mc2_harness.cli.refusal import record_refusal
+
+    if "--run" in words:
+        record_refusal(words, error)
+
+
 def run(args: argparse.Namespace) -> int:
+    try:
+        return _deal(args)
+    except InputError as error:
+        on_refusal(args.command, error)
+        raise
+
+
+def _deal(args: argparse.Namespace) -> int:
     if not 1 <= args.groups <= MOST_GROUPS:
         raise InputError(f"--groups {args.groups}: expected 1 to {MOST_GROUPS}")
     if args.run is not None and (args.run or [""])[0] not in map(str, range(args.groups)):
