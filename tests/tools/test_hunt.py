@@ -34,7 +34,7 @@ def test_the_first_cases_hold_each_kind_of_shape_data_and_call():
     operators = [case.operator for case in drawn(ALL_REDUCE, 80)]
     points = [operator.point() for operator in operators]
     assert {operator.data for operator in operators} == set(DATA_KINDS)
-    assert Counter((each.subgroups, each.ranks) for each in operators) == {(1, 4): 72, (2, 2): 8}
+    assert Counter((each.subgroups, each.ranks) for each in operators) == {(1, 4): 66, (2, 2): 14}
     assert any(each.stress for each in operators) and any(each.weight_same for each in operators)
     assert any(point["m"] > 2**16 for point in points)
     assert any(point["m"] == 1 and point["k"] > 4096 for point in points)
@@ -63,7 +63,7 @@ def test_a_right_kernel_gives_0_and_what_was_covered(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "count", "cells"),
-    [("drops_nan", 1, {"data": "edges", "subgroups": None}), ("global_rank", 33, {"subgroups": 2})],
+    [("drops_nan", 1, {"data": "edges", "subgroups": None}), ("global_rank", 9, {"subgroups": 2})],
 )
 def test_a_find_is_shrunk_to_a_row_that_fails_with_no_other_flag(tmp_path, fault, count, cells):
     status, output, [book] = hunt(tmp_path, fault, "--count", count)

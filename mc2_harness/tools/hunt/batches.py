@@ -11,7 +11,7 @@ from mc2_harness.errors import InputError
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.tools.hunt.stream import Stream
 
-_FIRST_BATCH, _LARGEST_BATCH = 32, 256
+_FIRST_BATCH, _LARGEST_BATCH = 8, 256
 # A batch in subgroups has this many times fewer cases.
 _FEWER_IN_SUBGROUPS = 4
 

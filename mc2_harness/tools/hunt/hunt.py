@@ -3,13 +3,12 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from mc2_harness.cases.case import Case, Origin
 from mc2_harness.cases.writer import write_workbook
-from mc2_harness.engine.config import RunConfig
+from mc2_harness.engine.config import DEFAULT_TIMEOUT, RunConfig
 from mc2_harness.engine.planned import Planned
 from mc2_harness.errors import InputError
 from mc2_harness.launch.cluster import Cluster
@@ -111,6 +110,8 @@ class Hunt:
         config = replace(
             self._config, stress=0, weight_same=False, data=None, subgroups=None, arithmetic=None
         )
+        if found.result.status is not Status.TIMEOUT:
+            config = replace(config, timeout=max(config.timeout, DEFAULT_TIMEOUT))
         self._say(f"  rerun: {config.rerun_line(chosen, ranks, ranks)}")
         self._earlier.clear()
 
@@ -123,8 +124,10 @@ class Hunt:
     def _shrink(self, operator: Operator, row: Case, folder: Path) -> Operator:
         self._ways.append(self._candidates.way)
         search = Search(row, operator, self._candidates.fails_alike)
-        with suppress(OutOfTime):
+        try:
             search.run()
+        except OutOfTime:
+            self._say("  the time budget ran out; give the workbook to shrink to go on")
         smallest, failure = search.operator, self._candidates.failure
         if search.row is row or (
             failure.status is not Status.TIMEOUT and not self._fails_alone(smallest, search.row)
