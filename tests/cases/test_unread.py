@@ -203,6 +203,7 @@ def test_a_note_on_case_name_is_named(check):
 @pytest.mark.parametrize(
     "name", ["aclnnAllGatherMatmul.xls", "aclnnallgathermatmul (1).CSV", "EngramFetch.ods"]
 )
+@pytest.mark.slow
 def test_an_operators_cases_in_another_format_are_an_error(check, tmp_path, capsys, name):
     (tmp_path / name).write_text("case_name\n")
     [error], _ = check(table("is_bias"))

@@ -8,6 +8,8 @@ from mc2_harness.results.database.established_verdicts import read_verdicts
 from mc2_harness.results.record import Status
 from tests.results.samples import OP, record, stored_run
 
+pytestmark = pytest.mark.slow
+
 SUMMARY = (
     "组件 用例名 任务ID 状态 开始时间 结束时间 用例总数 执行成功数 执行失败数 已分析数 执行率 执行成功率 "
     "ips version env_type invalid pressure"

@@ -46,7 +46,7 @@ def test_the_commands_that_start_no_rank(folder):
     assert launch(folder, "init", "--op", "SumNorm", *OWN).status == 0
     assert {path.name for path in folder.glob("*/*.xlsx")} == {"SumNorm.xlsx"}
     checked = launch(folder, "check", "excel", "SumNorm.generated.xlsx", *OWN)
-    assert checked.status == 0 and "25 case(s) checked: 0 error(s)" in checked.stdout
+    assert checked.status == 0 and "38 case(s) checked: 0 error(s)" in checked.stdout
     (folder / "suite.toml").write_text('[[910B.sweeps]]\nworkbooks = ["excel"]')
     [group] = json.loads(launch(folder, "plan", "suite.toml", "--json", *OWN).stdout)["910B"]
     assert group["tasks"] == ["SumNorm"] and group["commands"][0][:2] == list(OWN)

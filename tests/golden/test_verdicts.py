@@ -9,6 +9,8 @@ from mc2_harness.op_interface.mistakes import OperatorError
 from tests.golden import plugin_ops as ops
 from tests.golden.verdicts import case_of, verdict
 
+pytestmark = pytest.mark.slow
+
 RIGHT = (ops.AddRmsNorm, ops.LayerNorm, ops.Softmax, ops.SwigluMlp, ops.Quantised, ops.Padded, ops.SumOfData)
 
 

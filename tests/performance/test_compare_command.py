@@ -29,6 +29,7 @@ def run(tmp_path):
     return store
 
 
+@pytest.mark.slow
 def test_a_regression_gives_exit_status_1(run, capsys, tmp_path):
     before, after = run(100, 100, 100), run(100, 130, 70, 100)
     assert main(["compare", before, after]) == 1

@@ -13,6 +13,8 @@ from mc2_harness.results.report.merge import merge
 from mc2_harness.results.report.page import PAGE_SIZE, write_html
 from tests.results.samples import record, stored_run, timing
 
+pytestmark = pytest.mark.slow
+
 NAME = "=</script><script>document.title='ran'</script><img src=x>\"'用例"
 PROBE = """<script>
 const all = (selector) => [...document.querySelectorAll(selector)];

@@ -6,6 +6,8 @@ from op_class.registry import operators
 from tests.sweeps.books import ALL_REDUCE, GATHER, KERNELS, book, case, deed
 from tests.tool import launch, statuses
 
+pytestmark = pytest.mark.slow
+
 K_DIFFERS = {"input_tensor_shape": [[8, 256], [512, 16]]}
 ILLEGAL = [
     (

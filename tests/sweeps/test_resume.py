@@ -10,6 +10,8 @@ from tests.launch.launches import wait_for
 from tests.sweeps.books import ALL_REDUCE, KERNELS, book, case, deed, plain_cases
 from tests.tool import launch, start, statuses
 
+pytestmark = pytest.mark.slow
+
 FLAGS = ("--xlsx", f"{ALL_REDUCE}.xlsx", "--world_size", 2, "--kernels", KERNELS)
 RESULT = f"{ALL_REDUCE}_result.csv"
 

@@ -8,6 +8,8 @@ import pytest
 from tests.sweeps.books import ALL_REDUCE, book, case
 from tests.tool import ROOT, call, launch, statuses
 
+pytestmark = pytest.mark.slow
+
 ROWS = [case("good", m=8), case("flake", m=32), case("known", m=8, k=260)]
 FLAGS = ("--xlsx", f"{ALL_REDUCE}.xlsx", "--kernels", "tuesday/kernels.py", "--world_size", 2)
 KNOWN = f'[[waiver]]\nop = "{ALL_REDUCE}"\ncase = "known"\nfault = "inner-tail"\nreason = "bug 17"\n'

@@ -21,6 +21,8 @@ from tests.tool import launch, statuses
 from tests.tools.subjects import OPERATORS
 from tests.verdict import designed_kernels as designs
 
+pytestmark = pytest.mark.slow
+
 ALL_REDUCE = OPERATORS["aclnnMatmulAllReduce"]
 ALLOWANCES = "flush,truncate,split-k"
 CONFIG = RunConfig(scene=scene_called("npu"))
