@@ -93,6 +93,7 @@ def test_code_is_never_run(tmp_path):
 
 @settings(max_examples=300)
 @given(VALUES)
+@pytest.mark.slow
 def test_every_value_round_trips(value):
     assert repr(parse_cell(format_cell(value))) == repr(value)
 

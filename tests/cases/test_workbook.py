@@ -145,6 +145,7 @@ def test_a_second_table_is_not_read_under_the_first_header(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("soffice"), reason="LibreOffice is not installed")
 @pytest.mark.slow
+@pytest.mark.slow
 def test_formulas_saved_by_libreoffice(tmp_path, book):
     first = changed(FIRST, world_size="=2*4", input_tensor_shape='="[[4,"&2^9&"],[64,512]]"', is_trans_b=True)
     path = save(tmp_path, [HEADER, first, changed(SECOND, world_size="=B2", is_trans_b='=""')])
@@ -256,6 +257,7 @@ def test_folders_expand(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_get_case_name(book):
     def run(number):
         command = [sys.executable, SCRIPT, book.name, "level0", number]

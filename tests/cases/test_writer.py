@@ -56,6 +56,7 @@ def test_text_stays_text(path):
 
 @pytest.mark.skipif(not shutil.which("soffice"), reason="LibreOffice is not installed")
 @pytest.mark.slow
+@pytest.mark.slow
 def test_libreoffice_keeps_names_that_look_like_escapes(path, tmp_path):
     names = ["bias_x3_m", "m_x1024_k"]
     write_workbook(path, {"Sheet1": [CASE | {"case_name": name} for name in names]}, Matmul)

@@ -15,6 +15,8 @@ from tests.results.samples import info, record, stored_run
 from tests.sweeps.books import ALL_REDUCE, GATHER, KERNELS, book, case, deed
 from tests.tool import call, launch, start, statuses
 
+pytestmark = pytest.mark.slow
+
 BOOK = ("--xlsx", f"{ALL_REDUCE}.xlsx", "--world_size", 1)
 MINE = (*BOOK, "--kernels", "mine.py")
 KERNEL = """
@@ -34,7 +36,6 @@ def write_kernel(folder, line="FACTOR = 1"):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.slow
 def test_resuming_starts_afresh_when_a_loaded_module_has_changed(tmp_path, way):
     book(tmp_path, [case("only")])
     write_kernel(tmp_path, WAYS[way])
@@ -73,7 +74,6 @@ def test_labels_custom_operators_and_search_paths_are_part_of_the_build(tmp_path
     assert "custom_ops" in first_change(tmp_path, earlier, current())
 
 
-@pytest.mark.slow
 def test_a_run_that_is_killed_at_its_start_is_the_one_to_resume(tmp_path):
     book(tmp_path, [case("only")])
     write_kernel(tmp_path, "FACTOR = float(os.environ.get('FACTOR', 1))")
@@ -135,7 +135,6 @@ def test_so_must_one_for_an_operator_that_does_not_name_its_kernel(tmp_path):
         assert run.status == 2 and "replaces no kernel that this run calls" in run.stderr
 
 
-@pytest.mark.slow
 def test_a_kernel_that_forks_moves_or_floods_disturbs_nothing(tmp_path):
     book(tmp_path, [case("forks", m=1), case("floods", m=2), case("moves", m=3), case("next")])
     (tmp_path / "elsewhere").mkdir()
@@ -169,7 +168,6 @@ def suite(tmp_path):
     return "suites/night.toml"
 
 
-@pytest.mark.slow
 def test_a_suites_group_ends_with_its_command_and_finds_the_files_beside_it(tmp_path, suite):
     book(tmp_path, [deed("wait_for_gate")])
     run = start(tmp_path, "plan", suite, "--run", 0)
@@ -179,14 +177,12 @@ def test_a_suites_group_ends_with_its_command_and_finds_the_files_beside_it(tmp_
     assert run.wait().status == 130 and not sweep.is_running() and run.run.info.exit_status == 130
 
 
-@pytest.mark.slow
 def test_a_suite_for_a_chip_does_not_run_on_the_cpu(tmp_path, suite):
     book(tmp_path, [case("only")])
     run = launch(tmp_path, "plan", suite, "--soc", "910B", "--run", 0)
     assert run.status == 2 and "torch_npu does not load" in run.stderr
 
 
-@pytest.mark.slow
 def test_shards_of_a_workbook_that_was_edited_between_them_are_not_a_whole(tmp_path, capsys):
     def gate_after(shard, cases):
         book(tmp_path, [case(f"case_{number}") for number in range(cases)])

@@ -4,10 +4,13 @@ import json
 import shlex
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from tests.sweeps.books import ALL_REDUCE, book, case
 from tests.tool import launch, statuses
+
+pytestmark = pytest.mark.slow
 
 PLUGIN, KERNELS = (
     Path(__file__).with_name(f"{name}.txt").read_text() for name in ("plugin", "plugin_kernels")
@@ -52,7 +55,6 @@ def test_the_commands_that_start_no_rank(folder):
     assert group["tasks"] == ["SumNorm"] and group["commands"][0][:2] == list(OWN)
 
 
-@pytest.mark.slow
 def test_shrink(folder):
     shrunk = launch(
         folder, "shrink", *OWN, *RANKS, "--op", "SumNorm", "--set", "m=12", "k=16", "n=8", FAULT="1"
@@ -60,7 +62,6 @@ def test_shrink(folder):
     assert shrunk.status == 0 and "smallest: fp16_m5_k16_n8" in shrunk.stdout
 
 
-@pytest.mark.slow
 def test_selftest(folder):
     assert launch(folder, "selftest", "SumNorm", *OWN, *RANKS).status == 0
 

@@ -16,6 +16,8 @@ from mc2_harness.scenes.table import SCENES
 from tests.performance.samples import record, timing
 from tests.results.samples import info, stored_run, writer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(tmp_path):
@@ -29,7 +31,6 @@ def run(tmp_path):
     return store
 
 
-@pytest.mark.slow
 def test_a_regression_gives_exit_status_1(run, capsys, tmp_path):
     before, after = run(100, 100, 100), run(100, 130, 70, 100)
     assert main(["compare", before, after]) == 1

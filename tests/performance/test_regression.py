@@ -6,6 +6,8 @@ from mc2_harness.results.record import Status
 from mc2_harness.results.regression import compare_runs
 from tests.performance.samples import record, timing
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def rng():

@@ -50,6 +50,7 @@ BAD_INPUT = {
 
 
 @pytest.mark.parametrize("words", BAD_INPUT)
+@pytest.mark.slow
 def test_bad_input_gets_one_line(tmp_path, words):
     (tmp_path / "aclnnMatmulAllReduse.xlsx").write_bytes(book(tmp_path, plain_cases(2)).read_bytes())
     for name, text in FILES.items():
@@ -100,6 +101,7 @@ def test_several_workbooks_are_shuffled_the_same_way_each_time(tmp_path):
     assert alone == sorted(alone_mixed) != alone_mixed
 
 
+@pytest.mark.slow
 def test_the_rerun_command_repeats_a_failure(tmp_path):
     book(tmp_path, [case("first"), deed("steadily_wrong")], sheet="level 0")
     failure = launch(tmp_path, "--xlsx", BOOK, "--world_size", 2, "--kernels", KERNELS).records[
@@ -131,6 +133,7 @@ def test_a_full_log_costs_no_case(tmp_path):
     assert (done.returncode, done.stderr, len(records_in(tmp_path))) == (0, b"", 2)
 
 
+@pytest.mark.slow
 def test_skips_and_the_exit_status(tmp_path):
     book(tmp_path, [case("fits"), case("too_many", world_size=4)])
     flags = ("--xlsx", BOOK, "--world_size", 2)
@@ -142,6 +145,7 @@ def test_skips_and_the_exit_status(tmp_path):
 
 
 @pytest.mark.parametrize("words", ["--scene cpu", "--device cpu"])
+@pytest.mark.slow
 def test_cpu_results_are_kept_apart_on_an_ascend_server(tmp_path, words):
     book(tmp_path, [case("only", world_size=2)])
     run = launch(tmp_path, "--xlsx", BOOK, *words.split(), ASCEND_HOME_PATH=str(tmp_path))

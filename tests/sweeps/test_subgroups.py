@@ -10,6 +10,8 @@ from mc2_harness.results.wording import shift_ranks
 from tests.tool import launch, statuses
 from tests.tools.subjects import OPERATORS
 
+pytestmark = pytest.mark.slow
+
 KERNELS = Path(__file__).with_name("subgroup_kernels.py")
 SCATTER = "aclnnMatmulReduceScatter"
 
@@ -24,7 +26,6 @@ def sweep(folder, *flags):
     return launch(folder, "--xlsx", "books", "--device", "cpu", "--timeout", 40, *flags)
 
 
-@pytest.mark.slow
 def test_every_operator_runs_in_subgroups(tmp_path):
     for name in OPERATORS:
         write(tmp_path, name)
@@ -46,7 +47,6 @@ def test_a_wrong_rank_number_fails_only_in_a_subgroup_and_is_named_as_in_the_run
     assert {file.name for file in tmp_path.glob("runs/*/cases/*/*.pt")} == {"rank2.pt", "rank3.pt"}
 
 
-@pytest.mark.slow
 def test_the_rerun_line_and_a_shrunk_case_keep_the_flag(tmp_path):
     write(tmp_path, SCATTER, {"world_size": None})
     [record] = sweep(tmp_path, "--kernels", KERNELS, "--subgroups", 2, "--world_size", 4).records.values()

@@ -145,6 +145,7 @@ def test_ops_lists_operators_and_columns(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_the_case_that_established_commands_run_alone_has_finite_inputs():
     thirds = [case for path in ROOT.glob("*excel/*.xlsx") for case in read_rows(path, None, 3, 3)]
     assert thirds and not [case.name for case in thirds if re.search(r"\b(nan|inf)\b", str(case.cells))]

@@ -21,6 +21,8 @@ from tests.tool import call, launch
 from tests.tools.subjects import ALL_REDUCE, OPERATORS
 from tests.verdict import pytorch_matmuls
 
+pytestmark = pytest.mark.slow
+
 QUANT, WEIGHT_QUANT = OPERATORS["aclnnQuantMatmulAllReduceV4"], OPERATORS["aclnnWeightQuantMatmulAllReduce"]
 PER_TOKEN = {"scale": "fp32", "pertoken": True, "form": "channel", "transposed": True}
 PYTORCH_CASES = {
@@ -55,7 +57,6 @@ def verdict(operator, kernels):
 
 @pytest.mark.skipif(not hasattr(torch, "_weight_int4pack_mm_for_cpu"), reason="needs torch 2.6")
 @pytest.mark.parametrize(("op", "point"), PYTORCH_CASES.values(), ids=PYTORCH_CASES)
-@pytest.mark.slow
 def test_pytorchs_own_matmuls_pass(op, point):
     for seed, data in enumerate([*DATA_KINDS, "edges", "edges"]):
         result = verdict(shipped_case(op, data, seed, **point), vars(pytorch_matmuls))
