@@ -4,7 +4,6 @@ import json
 import shlex
 from pathlib import Path
 
-import openpyxl
 import pytest
 
 from tests.sweeps.books import ALL_REDUCE, book, case

@@ -3,7 +3,6 @@
 import shutil
 from pathlib import Path
 
-import openpyxl
 import pytest
 
 from mc2_harness.results.store import load_run
