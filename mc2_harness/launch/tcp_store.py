@@ -21,9 +21,8 @@ def fork_store(listener: socket.socket) -> Child:
 
     def serve() -> None:
         # The server warns about every worker that is killed.
-        nowhere = os.open(os.devnull, os.O_WRONLY)
         for descriptor in (1, 2):
-            os.dup2(nowhere, descriptor)
+            _silence(descriptor)
         _server = TCPStore(
             host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
@@ -35,4 +34,17 @@ def fork_store(listener: socket.socket) -> Child:
 def connect_store(host: str, port: int, seconds: float) -> TCPStore:
     # An unknown host name fails here at once. torch would retry until the timeout.
     address = str(socket.getaddrinfo(host, port)[0][4][0])
-    return TCPStore(address, port, timeout=timedelta(seconds=seconds))
+    # Without a name server torch prints a warning, which would be taken for the first case's output.
+    stderr = os.dup(2)
+    _silence(2)
+    try:
+        return TCPStore(address, port, timeout=timedelta(seconds=seconds))
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
+def _silence(descriptor: int) -> None:
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, descriptor)
+    os.close(nowhere)
