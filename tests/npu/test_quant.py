@@ -140,7 +140,7 @@ def modes_on(chip):
             point |= WHOLE_BLOCKS if "per_block" in point.get("mode", "") else {}
             operator = operator_at(name, point)
             if chip in operator.chips and operator.runs_on(chip):
-                yield f"{name}_{index}", name, point, operator.symbol(chip)
+                yield f"{name}_{index}", name, point, operator.symbol(chip) or name
 
 
 @pytest.fixture(scope="module")
