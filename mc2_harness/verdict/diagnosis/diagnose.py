@@ -30,7 +30,6 @@ _CAUSES: Sequence[Callable[[Inquiry], Finding | None]] = (
     patterns.left_at_zero,
     operands.lost_altogether,
     order.moved_rows,
-    order.output_of_another_rank,
     order.moved_elements,
     operands.lost_at_an_end,
     operands.misread,
@@ -113,6 +112,10 @@ def _on_the_plainest_data(first: Inquiry, call_checks: Sequence[CallCheck], exac
     # The probe's scales are powers of two, so a rank with the wrong one also looks like copies of its term.
     if finding and finding[0] != "duplicated-rank":
         return finding
+    if misplaced := order.output_of_another_rank(inquiry):
+        if operands.needs_bias_or_scales(inquiry, easy, exact):  # the ranks' outputs differ only by these
+            return "unknown", f"{misplaced[1]}: it has that rank's output, or that rank's bias or scales"
+        return misplaced
     return (
         input_values.special_values(first, call_checks)
         or operands.needs_bias_or_scales(inquiry, easy, exact)
