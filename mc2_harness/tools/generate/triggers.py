@@ -108,7 +108,11 @@ class Triggers:
 
     def sized(self, options: Point, lengths: Lengths, data: str) -> Cells | None:
         """The legal case nearest to these lengths, if it is within the budget."""
-        found = self._first_legal(options, lengths, self._ranks_for(options))
+        tries = (self._first_legal(options, lengths, [count]) for count in self._ranks_for(options))
+        # An option may need more ranks to take effect, as tp=4 does.
+        found = max(
+            filter(None, tries), key=lambda each: options.items() <= each[0].point().items(), default=None
+        )
         if not found or not self._scope.affords(found[0]):
             return None
         return self._named(found[0], found[1] | {"data": data}, data)

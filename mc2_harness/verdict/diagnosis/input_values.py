@@ -62,7 +62,8 @@ def _on_data(failing: Inquiry, call_checks: Sequence[CallCheck]) -> Inquiry | No
     if inquiry is None:
         return None
     is_near = (inquiry.actual - inquiry.expected).abs() <= _CLEAR_UNITS * inquiry.unit
-    is_clear = inquiry.group.anyone(bool((inquiry.wrong & ~is_near).any()))
+    # Where the golden itself is NaN or inf, the fault is that the result hides it.
+    is_clear = inquiry.group.anyone(bool((inquiry.wrong & ~is_near & inquiry.expected.isfinite()).any()))
     return inquiry if is_clear and not inquiry.is_right_on(inquiry.inputs) else None
 
 
