@@ -48,7 +48,8 @@ _USUAL_RANKS = 8
 _FEWEST_EDGE_CASES = 4
 # So that more than a few elements lie past a threshold.
 _PAST = 1 + 1 / 128
-_LONGER = (1, 2, 8, 64)
+# Times as many rows, and a multiple of how many. Per-block scales need whole blocks of rows.
+_LONGER = ((1, 1), (2, 1), (8, 1), (64, 1), (1, 128))
 
 
 class Triggers:
@@ -181,7 +182,7 @@ class Triggers:
         """Tries more rows, and lengths that are multiples of 64. None among `ranks` means any number."""
         op, scope = self._op, self._scope
         batches = self._axes.named(Axis.ROWS)[:-1] if self._axes.named(Axis.DEPTH) else []
-        for count, times, multiple in product(ranks, _LONGER, (1, 64)):
+        for count, (times, block), multiple in product(ranks, _LONGER, (1, 64)):
             widest = count or WORLD_SIZES[-1]
             point = {**given, "ranks": count}
             for name, axis in self._axes.sizes.items():
@@ -189,7 +190,7 @@ class Triggers:
                 if name in batches and name not in given:
                     length = min(length, _OTHER_LENGTH)
                 elif axis is Axis.ROWS:
-                    length *= times
+                    length = ceil(length * times / block) * block
                 elif axis is not Axis.OTHER:
                     length += -length % multiple
                 length += -length % size.step(widest)
