@@ -45,6 +45,12 @@ def test_a_fault_is_seeded_in_the_rank_whose_rows_are_asked_for(owner):
     assert senders == [owner == 0, owner == 1]
 
 
+def test_a_product_of_one_column_is_altered_and_not_the_gathered_copy():
+    operator = operator_at("aclnnAllGatherMatmulV2", {"n": 1, "gather_output": True})
+    altered = on_ranks(operator, lambda case: FaultInjector(operator, case.rank, FAULTS[0]).main)
+    assert altered == ["output", "output"]
+
+
 @pytest.mark.slow
 def test_every_fault_is_caught_in_every_operator(tmp_path):
     process = launch(tmp_path, "selftest")

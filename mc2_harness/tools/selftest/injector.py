@@ -39,10 +39,14 @@ class FaultInjector(RankCase):
         """What a wrapper carries from call to call."""
         truth = self.truth(self.probe_inputs(), with_noise=False)
         self.outputs = truth
-        # Most faults need a matrix of floats.
+        # Most faults need a computed matrix of floats.
         self.main, main = max(
             truth.items(),
-            key=lambda each: (len(each[1].shape) > 1 and each[1].shape[-1] > 1, each[1].format.is_float),
+            key=lambda each: (
+                not each[1].is_copy,
+                len(each[1].shape) > 1 and each[1].shape[-1] > 1,
+                each[1].format.is_float,
+            ),
         )
         self.is_lossy, self.is_computed, self.format = main.lossy, not main.is_copy, main.format
         sent = sum(prod(spec.shape) for spec in self.with_role(*ROWS))
