@@ -53,9 +53,6 @@ def import_torch(device: str, reason: str) -> None:
 
 
 def configure_hccl(timeout: float) -> None:
+    """Sets only what every CANN allows. Before 9.1, MC2 on a 910B forbids HCCL's port ranges."""
     # HCCL gives up, and logs whom it waited for, before the supervisor does.
     os.environ.setdefault("HCCL_EXEC_TIMEOUT", str(min(max(int(timeout * 0.8), 1), 1091)))
-    # Its default ports are fixed, so a second run on the server could not listen.
-    os.environ.setdefault("HCCL_NPU_SOCKET_PORT_RANGE", "auto")
-    if "HCCL_IF_BASE_PORT" not in os.environ:
-        os.environ.setdefault("HCCL_HOST_SOCKET_PORT_RANGE", "auto")

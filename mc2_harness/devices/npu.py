@@ -32,7 +32,8 @@ class Npu(Device):
         self.torch_device = torch.device("npu", local_rank)
         self._try_card(local_rank)
         self.chip = chip_called(self.runtime.get_device_name(local_rank))
-        self.saturates = os.environ.get("INF_NAN_MODE_ENABLE") == "0" or self.chip == "310P"
+        # Which variable switches this depends on the chip and on the release, so torch_npu is asked.
+        self.saturates = not self.runtime.utils.is_support_inf_nan()
 
     def _try_card(self, card: int) -> None:
         sent = torch.arange(256, dtype=torch.int32)

@@ -19,6 +19,7 @@ class Bounds:
     join: float = 600  # for every server to arrive
     silence: float = 60  # for a server that has stopped answering
     start: float = 600  # for workers to open their devices and communicators
+    release: float = 60  # for cards and ports that ended workers held
     compile: float = 1800  # for all of one task's pauses of the clock
     stop: float = 30  # for workers to run their exit callbacks
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import json
 import signal
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import TracebackType
@@ -20,11 +21,13 @@ from mc2_harness.launch.supervisor import Supervisor
 from mc2_harness.launch.topology import Topology
 from mc2_harness.launch.worker import Handler, Job, Network
 from mc2_harness.launch.worker_pool import Link, WorkerPool
-from mc2_harness.results.ascend_logs.codes import meaning
+from mc2_harness.results.ascend_logs.codes import explain, meaning
 
 _FAILED = 2
 _INTERRUPTED = 130
 _CLOSING_SECONDS = 5.0
+_FIRST_PAUSE_SECONDS = 1.0
+_CARD_NOT_FREE = "EJ0001"
 
 
 class Cluster:
@@ -42,6 +45,8 @@ class Cluster:
         bounds: Bounds | None = None,
     ) -> None:
         self.worker_infos: list[Json] = []
+        self.late_start = ""
+        """How long the newest workers waited for their cards, and why. Empty if they did not."""
         self._topology = topology
         self._job = Job(topology, bounds or Bounds.from_environment(), start, keeps_workers)
         self._rendezvous = Rendezvous(topology, identity or {}, self._job.bounds)
@@ -88,15 +93,29 @@ class Cluster:
         if (self._pool.size, self._setup) == (size, wanted):
             return
         self.stop_workers()
-        outcome = self._pool.start(size, setup)
+        outcome = self._start_when_free(size, setup)
         if outcome.kind != "done":
-            self._pool.halt()
             refusals = [report.exception_text for report in outcome.reports if report.is_input_error]
             again = " again" if self.worker_infos else ""
             raise LaunchError(refusals[0] if refusals else f"workers cannot start{again}: {_cause(outcome)}")
         self._setup, self.worker_infos = wanted, outcome.results
         for report in outcome.reports:
             self._output_between_tasks[report.rank] += report.output
+
+    def _start_when_free(self, size: int, setup: Json) -> Outcome:
+        """A card and its ports may stay taken for some seconds after their process has ended."""
+        self.late_start, pause, began = "", _FIRST_PAUSE_SECONDS, time.monotonic()
+        while (outcome := self._pool.start(size, setup)).kind != "done":
+            self._pool.halt()
+            left = began + self._job.bounds.release - time.monotonic()
+            if left <= 0 or not _may_be_taken(outcome, is_restart=bool(self.worker_infos)):
+                return outcome
+            time.sleep(min(pause, left))
+            pause *= 2
+            self.late_start = f"the workers waited {time.monotonic() - began:.0f} s: {_cause(outcome)}"
+        if self.late_start:
+            self._output_between_tasks[0] += f"[{self.late_start}]\n"
+        return outcome
 
     def run(self, size: int, setup: Json, tasks: Sequence[Json], timeout: float) -> Iterator[Outcome]:
         """Runs each task on the first `size` ranks, when its outcome is asked for."""
@@ -185,6 +204,12 @@ def _await_closing(supervisor: Channel) -> None:
     with contextlib.closing(supervisor):
         while supervisor.is_open and readable([supervisor], _CLOSING_SECONDS):
             supervisor.receive()
+
+
+def _may_be_taken(outcome: Outcome, is_restart: bool) -> bool:
+    """Workers that have started before show that the install is sound, so then any such error may pass."""
+    errors = explain("\n".join(f"{report.exception_text}\n{report.output}" for report in outcome.reports))
+    return any(each.code == _CARD_NOT_FREE or (is_restart and each.cause == "environment") for each in errors)
 
 
 def _cause(outcome: Outcome) -> str:

@@ -66,7 +66,16 @@ def print_everywhere(context):
     ctypes.CDLL(None).printf(b"from C\n")
 
 
+def fail_once(name, text):
+    if not Path(name).exists():
+        Path(name).touch()
+        raise RuntimeError(text)
+
+
 DEEDS = {
+    "card not free": lambda context: fail_once("card", "EJ0001: the service did not start"),
+    "port not free": lambda context: fail_once("port", "EJ0003: cannot bind"),
+    "memory not free": lambda context: fail_once("memory", "EL0004: no memory"),
     "hang": lambda context: time.sleep(60),
     "hang holding the interpreter": lambda context: ctypes.PyDLL(None).sleep(60),
     "hang with a child": hang_with_child,

@@ -53,6 +53,8 @@ def failing_start(name, deed):
 
 
 def steps():
+    yield failing_start("first start, with no memory", "memory not free")
+    yield failing_start("first start, on a taken card", "card not free")
     yield {"name": "sound", "size": 8, "tasks": [{"echo": math.nan}, {"echo": "二"}]}
     yield step("same workers", 8)
     for name, (task, kind, *_) in FAULTS.items():
@@ -65,6 +67,7 @@ def steps():
     yield step("compile", 4, timeout=1, before="compile", ranks=[1])
     yield step("doomed", 4, after="die after the task", ranks=[1])
     yield {**step("after an idle death", 4), "sleep": 1}
+    yield failing_start("restart on a taken port", "port not free")
     yield failing_start("rejected start", "reject")
     yield failing_start("crashed start", "segfault")
     yield failing_start("coded start", "port clash")
@@ -73,7 +76,8 @@ def steps():
 
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
-    with Launch(tmp_path_factory.mktemp("launch"), {"steps": list(steps()), "status": 1}) as launch:
+    plan = {"steps": list(steps()), "status": 1}
+    with Launch(tmp_path_factory.mktemp("launch"), plan, MC2_RELEASE_TIMEOUT="4") as launch:
         launch.lines = launch.wait()
         yield launch
 
@@ -163,6 +167,14 @@ def test_workers_that_cannot_start_give_the_cause(first):
     assert first["rejected start"]["error"] == "card 1 is busy"
     assert first["crashed start"]["error"].endswith("again: rank 1 died of SIGSEGV in phase 'start'")
     assert "[EI0019] HCCL cannot listen on its port" in first["coded start"]["error"]
+
+
+def test_workers_wait_for_what_an_ended_process_still_holds(first):
+    for name, code in (("first start, on a taken card", "EJ0001"), ("restart on a taken port", "EJ0003")):
+        assert first[name]["kind"] == "done"
+        output = first[name]["reports"][0]["output"]
+        assert "the workers waited" in output and f"[{code}]" in output
+    assert "[EL0004]" in first["first start, with no memory"]["error"]
 
 
 def test_only_loopback_is_listened_on(first):

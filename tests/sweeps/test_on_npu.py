@@ -52,10 +52,10 @@ def test_a_weight_enters_the_graph_in_the_nz_layout(compiled):
     compiled.assert_passed_through("nz", QUANT, x2=tensor("int8", 256, 24, layout="NZ"))
 
 
-def test_hccl_is_deterministic_and_picks_free_ports(compiled):
+def test_hccl_is_deterministic_and_gets_nothing_else_that_was_not_asked_for(compiled):
     environment = compiled.run.info.environment
     assert environment["HCCL_DETERMINISTIC"] == "true"
-    assert environment["HCCL_HOST_SOCKET_PORT_RANGE"] == environment["HCCL_NPU_SOCKET_PORT_RANGE"] == "auto"
+    assert environment.keys() == {"HCCL_DETERMINISTIC", "HCCL_EXEC_TIMEOUT"}
 
 
 def test_each_dfx_case_gets_its_own_log_lines_from_both_servers(tmp_path):

@@ -4,7 +4,7 @@ from typing import Literal
 
 Cause = Literal["arguments", "tiling", "environment", "peer", "kernel", "unknown"]
 
-_PORT_IN_USE = "HCCL cannot listen on its port, usually because another job on this machine holds it."
+_PORT_IN_USE = "HCCL cannot listen on its port: stop the job that holds it, or set HCCL_IF_BASE_PORT."
 _TILING = "The operator's tiling failed for this case."
 _NO_MEMORY = "The device is out of memory: another job holds it, or the case is too large."
 
@@ -17,6 +17,7 @@ CODES: dict[str, tuple[Cause, str]] = {
     "507014": ("kernel", "A kernel timed out on an AI Core."),
     "507015": ("kernel", "A kernel raised an exception on an AI Core."),
     "507018": ("kernel", "A kernel raised an exception on the AI CPU."),
+    "507033": ("environment", "The card cannot be opened: it is faulty, or another process holds it."),
     "507034": ("kernel", "A kernel timed out on a vector core."),
     "507035": ("kernel", "A kernel raised an exception on a vector core."),
     "507046": ("peer", "Waiting for a stream timed out: a kernel hangs or a rank never joined it."),
@@ -32,6 +33,10 @@ CODES: dict[str, tuple[Cause, str]] = {
     "EI0006": ("peer", "A peer did not connect within HCCL_CONNECT_TIMEOUT: it is late, gone or cut off."),
     "EI0019": ("environment", _PORT_IN_USE),
     "EI0020": ("environment", "HCCL cannot listen on its NPU port, usually because another job holds it."),
+    "EJ0001": (
+        "environment",
+        "A card is not free: a process that used it is still there, or has just ended.",
+    ),
     "EJ0003": ("environment", _PORT_IN_USE),
     "EL0004": ("environment", _NO_MEMORY),
     "EZ1001": ("arguments", "The operator's parameter check failed."),

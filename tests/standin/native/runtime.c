@@ -27,8 +27,9 @@ int aclrtSetDevice(int device) {
     uint32_t count;
     aclrtGetDeviceCount(&count);
     if (device < 0 || device >= (int)count) return INVALID_DEVICE;
-    current_device = device;
-    return 0;
+    int status = standin_open_card(device);
+    if (!status) current_device = device;
+    return status;
 }
 
 int aclrtGetDevice(int *device) {

@@ -15,4 +15,5 @@ typedef uint64_t word;
 
 int standin_call(const char *name, const word *words);
 int standin_missing(const char *name);
+int standin_open_card(int device);
 void standin_set_error(const char *text);

@@ -12,6 +12,7 @@ import numpy as np
 
 from standin_cann.memory import array_at
 from standin_cann.process import FOLDER, TIMED_OUT, CannError, log_call, require
+from standin_cann.troubles import start_service
 
 _NAMES = "int8 int16 int32 float16 float32 int64 uint64 uint8 uint16 uint32 float64"
 DTYPES = dict(enumerate([*_NAMES.split(), ml_dtypes.bfloat16])) | dict.fromkeys(range(14, 18), "uint8")
@@ -85,6 +86,7 @@ def _write_text(address, text):
 
 
 def get_root_info(root_info, *_):
+    start_service()
     name = f"group_{uuid.uuid4().hex[:12]}"
     (FOLDER / name).mkdir()
     _write_text(root_info, name)

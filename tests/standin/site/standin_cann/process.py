@@ -16,9 +16,10 @@ MESSAGE_CODES = {161001: "EZ1001", INVALID_ARGUMENT: "EZ1001", TIMED_OUT: "EI000
 
 
 class CannError(Exception):
-    def __init__(self, status, message):
+    def __init__(self, status, message, code=None):
         super().__init__(message)
         self.status = status
+        self.code = code or MESSAGE_CODES.get(status, "EZ9999")
 
 
 def require(condition, message):
@@ -39,7 +40,7 @@ def log_call(symbol, arguments):
 
 def report(symbol, error):
     """Leaves the error where CANN does: in the recent message and in the plog."""
-    LIBRARY.standin_set_error(f"{MESSAGE_CODES.get(error.status, 'EZ9999')}: {error}".encode())
+    LIBRARY.standin_set_error(f"{error.code}: {error}".encode())
     now, pid = datetime.now(), os.getpid()
     folder = Path(os.environ["ASCEND_PROCESS_LOG_PATH"]) / "debug" / "plog"
     folder.mkdir(parents=True, exist_ok=True)
