@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 __all__ = [
     "aot_eager_backend",
     "collectives_begun",
+    "graph_break",
     "group_name",
     "hccl_communicator_name",
     "import_dynamo",
@@ -45,6 +46,11 @@ def import_dynamo() -> None:
 
 def aot_eager_backend() -> Callable[..., Any]:
     return torch._dynamo.backends.registry.lookup_backend("aot_eager")
+
+
+def graph_break() -> type[Exception]:
+    """What dynamo raises for code that it cannot trace."""
+    return torch._dynamo.exc.Unsupported
 
 
 def tracing_with_constant_ints() -> AbstractContextManager[Any]:

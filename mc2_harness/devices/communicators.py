@@ -1,9 +1,10 @@
 """The groups of ranks that a worker belongs to."""
 
+import gc
 import json
 from collections.abc import Sequence
+from contextlib import ExitStack
 from datetime import timedelta
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -46,6 +47,8 @@ class Group:
         self.hcom = device.communicator_name(on_device)
         register_group(self.hcom, on_device)
         self.ep = self.tp = self
+        self.after_case = ExitStack()
+        """Closed before the next case starts, when the ranks are in step again."""
 
     @classmethod
     def connect(
@@ -64,21 +67,30 @@ class Group:
         on_device = dist.group.WORLD if subgroups == 1 else _new_group([range(members)], device.backend)
         assert on_device is not None
         world = cls(device, on_device, _new_group([range(members)], "gloo"), rank - rank % members)
+        return world._divided(ep, tp)
+
+    def twin(self, ep: RankLists = (), tp: RankLists = ()) -> "Group":
+        """The same ranks on new communicators. Every rank of the run must call this."""
+        on_device = _new_group([range(self.size)], self._device.backend)
+        return Group(self._device, on_device, self.on_host, self.first)._divided(ep, tp)
+
+    def for_one_case(self) -> "Group":
+        """A twin for a kernel that uses up its communicator. It is destroyed after the case."""
+        twin = self.twin()
+        self.after_case.callback(dist.destroy_process_group, twin.on_device)
+        self.after_case.callback(gc.collect)  # so that what the case made on it is destroyed first
+        return twin
+
+    def _divided(self, ep: RankLists, tp: RankLists) -> "Group":
         if ep:
-            world.ep = world._split(ep)
+            self.ep = self._split(ep)
         if tp:
-            world.tp = world._split(tp)
-        return world
+            self.tp = self._split(tp)
+        return self
 
     def _split(self, rank_lists: RankLists) -> "Group":
         on_device, on_host = (_new_group(rank_lists, backend) for backend in (self._device.backend, "gloo"))
         return Group(self._device, on_device, on_host, self.first)
-
-    @cached_property
-    def private(self) -> "Group":
-        """The same ranks on a communicator that carries nothing else, for kernels that demand one."""
-        on_device = _new_group([range(self.size)], self._device.backend)
-        return Group(self._device, on_device, self.on_host, self.first)
 
     def meet(self) -> None:
         """Waits for every rank."""

@@ -18,7 +18,7 @@ Kernel = Callable[..., Any]
 
 
 class MissingEntry(Exception):
-    """No installed package has this kernel."""
+    """No installed package has this kernel, or has it in the form that the scene needs."""
 
 
 class Device(ABC):
@@ -50,6 +50,9 @@ class Device(ABC):
     @abstractmethod
     def graph_backend(self) -> Callable[..., Kernel]:
         """For torch.compile."""
+
+    def promises_graph(self, entry: str) -> bool:
+        return True
 
     def versions(self) -> dict[str, str | None]:
         return {"torch": torch.__version__}

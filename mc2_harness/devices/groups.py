@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_groups: dict[str, ProcessGroup] = {}
+# A group that is destroyed must be able to close its connections.
+_groups: WeakValueDictionary[str, ProcessGroup] = WeakValueDictionary()
 
 
 def register_group(name: str, group: ProcessGroup) -> None:

@@ -25,6 +25,10 @@ class KernelSource:
                 raise MissingEntry(f"{missing}.{hint}" if hint else missing) from None
         return self._found[name]
 
+    def promises_graph(self, name: str) -> bool:
+        """Whether it is this kernel's fault if it cannot be traced."""
+        return name in self.replaced or self._device.promises_graph(name)
+
 
 class Kernels:
     """What an operator's `fused` is given: each kernel is an attribute."""

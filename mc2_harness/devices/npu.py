@@ -12,7 +12,7 @@ from mc2_harness import torch_compat
 from mc2_harness.devices.ascend_versions import ascend_versions
 from mc2_harness.devices.choice import chip_called
 from mc2_harness.devices.device import Device, Kernel, MissingEntry
-from mc2_harness.devices.entries import npu_module_of
+from mc2_harness.devices.entries import TORCH_NPU, npu_module_of
 from mc2_harness.errors import InputError
 
 
@@ -56,6 +56,10 @@ class Npu(Device):
         except (ImportError, AttributeError) as error:
             raise MissingEntry(f"{entry} needs the package {module.partition('.')[0]}: {error}") from error
         return kernel
+
+    def promises_graph(self, entry: str) -> bool:
+        """Other packages call their C++ extensions directly, which dynamo cannot follow."""
+        return npu_module_of(entry) == TORCH_NPU
 
     def communicator_name(self, group: ProcessGroup) -> str:
         return torch_compat.hccl_communicator_name(group)

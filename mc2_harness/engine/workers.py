@@ -54,7 +54,12 @@ def open_ranks(
 
     def start(context: RankContext, setup: Json) -> Callable[[Json], Json]:
         worker = Worker(_join(context, Layout(*setup), config), context, config)
-        return lambda task: handle(worker, task)
+
+        def run(task: Json) -> Json:
+            worker.rank.kernel_group.after_case.close()
+            return handle(worker, task)
+
+        return run
 
     # Done before the fork, so that no worker repeats it at each start.
     _ = config.operators
@@ -69,9 +74,13 @@ def _join(context: RankContext, layout: Layout, config: RunConfig) -> Rank:
     device: Device = Npu(context.local_rank) if config.device == "npu" else Cpu()
     context.phase("connecting")
     carrier = Cpu() if config.scene.reads_files else device
-    group = Group.connect(carrier, context.store, context.rank, *layout)
-    for each in (group, group.ep, group.tp):
+    size, ep, tp, subgroups, owner = layout
+    kernel_group = Group.connect(carrier, context.store, context.rank, size, ep, tp, subgroups)
+    # Some kernels use the default communicator whichever they are given, so it is the cascade that moves.
+    group = kernel_group.twin(ep, tp) if owner else kernel_group
+    for each in (kernel_group, kernel_group.ep, kernel_group.tp):
         context.watch(each.on_device, is_tested=True)
+    context.watch(group.on_device)
     context.watch(group.on_host)
     context.phase("loading kernels")
     entries = {operator.entry for operator in config.operators.values()}
@@ -79,4 +88,4 @@ def _join(context: RankContext, layout: Layout, config: RunConfig) -> Rank:
     context.announce(
         {"chip": device.chip, "versions": device.versions(), "replaced": sorted(kernels.replaced)}
     )
-    return Rank(device, group, kernels, context.phase, context.pause_clock, config.scene.graph)
+    return Rank(device, group, kernel_group, kernels, context.phase, context.pause_clock, config.scene.graph)

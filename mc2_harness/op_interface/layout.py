@@ -20,6 +20,8 @@ class Layout(NamedTuple):
     ep: _Groups = ()
     tp: _Groups = ()
     subgroups: int = 1
+    owner: str = ""
+    """The operator whose kernels have the default communicator to themselves."""
 
     @classmethod
     def of(cls, row: Columns) -> "Layout":

@@ -27,6 +27,8 @@ class Operator(Columns):
     """The world sizes that each chip is documented to take. Empty: any chip and any size."""
     uses_groups: ClassVar[bool] = False
     """Whether EP and TP sizes mean anything to it."""
+    own_communicator: ClassVar[bool] = False
+    """Whether its kernels need a communicator that carries nothing else."""
     opaque_outputs: ClassVar[Sequence[str]] = ()
     """Outputs that `fused` returns and nothing compares."""
 

@@ -39,9 +39,9 @@ def placed(operator: _Operator, world_size: int, ep: int = 0, tp: int = 0) -> _O
 
 
 def layout_of(operator: Operator) -> Layout:
-    if operator.uses_groups:
-        return Layout.of(operator)
-    return Layout(operator.ranks * operator.subgroups, subgroups=operator.subgroups)
+    whole = Layout(operator.ranks * operator.subgroups, subgroups=operator.subgroups)
+    layout = Layout.of(operator) if operator.uses_groups else whole
+    return layout._replace(owner=operator.name) if operator.own_communicator else layout
 
 
 def specs_of(operator: Operator, rank: int) -> dict[str, TensorSpec]:

@@ -20,6 +20,7 @@ Fault = Literal[
     "input-modified",
     "aliased",
     "out-of-bounds",
+    "storage-offset",
     "unwritten",
     "stale",
     "missing-rank",

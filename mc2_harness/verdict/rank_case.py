@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from mc2_harness import torch_compat
 from mc2_harness.cases.arithmetic import SPLIT_K, words_in
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.device import Device, Kernel, MissingEntry
@@ -42,6 +43,9 @@ class Rank:
 
     device: Device
     group: Group
+    """For the cascade, the truth and agreement."""
+    kernel_group: Group
+    """For the kernels under test. It is `group`, unless the operator needs its own communicator."""
     kernels: KernelSource
     phase: Callable[[str], None]
     """Names what the rank is doing, for the report of a hang or a crash."""
@@ -103,8 +107,8 @@ class RankCase:
         recipe = replace(recipe or Recipe(self.probe_deviation), splits_k=SPLIT_K in self.arithmetic)
         return probe_inputs(self.specs, self.traits.products, self._seeds(call), self.group.size, recipe)
 
-    def upload(self, inputs: HostInputs, guard: int = FINITE_GUARD) -> Upload:
-        return Upload(self.specs, inputs, self.device, guard)
+    def upload(self, inputs: HostInputs, guard: int = FINITE_GUARD, with_offset: bool = True) -> Upload:
+        return Upload(self.specs, inputs, self.device, guard, with_offset)
 
     def refill(self, upload: Upload, other: Upload) -> None:
         """Moves the upload into the tensors that held the other."""
@@ -116,7 +120,7 @@ class RankCase:
         """What the operator's `fused` takes. Only the latest that this gave may be used."""
         if not self._prepared_for or self._prepared_for() is not upload:
             given = Inputs(upload.tensors, self._prepared)
-            self._prepared = self.operator.prepare(given, self._kernels, self.group)
+            self._prepared = self.operator.prepare(given, self._kernels, self.rank.kernel_group)
             self._prepared_for = weakref.ref(upload)
         return Inputs(upload.tensors, self._prepared)
 
@@ -124,10 +128,16 @@ class RankCase:
         """Launches the kernel, and does not wait for it."""
         inputs = self.arguments(upload)
         if not self.rank.graph:
-            return self.operator.fused(inputs, self._kernels, self.group)
+            return self.operator.fused(inputs, self._kernels, self.rank.kernel_group)
         with self._graph.required(nz=[upload.tensors[name] for name in self.specs if self.specs[name].nz]):
             kernels = Kernels(self._find_kernel, self.device.chip, self._graph.compiled)
-            return self.operator.fused(inputs, kernels, self.group)
+            try:
+                return self.operator.fused(inputs, kernels, self.rank.kernel_group)
+            except torch_compat.graph_break() as error:
+                if any(map(self.rank.kernels.promises_graph, self.kernels_called)):
+                    raise
+                names, reason = " or ".join(sorted(self.kernels_called)), str(error).partition("\n")[0]
+                raise MissingEntry(f"{names} cannot be traced into a graph: {reason}") from error
 
     def compared_outputs(self, returned: object, like: Outputs) -> tuple[dict[str, Tensor], list[str]]:
         """The outputs that `like` names, and what is wrong with the length of a partly defined one."""

@@ -36,9 +36,11 @@ class Upload:
         host: HostInputs,
         device: Device,
         guard: int | None = FINITE_GUARD,
+        with_offset: bool = True,
     ) -> None:
-        """`guard` is the byte that lies before and after each tensor."""
+        """`guard` is the byte that lies after each tensor and, `with_offset`, before it."""
         self.guard = guard
+        self._with_offset = with_offset
         self._draw: Callable[[], HostInputs] = lambda: host
         self.tensors: dict[str, Tensor] = {}
         self._specs = specs
@@ -90,7 +92,7 @@ class Upload:
 
     def _front(self, name: str) -> Tensor:
         """torch_npu doubles a 4-bit tensor's sizes but not its offset, so that must be 0."""
-        return self._guard[:0] if self._specs[name].format.bits == 4 else self._guard
+        return self._guard if self._with_offset and self._specs[name].format.bits != 4 else self._guard[:0]
 
     def _parts(self, name: str, buffer: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         start, end = len(self._front(name)), len(buffer) - len(self._guard)

@@ -134,7 +134,8 @@ class _Engram(MC2_OP):
             room = self.num_max_tokens_per_rank
             training = {"num_max_tokens_per_rank": max(self.most_tokens, 1) if room is None else room}
             keywords = {**training, "with_grad": True} if self.is_training else {}
-            buffer = buffer_class(group.on_device, num_cpu_bytes=size, **keywords)
+            # A communicator takes one buffer in its life, even if that one is destroyed.
+            buffer = buffer_class(group.for_one_case().on_device, num_cpu_bytes=size, **keywords)
         buffer.engram_write(table)
         return buffer
 

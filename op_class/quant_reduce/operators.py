@@ -75,6 +75,7 @@ def _scales_shape(shape: tuple[int, ...], is_mx: bool) -> tuple[int, ...]:
 
 class QuantReduceOp(Operator, Extras):
     chips: ClassVar = {"910D": world_sizes(2, 8)}
+    own_communicator = True
     established_rule = "B-reference"
     performance_layout = "no_matmul"
     options: ClassVar = {"mode": _MODES, "out": PLAIN, "batch": BATCHES}
@@ -139,10 +140,7 @@ class QuantReduceOp(Operator, Extras):
             keywords["output_dtype"] = _OUTPUT_CODES[self.outdtype]
         if self.reduce_op != "sum":
             keywords["reduce_op"] = self.reduce_op
-        # Their communicator may carry no other collective.
-        return {
-            "output": getattr(kernels, self.entry)(x.x, x.scales, group.private.hcom, group.size, **keywords)
-        }
+        return {"output": getattr(kernels, self.entry)(x.x, x.scales, group.hcom, group.size, **keywords)}
 
     @classmethod
     def cells(cls, point: Point) -> dict[str, object]:

@@ -49,13 +49,13 @@ def _ranks(layout):
         backend = dist.ProcessGroupGloo(*place, timedelta(seconds=20))
         gloo._register_backend(device.torch_device, dist.ProcessGroup.BackendType.GLOO, backend)
         group = Group(device, gloo, gloo)
-        group.private = group
+        group.for_one_case = lambda: group
         return group
 
     def join(rank):
         world = group_of(rank, "world", [range(layout.size)])
         if layout.ep:
             world.ep, world.tp = group_of(rank, "ep", layout.ep), group_of(rank, "tp", layout.tp)
-        return Rank(device, world, entries, lambda phase: None, None)
+        return Rank(device, world, world, entries, lambda phase: None, None)
 
     return _side_by_side(join, range(layout.size))

@@ -66,6 +66,22 @@ def test_a_read_past_an_input_shows_even_if_it_is_multiplied_by_zero():
     assert plain(product).fault == "out-of-bounds"
 
 
+def from_start_of_storage(x1, x2, hcom):
+    return summed_product(x1.as_strided(x1.shape, x1.stride(), 0), x2, hcom)
+
+
+def test_a_kernel_that_ignores_the_storage_offset_is_told_so():
+    result = plain(from_start_of_storage)
+    assert result.fault == "storage-offset"
+    assert "ignores the storage offset" in result.message
+
+
+def test_the_storage_offset_is_not_blamed_while_plain_tensors_fail_too():
+    wrong_on_real_data = plain(from_start_of_storage, lambda y: torch.where(y == y.round(), y, 2 * y))
+    assert wrong_on_real_data.status == "FAIL"
+    assert wrong_on_real_data.fault != "storage-offset"
+
+
 def test_a_weight_that_is_cached_on_its_tensor_is_stale_after_a_refill():
     def product(x1, x2, hcom):
         return summed_product(x1, vars(x2).setdefault(f"packed {x2._version}", x2.clone()), hcom)

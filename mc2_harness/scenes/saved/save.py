@@ -18,7 +18,8 @@ class SaveRunner(CaseRunner):
         folder = CaseFolder(case, self.config)
         # However this case ends, the offline report must neither miss it nor judge an earlier run's results.
         folder.record(RESULTS, [])
-        upload = case.upload(case.random_inputs())
+        # The offline report could not tell that a kernel ignores the storage offset.
+        upload = case.upload(case.random_inputs(), with_offset=False)
         cascade = run_cascade(case, upload)
         case.rank.phase("saving")
         folder.save_inputs(upload.host, cascade)

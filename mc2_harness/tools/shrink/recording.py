@@ -57,6 +57,9 @@ class Recording:
         is_replayable = name in kernels.replaced or self._worker.config.device == "npu"
         return _Watched(self, kernels.find(name), {"kernel": name}) if is_replayable else kernels.find(name)
 
+    def promises_graph(self, name: str) -> bool:
+        return self._worker.rank.kernels.promises_graph(name)
+
     def call(self, function: Callable[..., Any], target: Node, /, *args: Any, **keywords: Any) -> Any:
         described = {name: self._describe(value) for name, value in keywords.items()}
         self._steps.append({**target, "args": self._describe(args), "keywords": described})
@@ -110,7 +113,7 @@ class Recording:
             return value
 
     def _group_name(self, group: ProcessGroup) -> str:
-        world = self._worker.rank.group
+        world = self._worker.rank.kernel_group
         known: Mapping[str, Any] = {"world": world, "ep": world.ep, "tp": world.tp}
         return next((name for name, each in known.items() if each.on_device is group), "private")
 

@@ -41,11 +41,13 @@ def diagnose(case: RankCase, call_checks: Sequence[CallCheck]) -> Finding:
     case.rank.phase("diagnosis")
     if finding := _plain_to_see(case, call_checks):
         return finding
-    inquiries = (Inquiry.of_first_wrong_output(case, checked) for checked in _probes_first(call_checks))
-    first = next(filter(None, inquiries))
+    found = (Inquiry.of_first_wrong_output(case, checked) for checked in _probes_first(call_checks))
+    inquiries = filter(None, found)
+    first = next(inquiries)
     exact = all(checked.exact for checked in call_checks if checked.call.is_probe)
     return (
-        patterns.poison(first)
+        other_calls.depends_on_storage_offset(first, inquiries)
+        or patterns.poison(first)
         or other_calls.depends_on_foreign_memory(first)
         or other_calls.depends_on_refilling(first, call_checks)
         or _by_value(first, call_checks)

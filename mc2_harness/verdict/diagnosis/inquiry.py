@@ -119,20 +119,21 @@ class Inquiry:
         is_copy = self.checked.truth[self.name].is_copy
         return self.format.decode(output.contiguous()).double() if is_copy else self.checked.view(output)
 
-    def call_with(self, inputs: HostInputs, guard: int = FINITE_GUARD) -> Call:
+    def call_with(self, inputs: HostInputs, guard: int = FINITE_GUARD, with_offset: bool = True) -> Call:
         assert self.checked.call.cascade is not None
-        return call_in_a_row(self.case, [self.case.upload(inputs, guard)], self.checked.call.cascade)[0]
+        upload = self.case.upload(inputs, guard, with_offset)
+        return call_in_a_row(self.case, [upload], self.checked.call.cascade)[0]
 
-    def is_unchanged_by(self, inputs: HostInputs) -> bool:
+    def is_unchanged_by(self, inputs: HostInputs, with_offset: bool = True) -> bool:
         """Whether the kernel gives the same wrong elements for these inputs, on every rank."""
-        again = self.in_view(self.call_with(inputs))
+        again = self.in_view(self.call_with(inputs, with_offset=with_offset))
         tolerance = 0 if self.checked.is_exact(self.name) else 2 * ELEMENT_UNITS * self.unit
         same = (again == self.actual) | ((again - self.actual).abs() <= tolerance)
         return not self.group.anyone(not bool((same | self.actual.isnan())[self.wrong].all()))
 
-    def is_right_on(self, inputs: HostInputs, guard: int = FINITE_GUARD) -> bool:
+    def is_right_on(self, inputs: HostInputs, guard: int = FINITE_GUARD, with_offset: bool = True) -> bool:
         """Whether the kernel passes on these inputs on every rank, with the tolerance of the failed call."""
-        call = self.call_with(inputs, guard)
+        call = self.call_with(inputs, guard, with_offset)
         call.is_probe, call.cascade = (
             self.checked.call.is_probe,
             run_cascade(self.case, self.case.upload(inputs)),

@@ -1,4 +1,4 @@
-"""Faults that depend on other calls, or on chance."""
+"""Faults that depend on memory, on other calls, or on chance."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,8 +9,27 @@ from mc2_harness.verdict.call_checks import CallCheck
 from mc2_harness.verdict.calls import Call
 from mc2_harness.verdict.diagnosis.inquiry import Finding, Hypothesis, Inquiry
 from mc2_harness.verdict.diagnosis.patterns import describe
+from mc2_harness.verdict.uploads import FINITE_GUARD
 
 _REPEATS = 2
+
+
+def depends_on_storage_offset(first: Inquiry, others: Iterator[Inquiry]) -> Finding | None:
+    """Named only if plain tensors make every failed call right, since a waiver may rest on this name."""
+    if not first.checked.call.is_probe or first.is_unchanged_by(first.inputs, with_offset=False):
+        return None
+    for each in (first, *others):
+        if not each.is_right_on(
+            each.inputs, NAN_BYTE if each.checked.call.in_nan_memory else FINITE_GUARD, with_offset=False
+        ):
+            return None
+        if not first.is_unchanged_by(first.inputs):
+            return None
+    sentence = (
+        "the kernel ignores the storage offset: it is right on plain tensors, "
+        "and wrong when an input is a view that begins later in its storage"
+    )
+    return first.agree(("storage-offset", sentence))
 
 
 def depends_on_foreign_memory(inquiry: Inquiry) -> Finding | None:
