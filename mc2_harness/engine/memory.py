@@ -37,6 +37,8 @@ def needed_bytes(operator: Operator, config: RunConfig, full_truth: bool) -> int
     copies = _INPUT_COPIES
     if config.device == "cpu":
         copies, per_element = copies + _CPU_INPUT_COPIES, per_element + _CPU_BYTES
+    if operator.changes_routing:  # up to twice as many calls
+        copies += _INPUT_COPIES
     return _WORKER_BYTES + copies * input_bytes + per_element * traits.workload.output_elements
 
 

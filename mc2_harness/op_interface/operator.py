@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+from pydantic import PrivateAttr
 from torch import Tensor
 
 from mc2_harness.cases.columns import Columns
@@ -31,6 +32,8 @@ class Operator(Columns):
     """Whether its kernels need a communicator that carries nothing else."""
     opaque_outputs: ClassVar[Sequence[str]] = ()
     """Outputs that `fused` returns and nothing compares."""
+    changes_routing: ClassVar[bool] = False
+    """Whether its ids, masks or counts depend on `routing_round`, and so differ between a case's calls."""
 
     sizes: ClassVar[Mapping[str, Size]] = {}
     """Filled from the `size` fields."""
@@ -87,6 +90,11 @@ class Operator(Columns):
         assert self.world_size is not None, "place the case first"
         return self.world_size
 
+    @property
+    def routing_round(self) -> int:
+        """0, 1 or 2. With `changes_routing`, each round is another object, with the same cells."""
+        return self._routing_round
+
     def __init_subclass__(cls, **keywords: Any) -> None:
         # Loading reports these. An exception here would stop the other operators of the file.
         annotations = vars(cls).get("__annotations__", {})
@@ -105,6 +113,7 @@ class Operator(Columns):
         }
 
     __reserved_fields__: ClassVar[Sequence[str]] = ()
+    _routing_round: int = PrivateAttr(0)
 
 
 def _is_reserved(name: str) -> bool:

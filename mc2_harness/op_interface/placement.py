@@ -12,6 +12,8 @@ from mc2_harness.op_interface.operator import Operator
 from mc2_harness.tensors.specs import TensorSpec
 
 _Operator = TypeVar("_Operator", bound=Operator)
+# With three, a call differs from both of the two before it, which share the halves of a double buffer.
+ROUNDS = 3
 _RESERVED_INPUT_NAMES = frozenset(dir(Inputs({})))
 
 
@@ -44,6 +46,15 @@ def layout_of(operator: Operator) -> Layout:
     return layout._replace(owner=operator.name) if operator.own_communicator else layout
 
 
+def rounds_of(operator: _Operator) -> list[_Operator]:
+    """The case under each of its routings."""
+    rounds = [operator]
+    for number in range(1, ROUNDS if operator.changes_routing else 1):
+        rounds.append(operator.model_copy())
+        rounds[-1]._routing_round = number
+    return rounds
+
+
 def specs_of(operator: Operator, rank: int) -> dict[str, TensorSpec]:
     """One rank's inputs by name."""
     specs: dict[str, TensorSpec] = {}
@@ -64,8 +75,9 @@ def validate(operator: Operator) -> None:
     for name, size in operator.sizes.items():
         if size.divides_by_ranks and (value := vars(operator).get(name, 0)) % operator.ranks:
             raise ColumnError(name, f"{name}={value} does not divide by {operator.ranks} ranks")
-    with blaming(type(operator), "check"):
-        operator.check()
-    for spec in specs_of(operator, 0).values():
-        if not spec.format.is_float and not all(map(isfinite, spec.range)):
-            raise ColumnError(None, f"{spec.name} is {spec.format.name}, which has no nan or inf")
+    for routed in rounds_of(operator):
+        with blaming(type(operator), "check"):
+            routed.check()
+        for spec in specs_of(routed, 0).values():
+            if not spec.format.is_float and not all(map(isfinite, spec.range)):
+                raise ColumnError(None, f"{spec.name} is {spec.format.name}, which has no nan or inf")

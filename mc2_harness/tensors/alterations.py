@@ -25,7 +25,9 @@ def zeroed(specs: Specs, inputs: HostInputs, roles: Collection[Role]) -> HostInp
 
 
 def taken_from(specs: Specs, inputs: HostInputs, other: HostInputs, roles: Collection[Role]) -> HostInputs:
-    return altered(specs, inputs, roles, lambda _, spec: other[spec.name])
+    """An input to which another routing gives another shape stays as it is."""
+    fitting = {name: values for name, values in other.items() if values.shape == inputs[name].shape}
+    return altered(specs, inputs, roles, lambda own, spec: fitting.get(spec.name, own))
 
 
 def without_inner(specs: Specs, inputs: HostInputs, lost: slice) -> HostInputs:

@@ -49,9 +49,8 @@ class CallCheck:
 
 
 def check_call(case: RankCase, call: Call, view: View, exact: bool, with_noise: bool = True) -> CallCheck:
-    return compare(
-        case, call, view, case.truth(call.inputs, view, with_noise, call.is_probe and exact), exact
-    )
+    truth = case.in_round(call.routing_round).truth(call.inputs, view, with_noise, call.is_probe and exact)
+    return compare(case, call, view, truth, exact)
 
 
 def compare(case: RankCase, call: Call, view: View, truth: Outputs, exact: bool) -> CallCheck:
@@ -106,7 +105,7 @@ def _screened(checked: CallCheck) -> CallCheck:
 
 def closer_check(case: RankCase, first: CallCheck, sampled: bool) -> CallCheck:
     """Settles the doubts of a first check. The result's view is a Selection."""
-    call, group = first.call, case.group
+    call, group, case = first.call, case.group, case.in_round(first.call.routing_round)
     if call.is_probe:
         return _closer_check_of_probe(case, first, sampled) if group.anyone(first.in_doubt) else first
     return _search(case, first, first.suspects) if sampled else first

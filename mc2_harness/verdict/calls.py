@@ -53,6 +53,7 @@ class Call:
     """The call whose inputs this one got again, refilled into tensors that had held others."""
     view: View = EVERYTHING
     """The columns whose truth the verdict computed."""
+    routing_round: int = 0
 
 
 def is_large(case: RankCase) -> bool:
@@ -80,16 +81,17 @@ def run_cascade(case: RankCase, upload: Upload, with_magnitude: bool = False) ->
 def call_for_verdict(case: RankCase, method: Method) -> list[Call]:
     """The case's data in NaN memory, the exact probe, and the case's data again in the probe's tensors."""
     uploads = []
-    for draw, guard in _draws(case):
-        uploads.append(case.upload(draw(), guard))
+    for routed, draw, guard in _draws(case):
+        uploads.append(routed.upload(draw(), guard))
         if method is Method.SAMPLED:
             uploads[-1].forget_host(draw)
     cascade = run_cascade(case, uploads[0], with_magnitude=method is not Method.FULL)
+    forms = _forms(case, uploads, cascade)
     with case.on_device("fused"):
-        returned = [_launch(case, upload, cascade) for upload in uploads]
+        returned = [_launch(case, upload, forms) for upload in uploads]
         case.refill(uploads[0], uploads[-1])
-        returned.append(_launch(case, uploads[0], cascade))
-    random, *probes, again = calls = _read(case, returned, cascade)
+        returned.append(_launch(case, uploads[0], forms))
+    random, *probes, again = calls = _read(case, returned, forms)
     if _same_outputs(again, random):
         again.outputs = random.outputs
     random.overwritten = [
@@ -113,10 +115,11 @@ def call_for_verdict(case: RankCase, method: Method) -> list[Call]:
 def call_in_a_row(
     case: RankCase, uploads: Sequence[Upload], like: Outputs, before_each: Callable[[], None] = lambda: None
 ) -> list[Call]:
-    """Reads nothing until the last call has returned. `like` names the outputs, and gives their sizes."""
+    """Reads nothing until the last call has returned. `like` has the outputs of the case's own round."""
+    forms = _forms(case, uploads, like)
     with case.on_device("fused"):
-        returned = [_launch(case, upload, like, before_each) for upload in uploads]
-    calls = _read(case, returned, like)
+        returned = [_launch(case, upload, forms, before_each) for upload in uploads]
+    calls = _read(case, returned, forms)
     for call, upload in zip(calls, uploads, strict=True):
         _add_inputs(call, upload)
     return calls
@@ -129,26 +132,51 @@ def adds_something(case: RankCase, call: Call) -> bool:
     )
 
 
-def _draws(case: RankCase) -> Iterator[tuple[Callable[[], HostInputs], int]]:
-    yield case.random_inputs, NAN_BYTE
-    yield case.probe_inputs, FINITE_GUARD
+def _draws(case: RankCase) -> Iterator[tuple[RankCase, Callable[[], HostInputs], int]]:
+    """Each call takes the next round. The last one has the shapes of the first, whose inputs refill it."""
+    second, third = case.in_round(1), case.in_round(2)
+    yield case, case.random_inputs, NAN_BYTE
+    yield second, second.probe_inputs, FINITE_GUARD
     if case.traits.applies or case.traits.chains_products:
         gentle = Recipe(GENTLE_DEVIATION, demands_precision=False, has_sparse_weights=True)
-        yield partial(case.probe_inputs, _GENTLE_CALL, gentle), FINITE_GUARD
+        yield third, partial(third.probe_inputs, _GENTLE_CALL, gentle), FINITE_GUARD
+    elif third is not case:
+        yield third, partial(third.probe_inputs, _GENTLE_CALL), FINITE_GUARD
+    if not third.has_shapes_of(case):
+        yield case, partial(case.probe_inputs, _GENTLE_CALL + 1), FINITE_GUARD
 
 
-def _launch(case: RankCase, upload: Upload, like: Outputs, before: Callable[[], None] = lambda: None) -> Call:
+def _forms(case: RankCase, uploads: Sequence[Upload], like: Outputs) -> dict[int, Outputs]:
+    """For each round: the names of the outputs, their sizes and their defined rows."""
+    forms = {case.operator.routing_round: like}
+    for upload in uploads:
+        if (number := upload.routing_round) not in forms:
+            with case.on_device("cascade"):
+                outputs = case.in_round(number).cascade(upload)
+            forms[number] = {
+                name: each.map(lambda tensor: tensor.to("meta")) for name, each in outputs.items()
+            }
+    return forms
+
+
+def _launch(
+    case: RankCase, upload: Upload, forms: Mapping[int, Outputs], before: Callable[[], None] = lambda: None
+) -> Call:
+    case, like = case.in_round(upload.routing_round), forms[upload.routing_round]
     sizes = [value.data.nbytes for value in like.values()]
     with case.device.poisoned(sizes, NAN_BYTE if upload.guard == NAN_BYTE else POISON_BYTE):
         case.arguments(upload)  # preparing may hold a barrier, which would absorb a delay
         before()
         outputs, malformations = case.compared_outputs(case.fused(upload), like)
     outputs = {name: tensor.clone() if upload.holds(tensor) else tensor for name, tensor in outputs.items()}
-    return Call(True, {}, {}, malformations=malformations, on_device=outputs)
+    return Call(
+        True, {}, {}, malformations=malformations, on_device=outputs, routing_round=upload.routing_round
+    )
 
 
-def _read(case: RankCase, launched: Sequence[Call], like: Outputs) -> list[Call]:
+def _read(case: RankCase, launched: Sequence[Call], forms: Mapping[int, Outputs]) -> list[Call]:
     for index, call in enumerate(launched):
+        like = forms[call.routing_round]
         call.outputs = {
             name: case.defined_rows(each.cpu(), like[name]) for name, each in call.on_device.items()
         }

@@ -5,11 +5,13 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from contextlib import AbstractContextManager, contextmanager
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
+from typing_extensions import Self
 
 from mc2_harness import torch_compat
 from mc2_harness.cases.arithmetic import SPLIT_K, words_in
@@ -27,7 +29,7 @@ from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.op_interface.loading import is_shipped
 from mc2_harness.op_interface.mistakes import OperatorError
 from mc2_harness.op_interface.operator import Operator
-from mc2_harness.op_interface.placement import specs_of
+from mc2_harness.op_interface.placement import rounds_of, specs_of
 from mc2_harness.op_interface.tracing import Traits, trace_on, traits_of
 from mc2_harness.tensors.data_kinds import draw_inputs
 from mc2_harness.tensors.probe import CHAIN_DEVIATION, Recipe, probe_inputs
@@ -56,6 +58,16 @@ class Rank:
     earlier_outputs: EarlierOutputs = field(default_factory=EarlierOutputs)
 
 
+@dataclass
+class _History:
+    """What the calls of a case leave behind, whichever round they are in."""
+
+    device_seconds: float = 0.0
+    prepared: Any = None
+    prepared_for: weakref.ref[Upload] | None = None
+    graph: Graph | None = None
+
+
 class RankCase:
     """Every rank must make the same calls in the same order: most of them communicate."""
 
@@ -64,18 +76,42 @@ class RankCase:
         self.rank = rank
         self.device = rank.device
         self.group = rank.group
-        self.specs = specs_of(operator, self.group.rank)
+        self._rounds = [(each, specs_of(each, self.group.rank)) for each in rounds_of(operator)]
+        self.specs = self._rounds[0][1]
         self.arithmetic = words_in(operator.arithmetic)
         self.kernels_called: set[str] = set()
-        self.device_seconds = 0.0
-        self._prepared: Any = None
-        self._prepared_for: weakref.ref[Upload] | None = None
+        self._history = _History()
         self._drawn_ahead: dict[int, Future[HostInputs]] = {}
+
+    @property
+    def rounds(self) -> int:
+        """How many routings its calls take."""
+        return len(self._rounds)
+
+    def in_round(self, number: int) -> Self:
+        """The same case under another routing. The rounds repeat."""
+        operator, specs = self._rounds[number % self.rounds]
+        if operator is self.operator:
+            return self
+        other = copy(self)
+        other.operator, other.specs, other.traits = operator, specs, self.traits
+        return other
+
+    def has_shapes_of(self, other: "RankCase") -> bool:
+        """Whether the inputs of two rounds fit each other's tensors, on every rank."""
+        own, others = ([(name, spec.shape) for name, spec in each.specs.items()] for each in (self, other))
+        return self.rounds == 1 or not self.group.anyone(own != others)
+
+    @property
+    def device_seconds(self) -> float:
+        return self._history.device_seconds
 
     @cached_property
     def traits(self) -> Traits:
+        """Of the first round."""
         if not is_shipped(type(self.operator)):
-            trace_on(self.operator, self.group.rank)  # a golden may take other steps on this rank
+            for operator, _ in self._rounds:
+                trace_on(operator, self.group.rank)  # a golden may take other steps on this rank
         return traits_of(self.operator)
 
     @property
@@ -108,21 +144,22 @@ class RankCase:
         return probe_inputs(self.specs, self.traits.products, self._seeds(call), self.group.size, recipe)
 
     def upload(self, inputs: HostInputs, guard: int = FINITE_GUARD, with_offset: bool = True) -> Upload:
-        return Upload(self.specs, inputs, self.device, guard, with_offset)
+        return Upload(self.specs, inputs, self.device, guard, with_offset, self.operator.routing_round)
 
     def refill(self, upload: Upload, other: Upload) -> None:
         """Moves the upload into the tensors that held the other."""
         self.device.synchronize()
         upload.trade_places(other)
-        self._prepared_for = None
+        self._history.prepared_for = None
 
     def arguments(self, upload: Upload) -> Inputs[Tensor]:
         """What the operator's `fused` takes. Only the latest that this gave may be used."""
-        if not self._prepared_for or self._prepared_for() is not upload:
-            given = Inputs(upload.tensors, self._prepared)
-            self._prepared = self.operator.prepare(given, self._kernels, self.rank.kernel_group)
-            self._prepared_for = weakref.ref(upload)
-        return Inputs(upload.tensors, self._prepared)
+        history = self._history
+        if not history.prepared_for or history.prepared_for() is not upload:
+            given = Inputs(upload.tensors, history.prepared)
+            history.prepared = self.operator.prepare(given, self._kernels, self.rank.kernel_group)
+            history.prepared_for = weakref.ref(upload)
+        return Inputs(upload.tensors, history.prepared)
 
     def fused(self, upload: Upload) -> dict[str, Tensor]:
         """Launches the kernel, and does not wait for it."""
@@ -182,7 +219,7 @@ class RankCase:
         start = time.perf_counter()
         yield
         self.device.synchronize()
-        self.device_seconds += time.perf_counter() - start
+        self._history.device_seconds += time.perf_counter() - start
         self.rank.phase("checking")
 
     @cached_property
@@ -200,10 +237,13 @@ class RankCase:
         self.kernels_called.add(name)
         return kernel
 
-    @cached_property
+    @property
     def _graph(self) -> Graph:
-        with self._compiling():
-            return Graph(self.device, self.operator.graph_type == 2, self._compiling, self.group.meet)
+        if not self._history.graph:
+            with self._compiling():
+                is_dynamic = self.operator.graph_type == 2
+                self._history.graph = Graph(self.device, is_dynamic, self._compiling, self.group.meet)
+        return self._history.graph
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:
@@ -212,7 +252,7 @@ class RankCase:
         start = time.perf_counter()
         with self.rank.pause_clock():
             yield
-        self.device_seconds -= time.perf_counter() - start
+        self._history.device_seconds -= time.perf_counter() - start
         self.rank.phase("fused")
 
     def _draw(self, call: int) -> HostInputs:

@@ -37,10 +37,12 @@ class Upload:
         device: Device,
         guard: int | None = FINITE_GUARD,
         with_offset: bool = True,
+        routing_round: int = 0,
     ) -> None:
         """`guard` is the byte that lies after each tensor and, `with_offset`, before it."""
         self.guard = guard
         self._with_offset = with_offset
+        self.routing_round = routing_round
         self._draw: Callable[[], HostInputs] = lambda: host
         self.tensors: dict[str, Tensor] = {}
         self._specs = specs

@@ -21,7 +21,10 @@ HOOKS = {
     "cells": "point",
     "point": "self",
 }
-DATA = "chips entry examples illegal models opaque_outputs options ranks sizes uses_groups"
+DATA = (
+    "changes_routing chips entry examples illegal models opaque_outputs options ranks routing_round "
+    "sizes uses_groups"
+)
 REFERENCE = (ROOT / "docs/python.md").read_text()
 
 

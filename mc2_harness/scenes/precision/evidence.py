@@ -49,7 +49,7 @@ def _expected(case: RankCase, call: Call) -> dict[str, dict[str, torch.Tensor]]:
     view: Selection = EVERYTHING
     if is_large(case):
         view = call.view if isinstance(call.view, Chosen) else sample_of(case)
-    truth = case.truth(call.inputs, view, with_noise=False)
+    truth = case.in_round(call.routing_round).truth(call.inputs, view, with_noise=False)
     return {
         "expected": {name: value.data.clone() for name, value in truth.items()},
         "expected_columns": {name: view.columns(value.width) for name, value in truth.items() if value.width},

@@ -27,7 +27,8 @@ def stress(case: RankCase, like: Call, calls: int) -> tuple[Result, list[Call]] 
 
     for start in range(0, calls, burst_length):
         numbers = range(start, min(start + burst_length, calls))
-        uploads = [case.upload(case.probe_inputs(call=2 + number)) for number in numbers]
+        routed = {number: case.in_round(1 + number) for number in numbers}
+        uploads = [each.upload(each.probe_inputs(call=2 + number)) for number, each in routed.items()]
         burst = call_in_a_row(case, uploads, like.cascade, delay_one_rank)
         result = judge(case, burst, method_for(case))
         if result.status is not Status.PASS:

@@ -142,7 +142,7 @@ def _in_workspace(injector: FaultInjector, upload: Upload) -> Returned:
 
 def _last_tile_unwritten(injector: FaultInjector, upload: Upload) -> Returned:
     blank = torch.empty(
-        injector.shapes[injector.group.rank],
+        injector.outputs[injector.main].shape,
         dtype=injector.format.stored,
         device=injector.device.torch_device,
     )
@@ -185,7 +185,8 @@ output(
 
 
 def _previous_rows(injector: FaultInjector, x: HostInputs) -> HostInputs:
-    previous, injector.kept = injector.kept or x, x
+    previous = x | injector.kept
+    injector.kept.update(x)
     return taken_from(injector.specs, x, previous, ROWS) if injector.is_sender else x
 
 

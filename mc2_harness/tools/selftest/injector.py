@@ -34,11 +34,12 @@ class FaultInjector(RankCase):
     def __init__(self, operator: Operator, rank: Rank, wrapper: Wrapper) -> None:
         super().__init__(operator, rank)
         self._wrapper = wrapper
-        self.calls = 0
+        self._called: list[int] = []
         self.kept: dict[str, Tensor] = {}
         """What a wrapper carries from call to call."""
-        truth = self.truth(self.probe_inputs(), with_noise=False)
-        self.outputs = truth
+        routed = map(self.in_round, range(self.rounds))
+        self._outputs = [each.truth(each.probe_inputs(), with_noise=False) for each in routed]
+        truth = self.outputs
         # Most faults need a computed matrix of floats.
         self.main, main = max(
             truth.items(),
@@ -62,6 +63,15 @@ class FaultInjector(RankCase):
         )
         self.is_receiver = self.group.rank == max(ranks, key=lambda rank: prod(self.shapes[rank]))
 
+    @property
+    def outputs(self) -> Outputs:
+        """The truth of a probe, in this round."""
+        return self._outputs[self.operator.routing_round]
+
+    @property
+    def calls(self) -> int:
+        return len(self._called)
+
     def _is_asked(self, rank: int) -> bool:
         """The indices may select no row of this rank. Then a change to its rows is no fault."""
         if not self.with_role(Role.INDEX):
@@ -71,7 +81,7 @@ class FaultInjector(RankCase):
         return self.group.anyone(bool(output.data.double().any()))
 
     def fused(self, upload: Upload) -> Returned:
-        self.calls += 1
+        self._called.append(upload.routing_round)
         return self._wrapper.kernel(self, upload)
 
     def real(self, upload: Upload) -> Returned:
@@ -109,7 +119,7 @@ class FaultInjector(RankCase):
 
     def changes_nothing(self, calls: Sequence[Call]) -> bool:
         """Whether the wrapped kernel gave just what the real one gives, as when it moves a shared input."""
-        reals = [self.real_on(call.inputs) for call in calls]
+        reals = [self.in_round(call.routing_round).real_on(call.inputs) for call in calls]
         pairs = (
             (real[name].cpu(), output)
             for call, real in zip(calls, reals, strict=True)

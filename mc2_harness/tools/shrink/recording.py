@@ -27,12 +27,16 @@ def record_calls(worker: Worker, task: Json) -> Json:
     operator = worker.operator_of(task)
     recording = Recording(worker, Path(task["recording"], f"rank{worker.context.rank}.pt"))
     case = RankCase(operator, replace(worker.rank, kernels=cast(KernelSource, recording)))
-    uploads = [case.upload(case.random_inputs(), NAN_BYTE), case.upload(case.probe_inputs())]
-    expected = [expectations(case, upload, is_probe=bool(index)) for index, upload in enumerate(uploads)]
+    second = case.in_round(1)
+    uploads = [case.upload(case.random_inputs(), NAN_BYTE), second.upload(second.probe_inputs())]
+    expected = [
+        expectations(case.in_round(index), upload, is_probe=bool(index))
+        for index, upload in enumerate(uploads)
+    ]
     lost = set()
     for call, (upload, bounds) in enumerate(zip(uploads, expected, strict=True), 1):
         with case.on_device("fused"):
-            outputs = case.fused(upload)
+            outputs = case.in_round(upload.routing_round).fused(upload)
         for name, bound in bounds.items():
             if source := recording.source_of(outputs.get(name)):
                 recording.checks.append({"name": f"call {call}, {name}", "source": source, **bound})

@@ -32,6 +32,7 @@ class Inquiry:
     """Every rank holds one and makes the same calls on it, also the ranks whose output is right."""
 
     def __init__(self, case: RankCase, checked: CallCheck, name: str) -> None:
+        case = case.in_round(checked.call.routing_round)
         self.case, self.checked, self.name = case, checked, name
         self.group, self.specs, self.inputs = case.group, case.specs, checked.call.inputs
         self._terms: dict[tuple[Role, ...], list[Tensor]] = {}
