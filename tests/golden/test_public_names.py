@@ -23,7 +23,7 @@ HOOKS = {
 }
 DATA = (
     "changes_routing chips entry examples illegal models opaque_outputs options ranks routing_round "
-    "sizes uses_groups"
+    "own_communicator sizes uses_groups"
 )
 REFERENCE = (ROOT / "docs/python.md").read_text()
 
