@@ -8,6 +8,8 @@ from pathlib import Path
 from mc2_harness.errors import InputError
 
 CHIPS = ("910B", "910C", "910D", "310P")
+# Models of one chip that differ in their operators.
+CHIP_OF_MODEL = {"950PR": "910D", "950DT": "910D"}
 
 
 def sign_of_ascend(soc: str | None) -> str | None:
@@ -31,6 +33,10 @@ def chip_called(device_name: str) -> str:
     if "910B" in device_name and not device_name.endswith("910B"):
         return "910B"
     return "310P" if "310P" in device_name else device_name
+
+
+def model_called(device_name: str) -> str | None:
+    return next((model for model in CHIP_OF_MODEL if model in device_name), None)
 
 
 def import_torch(device: str, reason: str) -> None:

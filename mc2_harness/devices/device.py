@@ -27,6 +27,8 @@ class Device(ABC):
     torch_device: torch.device
     chip: str | None = None
     """910B, 910C, 910D, 310P, or a name that we do not know. The cpu has none."""
+    model: str | None = None
+    """950PR or 950DT, where the card's name tells."""
     saturates: bool = False
     """Whether an overflow gives the largest finite number in place of infinity."""
     compiles_in_first_run: ClassVar[bool] = False

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 from mc2_harness import torch_compat
 from mc2_harness.devices.ascend_versions import ascend_versions
-from mc2_harness.devices.choice import chip_called
+from mc2_harness.devices.choice import chip_called, model_called
 from mc2_harness.devices.device import Device, Kernel, MissingEntry
 from mc2_harness.devices.entries import TORCH_NPU, npu_module_of
 from mc2_harness.errors import InputError
@@ -34,6 +34,7 @@ class Npu(Device):
         self.chip = chip_called(self.runtime.get_device_name(local_rank))
         # Which variable switches this depends on the chip and on the release, so torch_npu is asked.
         self.saturates = not self.runtime.utils.is_support_inf_nan()
+        self.model = model_called(self.runtime.get_device_name(local_rank))
 
     def _try_card(self, card: int) -> None:
         sent = torch.arange(256, dtype=torch.int32)

@@ -1,13 +1,11 @@
 """Turns the ranks' outcome into a case's result."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
-from mc2_harness.devices.choice import CHIPS
 from mc2_harness.engine.subgroups import joined, verdicts_of_subgroups
 from mc2_harness.launch.outcome import Outcome
-from mc2_harness.op_interface.operator import Operator
-from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.results.ascend_logs.codes import is_refusal, meaning, summarize
 from mc2_harness.results.files import writing
 from mc2_harness.results.record import Margin, Result, Status
@@ -18,9 +16,9 @@ _NO_KERNEL = "561003"
 _RAISED_IN_TRACING = re.compile(r"Dynamo failed to run FX node.*?: got (\w+\(.*)")
 
 
-def result_of(outcome: Outcome, skip_reason: str | None) -> Result:
-    """`skip_reason` says why a refusal is to be expected, and makes it a SKIP."""
-    result = _merged(outcome) if outcome.kind == "done" else _failure(outcome, skip_reason)
+def result_of(outcome: Outcome, objections: Sequence[str]) -> Result:
+    """`objections` say why a refusal is to be expected, and make it a SKIP."""
+    result = _merged(outcome) if outcome.kind == "done" else _failure(outcome, objections)
     result.seconds.total = outcome.seconds
     return result
 
@@ -42,21 +40,6 @@ def explained(text: str) -> str:
     return summarize(traced[1] if traced else text) + meaning(text)
 
 
-def undocumented(operator: Operator, chip: str | None, any_mode: bool = False) -> str | None:
-    """Why the chip tables do not expect this case to run. They may be out of date, so it is still tried."""
-    if chip is None or chip not in CHIPS or not operator.chips:
-        return None
-    if chip not in operator.chips:
-        return f"{operator.name} is not documented for {chip}"
-    if any_mode:
-        return None
-    if not operator.runs_on(chip):
-        return f"{operator.name} in this mode is not documented for {chip}"
-    if (ranks := len(layout_of(operator).ep_group(0))) not in operator.chips[chip]:
-        return f"{operator.name} is not documented for {ranks} ranks on {chip}"
-    return None
-
-
 def _merged(outcome: Outcome) -> Result:
     """The ranks reach their verdict together, but a pass is only a pass if each one says so."""
     results = [Result.model_validate(each) for each in outcome.results]
@@ -68,13 +51,14 @@ def _merged(outcome: Outcome) -> Result:
     return result
 
 
-def _failure(outcome: Outcome, skip_reason: str | None) -> Result:
+def _failure(outcome: Outcome, objections: Sequence[str]) -> Result:
     culprits_first = sorted(outcome.reports, key=lambda report: report.rank not in outcome.culprits)
     # After a crash, ignore the other ranks' errors.
     text = (
         "" if outcome.kind == "crash" else next(filter(None, (r.exception_text for r in culprits_first)), "")
     )
-    if skip_reason and outcome.kind == "error" and (is_refusal(text) or _NO_KERNEL in text):
-        return Result(status=Status.SKIP, message=f"{skip_reason}, which refused it: {summarize(text)}")
+    if objections and outcome.kind == "error" and (is_refusal(text) or _NO_KERNEL in text):
+        message = f"{'; '.join(objections)}. The kernel refused it: {summarize(text)}"
+        return Result(status=Status.SKIP, message=message)
     message = outcome.message + meaning(text)
     return Result(status=_STATUSES[outcome.kind], message=message, ranks=outcome.culprits)

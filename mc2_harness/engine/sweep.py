@@ -3,7 +3,7 @@
 import pkgutil
 import secrets
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from mc2_harness.engine.build import Watcher
 from mc2_harness.engine.config import RunConfig
 from mc2_harness.engine.known_failures import report_known_failures
 from mc2_harness.engine.listener import Listener
-from mc2_harness.engine.outcomes import keep_reports, result_of, undocumented
+from mc2_harness.engine.outcomes import keep_reports, result_of
 from mc2_harness.engine.plan_record import stored_form
 from mc2_harness.engine.planned import Planned
 from mc2_harness.engine.planning import Plan, by_layout
@@ -24,6 +24,8 @@ from mc2_harness.launch.cluster import Cluster
 from mc2_harness.launch.outcome import Outcome
 from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.op_interface.layout import Layout
+from mc2_harness.op_interface.limits import Target
+from mc2_harness.op_interface.objections import objections
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.results.exit_status import NOTHING_RAN, exit_status
 from mc2_harness.results.record import CaseRecord, Result, RowKey, Status, row_key
@@ -38,7 +40,7 @@ def sweep_for(config: RunConfig) -> type["Sweep"]:
 
 @dataclass
 class Sweep:
-    """A scene's subclass overrides `results`, `annotate`, `skip_reason` or `conclude`."""
+    """A scene's subclass overrides `results`, `annotate`, `objections` or `conclude`."""
 
     cluster: Cluster
     run: RunWriter
@@ -46,6 +48,8 @@ class Sweep:
     plan: Plan
     listener: Listener
     watcher: Watcher
+    target: Target = field(default=Target(), init=False)
+    """Known once the workers are up."""
 
     def run_all(self) -> int:
         """Returns the exit status."""
@@ -81,16 +85,12 @@ class Sweep:
             return NOTHING_RAN
         return exit_status(cases, self.config.fail_on_skip) or status_of_waivers
 
-    def skip_reason(self, case: Planned) -> str | None:
+    def objections(self, case: Planned) -> list[str]:
         """Why the kernel may refuse this case."""
         assert case.operator is not None
-        return undocumented(case.operator, self.run.info.chip)
+        return objections(case.operator, self.target)
 
     def annotate(self, operator: Operator, result: Result) -> None:
-        self.name_symbol(operator, result)
-        result.notes += [f"outside CANN's documented limits: {warning}" for warning in operator.warnings()]
-
-    def name_symbol(self, operator: Operator, result: Result) -> None:
         chip = self.run.info.chip or self.config.soc
         result.symbol = result.symbol or extras_of(operator).symbol(chip) or operator.name
 
@@ -104,7 +104,7 @@ class Sweep:
         return outcome, Path(task["folder"])
 
     def result_from(self, case: Planned, outcome: Outcome, folder: Path) -> Result:
-        return self.with_reports(result_of(outcome, self.skip_reason(case)), outcome, folder)
+        return self.with_reports(result_of(outcome, self.objections(case)), outcome, folder)
 
     def with_reports(self, result: Result, outcome: Outcome, folder: Path) -> Result:
         keep_reports(outcome, self.config.out / folder)
@@ -138,7 +138,7 @@ class Sweep:
                 assert case.operator is not None
                 if result.status is not Status.SKIP:
                     self.annotate(case.operator, result)
-                    result.notes += filter(None, [self.skip_reason(case)])
+                    result.notes += self.objections(case)
                 yield case, result
 
     def _retries(self, pending: Sequence[Planned]) -> Iterator[tuple[Planned, Result]]:
@@ -169,6 +169,7 @@ class Sweep:
             raise InputError(
                 f"this run began on {self.run.info.chip}, and cannot continue on {worker_info['chip']}"
             )
+        self.target = Target.of(worker_info)
         self.run.update(chip=worker_info["chip"])
         self.run.note_versions(worker_info["versions"])
 

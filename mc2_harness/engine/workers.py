@@ -86,6 +86,12 @@ def _join(context: RankContext, layout: Layout, config: RunConfig) -> Rank:
     entries = {operator.entry for operator in config.operators.values()}
     kernels = KernelSource(device, read_replacements(config.kernels, entries) if config.kernels else {})
     context.announce(
-        {"chip": device.chip, "versions": device.versions(), "replaced": sorted(kernels.replaced)}
+        {
+            "chip": device.chip,
+            "model": device.model,
+            "graph": config.scene.graph,
+            "versions": device.versions(),
+            "replaced": sorted(kernels.replaced),
+        }
     )
     return Rank(device, group, kernel_group, kernels, context.phase, context.pause_clock, config.scene.graph)

@@ -1,12 +1,13 @@
-"""Private hooks that only shipped operators need: what the established tool did, and the verdict's tuning."""
+"""Private hooks of the shipped operators: CANN's limits, established files, and the verdict's tuning."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Value
+from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.saved_form import SavedForm
 from mc2_harness.tensors.probe import DEVIATION
@@ -18,6 +19,8 @@ class Extras(BaseModel):
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
+    limits: ClassVar[Sequence[Limit]] = ()
+    """What CANN demands beside `chips` and `sizes`."""
     established_rule: ClassVar[str] = "A"
     result_stem: ClassVar[str | None] = None
     """The irregular name under which the established tool writes `..._result.csv`."""
@@ -29,6 +32,14 @@ class Extras(BaseModel):
     """Which columns its established performance files have."""
     fewest_shipped_cases: ClassVar[int] = 20
     """Sheet1 of its shipped workbooks is filled up to this many cases."""
+
+    @classmethod
+    def first_declarations(cls) -> dict[str, object]:
+        """The class attributes from which its shipped rows were first drawn, where they have since changed.
+
+        Rows are still drawn from these, so that they keep their numbers. Illegal ones are then replaced.
+        """
+        return {"limits": tuple(limit for limit in cls.limits if not limit.late)}
 
     def saved_form(self, rank: int, chip: str | None) -> SavedForm:
         """With the default, a case can be saved and compared, but no C++ program runs it."""

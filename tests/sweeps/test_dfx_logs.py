@@ -24,7 +24,7 @@ def status(texts, logs, expected=None):
     ]
     outcome = Outcome("error", [], [0, 1], texts[0], 0, reports)
     planned = parse(operators()[ALL_REDUCE], row)
-    return judge_dfx(planned, outcome, result_of(outcome, None), logs, "npu").status
+    return judge_dfx(planned, outcome, result_of(outcome, []), logs, "npu").status
 
 
 @pytest.mark.parametrize(

@@ -42,8 +42,11 @@ def test_limits_and_typos_only_warn(check):
         [
             "warning: Sheet1!H1 (graph_typ): this column is ignored. Is it meant to be graph_type?",
             "warning: Sheet1 row 2: outside CANN's documented limits: K=128 is outside 256 to 65534",
-            "warning: b row 2: this mode on 3 ranks is not documented for any chip",
-            "2 case(s) checked: 0 error(s), 3 warning(s)",
+            *(
+                f"warning: b row 2: aclnnMatmulReduceScatter is not documented for 3 ranks on {chip}"
+                for chip in ("910B", "910C", "910D")
+            ),
+            "2 case(s) checked: 0 error(s), 5 warning(s)",
         ],
     )
 
@@ -57,7 +60,9 @@ def test_illegal_cases_only_need_to_parse(check):
 def test_the_flags_say_what_to_check_against(check):
     sheets = {"a": [case("m4", m=4)]}
     assert (check(sheets)[0], check(sheets, "--world_size", 4)[0]) == (1, 0)
-    assert "not documented for 910B" in check({"a": [case("wide", ranks=16)]}, "--soc", "910B")[1][0]
+    assert (
+        "not documented for 16 ranks on 910B" in check({"a": [case("wide", ranks=16)]}, "--soc", "910B")[1][0]
+    )
 
 
 def test_a_bad_file_does_not_hide_the_others(tmp_path, capsys):

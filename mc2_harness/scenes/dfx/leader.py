@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mc2_harness.cases.columns import ColumnError
-from mc2_harness.engine.outcomes import result_of, undocumented
+from mc2_harness.engine.outcomes import result_of
 from mc2_harness.engine.planned import Planned
 from mc2_harness.engine.sweep import Sweep
 from mc2_harness.errors import InputError
 from mc2_harness.launch.channel import Json
 from mc2_harness.launch.outcome import Outcome
 from mc2_harness.op_interface.layout import Layout
+from mc2_harness.op_interface.objections import why_absent
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.results.ascend_logs.lines import CaseErrors
 from mc2_harness.results.record import Result
@@ -35,16 +36,18 @@ def _as_written() -> AbstractContextManager[None]:
 
 
 class DfxSweep(Sweep):
-    def skip_reason(self, case: Planned) -> str | None:
+    def objections(self, case: Planned) -> list[str]:
         assert case.operator is not None
+        if absence := why_absent(type(case.operator), self.target):
+            return [absence]
         with _as_written():
-            # An illegal case's mode or number of ranks may be what makes it illegal.
-            return undocumented(case.operator, self.run.info.chip, any_mode=case.is_illegal)
-        return None
+            # An illegal case breaks a limit on purpose.
+            return [] if case.is_illegal else super().objections(case)
+        return []
 
     def annotate(self, operator: Operator, result: Result) -> None:
         with _as_written():
-            self.name_symbol(operator, result)
+            super().annotate(operator, result)
 
     def results(self, layout: Layout, cases: Sequence[Planned]) -> Iterator[tuple[Planned, Result]]:
         batch: list[_Ran] = []
@@ -81,6 +84,6 @@ class DfxSweep(Sweep):
                 list(dict.fromkeys(line for errors in found for line in errors[log]))
                 for log in ("plog", "device")
             )
-            plain = result_of(outcome, self.skip_reason(case))
+            plain = result_of(outcome, self.objections(case))
             result = judge_dfx(case, outcome, plain, CaseErrors(plog, device), self.config.device)
             yield case, self.with_reports(result, outcome, folder)

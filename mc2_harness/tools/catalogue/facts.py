@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from mc2_harness.cases.columns import DTYPES, ColumnInfo, Columns, list_columns
+from mc2_harness.op_interface.extras import class_extras_of
 from mc2_harness.op_interface.loading import Operators
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.space import Size
@@ -28,6 +29,7 @@ def facts(op: type[Operator]) -> dict[str, str]:
         "Entry": op.entry or "the kernels that its `fused` calls",
         "Chips": "; ".join(f"{chip} on {_listed(ranks)} ranks" for chip, ranks in op.chips.items()) or "any",
         "Sizes": "; ".join(f"{name} {_limits(size)}" for name, size in op.sizes.items()),
+        **({"Limits": "; ".join(map(str, limits))} if (limits := class_extras_of(op).limits) else {}),
         "Options": "; ".join(f"{name}: {_listed(values)}" for name, values in op.options.items()) or "none",
     }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from mc2_harness.cases.case import Case
@@ -9,7 +10,9 @@ from mc2_harness.cases.unread import about_unread_files, unread_columns
 from mc2_harness.cases.workbook import find_workbooks, read_sheets
 from mc2_harness.engine import planned
 from mc2_harness.errors import InputError
+from mc2_harness.op_interface.limits import Target
 from mc2_harness.op_interface.loading import Operators
+from mc2_harness.op_interface.objections import of_chip, of_every_chip
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import ranks_wanted
 from mc2_harness.tools.generate.scope import Scope
@@ -63,7 +66,8 @@ def _check_sheet(op: type[Operator], rows: Sequence[Case], scope: Scope, finding
 
 
 def _doubts(operator: Operator, scope: Scope) -> Iterator[str]:
-    yield from (f"outside CANN's documented limits: {warning}" for warning in operator.warnings())
-    if not scope.takes(operator):
-        chips = " or ".join(scope.chips) or "any chip"
-        yield f"this mode on {operator.ranks} ranks is not documented for {chips}"
+    """With several chips, a case needs only one that takes it."""
+    yield from of_every_chip(operator, Target(cann=scope.cann))
+    by_chip = [list(of_chip(operator, target)) for target in scope.targets(type(operator))]
+    if all(by_chip):
+        yield from dict.fromkeys(chain.from_iterable(by_chip))

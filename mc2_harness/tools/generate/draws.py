@@ -160,13 +160,16 @@ class Draws:
         extras: Cells = {"seed": self._pick(range(10_000)), "graph_type": self._pick((1, 2))}
         while operator := legal(op, cells := extras | cells_of(op, point), widest):
             if not scope.takes(operator, any_ranks=True):
-                self._for_other_chips.append(given)
+                # Only if the options are the cause, and not the sizes.
+                smallest = legal(op, extras | cells_of(op, {**given, "ranks": ranks}), widest)
+                if not (smallest and scope.takes(smallest, any_ranks=True)):
+                    self._for_other_chips.append(given)
                 break
             if ranks and not scope.takes(operator):
                 break
             if scope.affords(operator):
                 others = [] if cells["world_size"] else WORLD_SIZES[:-1]
-                fits = not any(operator.warnings()) and scope.fits(op, cells, others)
+                fits = scope.allows(operator) and scope.fits(op, cells, others)
                 return (point, self._finished(operator, cells)) if fits else None
             smaller = {name: [each for each in free[name] if each < point[name]] for name in free}
             largest = max(smaller, key=lambda name: len(smaller[name]), default=None)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from mc2_harness.op_interface.limits import Target
+from mc2_harness.op_interface.objections import of_chip, of_every_chip
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.points import Cells, legal
 from mc2_harness.op_interface.tracing import traits_of
@@ -23,6 +25,8 @@ class Scope:
     """Each case is documented for one of these. Empty: any of the operator's."""
     tall_budget_mb: float = 0
     """For the few cases with very many rows. 0: as for the others."""
+    cann: str | None = None
+    """The release whose limits count. None stands for the newest."""
 
     def affords(self, operator: Operator) -> bool:
         input_bytes, outputs, _ = traits_of(operator).workload
@@ -34,15 +38,23 @@ class Scope:
         each = _OUTPUT_BYTES if is_cheap else _FULLY_JUDGED_BYTES
         return input_bytes + each * outputs <= (self.tall_budget_mb or self.budget_mb) * 2**20
 
+    def targets(self, op: type[Operator]) -> list[Target]:
+        return [Target(chip, self.cann) for chip in self.chips or op.chips] or [Target(cann=self.cann)]
+
     def takes(self, operator: Operator, any_ranks: bool = False) -> bool:
         """Whether one of the chips has this row's mode and its number of ranks."""
-        return not operator.chips or any(
-            operator.runs_on(chip) and (any_ranks or operator.uses_groups or operator.ranks in sizes)
-            for chip, sizes in operator.chips.items()
-            if chip in (self.chips or operator.chips)
+        any_ranks = any_ranks or operator.uses_groups
+        return any(not any(of_chip(operator, each, any_ranks)) for each in self.targets(type(operator)))
+
+    def allows(self, operator: Operator | None) -> bool:
+        """Whether it is legal and within the limits, on whatever number of ranks."""
+        return (
+            operator is not None
+            and not any(of_every_chip(operator, Target(cann=self.cann)))
+            and self.takes(operator, any_ranks=True)
         )
 
     def fits(self, op: type[Operator], cells: Cells, world_sizes: Iterable[int]) -> bool:
         """Whether it is legal, and within the budget and the limits, in a run of each of these sizes."""
         placed = (legal(op, cells, ranks) for ranks in world_sizes)
-        return all(each and self.affords(each) and not any(each.warnings()) for each in placed)
+        return all(each and self.affords(each) and self.allows(each) for each in placed)

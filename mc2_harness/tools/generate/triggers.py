@@ -198,9 +198,9 @@ class Triggers:
             draw = zlib.crc32(f"{self._seed} {sorted(point.items())}".encode())
             cells = {"seed": draw % 10_000, "graph_type": 1 + draw // 10_000 % 2, **cells_of(op, point)}
             operator = legal(op, cells, widest)
-            if not (operator and _is_within_limits(operator) and scope.takes(operator, any_ranks=not count)):
+            if not (operator and scope.allows(operator) and scope.takes(operator, any_ranks=not count)):
                 continue
-            if count or _is_within_limits(legal(op, cells, WORLD_SIZES[0])):
+            if count or scope.allows(legal(op, cells, WORLD_SIZES[0])):
                 return operator, cells
         return None
 
@@ -209,10 +209,6 @@ class Triggers:
             "case_name": case_name(self._op, f"{purpose}_{label_of(self._op, operator.point())}"),
             **cells,
         }
-
-
-def _is_within_limits(operator: Operator | None) -> bool:
-    return operator is not None and not any(operator.warnings())
 
 
 def _switches(options: Point) -> Point:

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 
 from mc2_harness.cases.case import Case
 from mc2_harness.devices.device import MissingEntry
-from mc2_harness.engine.outcomes import result_of, undocumented
+from mc2_harness.engine.outcomes import result_of
 from mc2_harness.engine.workers import Worker, task_of
 from mc2_harness.golden.views import EVERYTHING
 from mc2_harness.launch.channel import Json
 from mc2_harness.launch.cluster import Cluster
+from mc2_harness.op_interface.limits import Target
 from mc2_harness.op_interface.loading import is_shipped
+from mc2_harness.op_interface.objections import objections
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.tracing import traits_of
@@ -110,7 +112,7 @@ def trials(
     for wrapper, outcome in zip(wrappers, cluster.run(layout.size, layout, tasks, timeout), strict=True):
         if outcome.kind == "done" and outcome.results[0] is None:
             continue
-        result = result_of(outcome, undocumented(operator, cluster.worker_infos[0]["chip"]))
+        result = result_of(outcome, objections(operator, Target.of(cluster.worker_infos[0])))
         objecting = {name for each in outcome.results if each for name in each.get("objecting", ())}
         objecting |= {DEFAULT} if result.status is Status.FAIL else set()
         yield Trial(operator.name, row.name, wrapper, result, objecting)

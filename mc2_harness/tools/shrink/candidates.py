@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mc2_harness.cases.case import Case
-from mc2_harness.engine.outcomes import result_of, undocumented
+from mc2_harness.engine.outcomes import result_of
 from mc2_harness.engine.workers import Worker, task_of
 from mc2_harness.launch.channel import Json
 from mc2_harness.launch.cluster import Cluster
 from mc2_harness.launch.outcome import Outcome
+from mc2_harness.op_interface.limits import Target
 from mc2_harness.op_interface.mistakes import OperatorError
+from mc2_harness.op_interface.objections import objections
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.results.record import Result, Status
@@ -71,7 +73,7 @@ class Candidates:
 
     def judge(self, operator: Operator, row: Case, timeout: float) -> Verdict:
         outcome = self.run(operator, row, timeout)
-        result = result_of(outcome, undocumented(operator, self.cluster.worker_infos[0]["chip"]))
+        result = result_of(outcome, objections(operator, Target.of(self.cluster.worker_infos[0])))
         causes = {
             (report.exception_type, re.sub(r"\d+", "", report.exception_text.partition("\n")[0]))
             if outcome.kind == "error"

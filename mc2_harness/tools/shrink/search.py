@@ -5,6 +5,8 @@ from itertools import takewhile
 
 from mc2_harness.cases.case import Case
 from mc2_harness.engine.config import CELL_FLAGS
+from mc2_harness.op_interface.limits import Target
+from mc2_harness.op_interface.objections import objections
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.points import WORLD_SIZES, Cells, cells_of, legal
@@ -81,7 +83,7 @@ class Search:
         self._tried.add(row.fingerprint)
         operator = legal(self._op, cells, point["ranks"])
         # A report is of no use if shrinking took it outside the documented limits.
-        if operator is None or len(list(operator.warnings())) > len(list(self.operator.warnings())):
+        if operator is None or _broken_limits(operator) > _broken_limits(self.operator):
             return False
         if not self._fails_alike(operator, row):
             return False
@@ -99,3 +101,7 @@ class Search:
                 if isinstance(usual, list) and len(usual) > len(own):
                     kept[name] = [*own, *usual[len(own) :]]
         return {"case_name": self._given.name, **cells, **kept}
+
+
+def _broken_limits(operator: Operator) -> int:
+    return len(objections(operator, Target()))
