@@ -16,6 +16,7 @@ from mc2_harness.scenes.precision.evidence import keep_evidence
 from mc2_harness.scenes.precision.stress import stress
 from mc2_harness.verdict.calls import Call, Method, call_for_verdict, method_for
 from mc2_harness.verdict.declared import check_rank_sum, explanation
+from mc2_harness.verdict.huge import is_huge, judge_huge
 from mc2_harness.verdict.judge import judge
 from mc2_harness.verdict.rank_case import RankCase
 from mc2_harness.verdict.uploads import as_bytes
@@ -25,6 +26,8 @@ class PrecisionRunner(CaseRunner):
     draws_ahead = True
 
     def run(self, case: RankCase, evidence: Path | None) -> Result:
+        if is_huge(case.operator) and not self.config.standard:
+            return judge_huge(case)
         return check_precision(case, self.config, evidence)[0]
 
 

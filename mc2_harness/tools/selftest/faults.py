@@ -1,6 +1,7 @@
 """The seeded faults. They know inputs by role alone, so they fit every operator."""
 
 from collections.abc import Callable
+from copy import copy
 
 import torch
 from torch import Tensor
@@ -164,6 +165,17 @@ def _reads_past_the_end(injector: FaultInjector, upload: Upload) -> Returned:
     return injector.edited(upload, lambda matrix: torch.cat([matrix[:, :-1], matrix[:, -1:] + 0 * beyond], 1))
 
 
+def _from_start_of_storage(injector: FaultInjector, upload: Upload) -> Returned:
+    name, shifted = _with_offset(injector)[0], copy(upload)
+    tensor = upload.tensors[name]
+    shifted.tensors = upload.tensors | {name: tensor.as_strided(tensor.shape, tensor.stride(), 0)}
+    return injector.real(shifted)
+
+
+def _with_offset(injector: FaultInjector) -> list[str]:
+    return [spec.name for spec in injector.with_role(*ROWS) if spec.format.bits > 4]
+
+
 def _cached_by_address(injector: FaultInjector, upload: Upload) -> Returned:
     name = injector.with_role(Role.RIGHT, *ROWS)[-1].name
     # Holding the tensor keeps any other from getting its address.
@@ -175,6 +187,7 @@ def _cached_by_address(injector: FaultInjector, upload: Upload) -> Returned:
 kernel("aliased", "returns its workspace", _in_workspace)
 kernel("aliased", "takes turns between two workspaces", _in_two_workspaces)
 kernel("out-of-bounds", "multiplies what lies past its input by 0", _reads_past_the_end, gives_floats)
+kernel("storage-offset", "reads an input from the start of its storage", _from_start_of_storage, _with_offset)
 kernel("stale", "caches an input by its address", _cached_by_address)
 kernel("unwritten", "skips the last tile", _last_tile_unwritten)
 output(
