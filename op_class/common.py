@@ -1,6 +1,6 @@
 """What the operators share: the columns of the list layout, and the checks on one matrix product."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Annotated, Any, ClassVar
 
@@ -9,14 +9,20 @@ from pydantic import Field
 from mc2_harness import ColumnError, Operator
 from mc2_harness.cases.columns import Dtypes, Ranges, Shapes, Switch
 from mc2_harness.op_interface.extras import Extras
+from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.space import Point
-from mc2_harness.tensors.formats import FORMATS
+from mc2_harness.tensors.formats import FORMATS, Format
 from mc2_harness.tensors.specs import Role, TensorSpec, swapped
 
 HALF = ("fp16", "bf16")
 # CANN takes no fp32 here. We do, so that a kernel which quietly narrows it can be caught.
 PLAIN = (*HALF, "fp32")
 BATCHES = (None, 2, 3)
+MB = 2**20
+
+# These two chips share their kernels.
+A2_A3 = ("910B", "910C")
+ONLY_950DT = Limit("the operator is not documented, only for 950DT", chips=["950PR"])
 
 IsNz = Annotated[Switch, Field(description="In graph scenes, x2 is in the NZ layout.")]
 
@@ -24,6 +30,10 @@ IsNz = Annotated[Switch, Field(description="In graph scenes, x2 is in the NZ lay
 def world_sizes(least: int, most: int) -> tuple[int, ...]:
     """The powers of two in a range."""
     return tuple(2**power for power in range(11) if least <= 2**power <= most)
+
+
+def no_fp32(first_input: Callable[[Any], TensorSpec]) -> Limit:
+    return Limit("fp32 inputs are not taken", lambda op: first_input(op).format.name != "fp32")
 
 
 def require(holds: bool, column: str | None, message: str) -> None:
@@ -65,6 +75,7 @@ class MatmulOp(MC2_OP):
     linear_in_columns: ClassVar[bool] = True
     """Has no effect, since tracing decides. Operators of the first release may set it."""
     x1_axes: ClassVar[Sequence[int]] = (2,)
+    limits: ClassVar[Sequence[Limit]] = (no_fp32(lambda op: op.x1),)
 
     is_trans_b: Switch = Field(False, description="x2 is stored as [N,K], and its shape is written so.")
 
@@ -79,6 +90,10 @@ class MatmulOp(MC2_OP):
     @property
     def bias(self) -> TensorSpec | None:
         return None
+
+    @property
+    def output_format(self) -> Format:
+        return self.x1.format
 
     def inputs(self, rank: int) -> Iterator[TensorSpec]:
         yield from filter(None, (self.x1, self.x2, self.bias))
@@ -109,11 +124,6 @@ class MatmulOp(MC2_OP):
         require(x2 == x1, column, f"x1 is {x1} but x2 is {x2}")
         if bias := self.bias:
             require(bias.format.name == x1, column, f"x1 is {x1} but the bias is {bias.format.name}")
-
-    def warnings(self) -> Iterator[str]:
-        yield from super().warnings()
-        if self.x1.format.name == "fp32":
-            yield "fp32 inputs are not taken"
 
     @classmethod
     def cells(cls, point: Point) -> dict[str, object]:

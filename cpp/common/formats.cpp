@@ -21,7 +21,8 @@ constexpr Format formats[] = {
     {"fp4_e1m2", 4, 41, Encoding::finite_only, 2, 1},
     {"hif8", 8, 34, Encoding::hifloat8},
     {"fp8_e8m0", 8, 37, Encoding::exponent_only},
-    {"uint64", 64, 10, Encoding::packed_scale},
+    // Described as int64, as torch_npu does: the kernels of 910B and 910C refuse uint64.
+    {"uint64", 64, 9, Encoding::packed_scale},
     {"int4", 4, 29, Encoding::integer},
     {"int8", 8, 2, Encoding::integer},
     {"int32", 32, 3, Encoding::integer},

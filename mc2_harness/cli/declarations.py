@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from mc2_harness.cli.flags import rank_count
 from mc2_harness.cli.terminal import warn
-from mc2_harness.devices.choice import CHIPS, import_torch
+from mc2_harness.devices.choice import CHIP_OF_MODEL, CHIPS, import_torch
+from mc2_harness.op_interface.limits import release_numbers
 
 if TYPE_CHECKING:
     from mc2_harness.op_interface.loading import Operators
@@ -33,4 +34,14 @@ def warn_of_problems(operators: "Operators", needed: Iterable[str]) -> None:
 def add_scope_flags(parser: argparse.ArgumentParser, ranks: str) -> None:
     """`ranks` is the help of --world_size."""
     parser.add_argument("--world_size", type=rank_count, help=ranks)
-    parser.add_argument("--soc", nargs=1, choices=CHIPS, type=str.upper, default=[], help="default: any chip")
+    chips = (*CHIPS, *CHIP_OF_MODEL)
+    parser.add_argument("--soc", nargs=1, choices=chips, type=str.upper, default=[], help="default: any chip")
+    parser.add_argument(
+        "--cann", type=_release, metavar="RELEASE", help="such as 8.5.0 (default: the newest)"
+    )
+
+
+def _release(text: str) -> str:
+    if not release_numbers(text):
+        raise argparse.ArgumentTypeError(f"found {text!r}, expected a release such as 8.5.0")
+    return text

@@ -1,16 +1,17 @@
 """`hunt` from its flags to its exit status. Imported once torch is."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
 from mc2_harness.cli.declarations import warn_of_problems
-from mc2_harness.devices.choice import CHIPS
 from mc2_harness.engine.config import RunConfig
 from mc2_harness.engine.planned import DEFAULT_WORLD_SIZE
 from mc2_harness.engine.recording import agreement
 from mc2_harness.engine.unused_kernels import refuse_unused_kernels
 from mc2_harness.engine.workers import open_ranks
 from mc2_harness.op_interface.layout import Layout
+from mc2_harness.op_interface.limits import Target
 from mc2_harness.op_interface.loading import operator_called
 from mc2_harness.results.exit_status import FAILED, PASSED
 from mc2_harness.tools.hunt.batches import drawn_cases
@@ -29,10 +30,11 @@ def hunt(config: RunConfig, name: str, seed: int, seconds: float, most_cases: in
         job = Hunt(op, cluster, config, seconds, _say)
         cluster.start_workers(ranks, Layout(ranks))
         refuse_unused_kernels(config, [op.name], cluster.worker_infos[0]["replaced"])
-        chip = cluster.worker_infos[0]["chip"] or config.soc
+        found = Target.of(cluster.worker_infos[0])
+        target = replace(found, chip=found.chip or config.soc)
         _say(f"hunting in {op.name} on {ranks} {config.device} rank(s), seed {seed}, for up to {seconds:g} s")
         try:
-            job.run(islice(drawn_cases(op, config, ranks, [chip] if chip in CHIPS else [], seed), most_cases))
+            job.run(islice(drawn_cases(op, config, ranks, target, seed), most_cases))
         except KeyboardInterrupt:
             _summarise(job)
             raise

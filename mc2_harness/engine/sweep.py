@@ -25,7 +25,7 @@ from mc2_harness.launch.outcome import Outcome
 from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.op_interface.layout import Layout
 from mc2_harness.op_interface.limits import Target
-from mc2_harness.op_interface.objections import objections
+from mc2_harness.op_interface.objections import objections, why_not_to_try
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.results.exit_status import NOTHING_RAN, exit_status
 from mc2_harness.results.record import CaseRecord, Result, RowKey, Status, row_key
@@ -134,7 +134,13 @@ class Sweep:
         assert self.config.source is not None
         for layout, group in by_layout(cases, self.config.mix or self.config.source.is_mixed).items():
             self._start_workers(layout)
-            for case, result in self.results(layout, group):
+            tried = []
+            for case in group:
+                if reason := case.operator and why_not_to_try(case.operator, self.target):
+                    yield case, Result(status=Status.SKIP, message=reason)
+                else:
+                    tried.append(case)
+            for case, result in self.results(layout, tried):
                 assert case.operator is not None
                 if result.status is not Status.SKIP:
                     self.annotate(case.operator, result)

@@ -1,7 +1,7 @@
 """Private hooks of the shipped operators: CANN's limits, established files, and the verdict's tuning."""
 
 from collections.abc import Iterable, Sequence
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -34,7 +34,7 @@ class Extras(BaseModel):
     """Sheet1 of its shipped workbooks is filled up to this many cases."""
 
     @classmethod
-    def first_declarations(cls) -> dict[str, object]:
+    def first_declarations(cls) -> dict[str, Any]:
         """The class attributes from which its shipped rows were first drawn, where they have since changed.
 
         Rows are still drawn from these, so that they keep their numbers. Illegal ones are then replaced.

@@ -44,6 +44,8 @@ class Limit:
     """The first release of CANN without this rule."""
     in_graphs: bool = False
     """Whether only graph scenes have it."""
+    refuses: bool = True
+    """Whether CANN checks it. If not, a case that breaks it is a SKIP without being tried."""
     late: bool = False
     """Whether it is younger than the operator's shipped workbooks. See `Extras.first_declarations`."""
 

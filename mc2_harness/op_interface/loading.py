@@ -21,6 +21,8 @@ from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.vetting import first_mistake
 
 SHIPPED_PACKAGE = "op_class"
+CANN_DEFECTS = Path(__file__).parents[2] / SHIPPED_PACKAGE / "cann_defects.toml"
+"""The shipped waivers."""
 ENTRY_POINT_GROUP = "mc2_test.operators"
 
 _Class = TypeVar("_Class", bound=type[Operator])

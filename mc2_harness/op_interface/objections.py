@@ -1,10 +1,10 @@
 """Holds a case against all that its operator declares: chips, ranks, sizes and limits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from mc2_harness.devices.choice import CHIPS
 from mc2_harness.op_interface.extras import class_extras_of
-from mc2_harness.op_interface.limits import Target
+from mc2_harness.op_interface.limits import Limit, Target
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of
 
@@ -18,7 +18,7 @@ def objections(operator: Operator, target: Target) -> list[str]:
 
 def of_every_chip(operator: Operator, target: Target) -> Iterator[str]:
     yield from (_OUTSIDE + warning for warning in operator.warnings())
-    yield from _broken(operator, target, is_for_all=True)
+    yield from _broken(operator, target, lambda limit: not limit.chips)
 
 
 def of_chip(operator: Operator, target: Target, any_ranks: bool = False) -> Iterator[str]:
@@ -31,7 +31,7 @@ def of_chip(operator: Operator, target: Target, any_ranks: bool = False) -> Iter
             yield f"{operator.name} in this mode is not documented for {chip}"
         if not any_ranks and (ranks := len(layout_of(operator).ep_group(0))) not in operator.chips[chip]:
             yield f"{operator.name} is not documented for {ranks} ranks on {chip}"
-    yield from _broken(operator, target, is_for_all=False)
+    yield from _broken(operator, target, lambda limit: limit.chips)
 
 
 def why_absent(op: type[Operator], target: Target) -> str | None:
@@ -44,8 +44,19 @@ def why_absent(op: type[Operator], target: Target) -> str | None:
     return None
 
 
-def _broken(operator: Operator, target: Target, is_for_all: bool) -> Iterator[str]:
-    for limit in class_extras_of(type(operator)).limits:
-        is_wanted = bool(limit.chips) != is_for_all and limit.binds(target)
-        if is_wanted and limit.holds and not limit.holds(operator):
+def why_not_to_try(operator: Operator, target: Target) -> str | None:
+    """A broken limit that the kernel would not notice."""
+    return next(_broken(operator, target, lambda limit: not limit.refuses), None)
+
+
+def chips_that_refuse(operator: Operator) -> list[str]:
+    """Those whose own limits the case breaks."""
+    return [
+        chip for chip in operator.chips if any(_broken(operator, Target(chip), lambda limit: limit.chips))
+    ]
+
+
+def _broken(operator: Operator, target: Target, is_wanted: Callable[[Limit], object]) -> Iterator[str]:
+    for limit in filter(is_wanted, class_extras_of(type(operator)).limits):
+        if limit.binds(target) and limit.holds and not limit.holds(operator):
             yield f"{_OUTSIDE}{limit}"

@@ -244,6 +244,8 @@ class Waiver(Stored):
     scene: _Text | None = None
     until: date | None = None
     """The last day on which it holds."""
+    may_pass: bool = False
+    """Whether it stays valid when its cases pass or are absent, as for a defect of only some releases."""
 
     def __str__(self) -> str:
         return f"the waiver of {self.op} {self.case} ({self.reason})"

@@ -41,7 +41,7 @@ def outdated_waivers(cases: Iterable[tuple[CaseRecord, RunInfo, Change | None]],
         for waiver in _naming(record, info):
             if info.waivers and info.waivers.has_expired(waiver):
                 expired[waiver] = f"{waiver} expired after {waiver.until}: renew it or remove it"
-            elif _can_show(waiver, record, change):
+            elif not waiver.may_pass and _can_show(waiver, record, change):
                 is_needed[waiver] |= did_not_pass(record, change)
     needless = [waiver for waiver, needed in is_needed.items() if is_whole and not needed]
     return [*expired.values(), *(f"all cases of {waiver} pass: remove it" for waiver in needless)]
@@ -66,7 +66,7 @@ def unmatched_waivers(cases: Iterable[tuple[CaseRecord, RunInfo]]) -> list[Waive
         if info.waivers:
             given |= dict.fromkeys(each for each in info.waivers.tables if each.chip in (None, info.chip))
             matched.update(_naming(record, info))
-    return [waiver for waiver in given if waiver not in matched]
+    return [waiver for waiver in given if waiver not in matched and not waiver.may_pass]
 
 
 def _naming(record: CaseRecord, info: RunInfo) -> Iterator[Waiver]:

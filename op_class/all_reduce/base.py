@@ -1,6 +1,6 @@
 """What the MatmulAllReduce family shares: one entry, a bias, an x3, and a batch axis."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -12,9 +12,9 @@ from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.saved_form import Argument, SavedForm
 from mc2_harness.op_interface.space import Point
-from mc2_harness.tensors.formats import Format
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.all_reduce.columns import (
     row_axes,
@@ -25,6 +25,7 @@ from op_class.parts.named_tensors import (
     TensorCells,
     require_dtype,
 )
+from op_class.parts.quant_formats import BYTE_FLOATS
 from op_class.parts.saved_forms import (
     OUTPUT,
     REDUCE,
@@ -39,6 +40,20 @@ class AllReduceOp(MatmulOp):
 
     entry = "npu_mm_all_reduce_base"
     chips: ClassVar = {"910B": world_sizes(1, 8), "910D": world_sizes(1, 64)}
+    limits: ClassVar[Sequence[Limit]] = (
+        *MatmulOp.limits,
+        Limit(
+            "no NZ layout is documented for 4-bit weights",
+            lambda op: not op.x2.nz or op.x2.format.bits != 4,
+            in_graphs=True,
+        ),
+        Limit(
+            "no NZ layout is documented for 8-bit floats",
+            lambda op: not op.x2.nz or op.x2.format.name not in BYTE_FLOATS,
+            in_graphs=True,
+            late=True,
+        ),
+    )
     x1_axes = (2, 3)
     c_tensors: ClassVar[tuple[str, ...]] = ()
     """The tensors that its C symbol takes after the bias."""
@@ -58,10 +73,6 @@ class AllReduceOp(MatmulOp):
     def x3(self) -> TensorSpec | None:
         return self.x3_cells.spec(Role.ADDEND) if self.x3_cells else None
 
-    @property
-    def output_format(self) -> Format:
-        return self.x1.format
-
     def inputs(self, rank: int) -> Iterator[TensorSpec]:
         yield from filter(None, (*super().inputs(rank), self.x3))
 
@@ -70,11 +81,6 @@ class AllReduceOp(MatmulOp):
         if self.x3_cells and self.x3:
             self.x3_cells.require_shape((*self.x1.shape[:-1], self.x2.shape[1]), hint=", the output's shape")
             require_dtype(self.x3, [self.output_format.name], hint=", the output's dtype")
-
-    def warnings(self) -> Iterator[str]:
-        yield from super().warnings()
-        if self.x2.nz and self.x2.format.bits == 4:
-            yield f"no NZ layout is documented for {self.x2.format.name}: graph scenes tile its packed bytes"
 
     def symbol(self, chip: str | None) -> str:
         return "aclnnMatmulAllReduceV2" if self.x3 else "aclnnMatmulAllReduce"

@@ -54,7 +54,7 @@ class MatmulAllReduceV2(AllReduceOp):
     """Sums x1 @ x2 + bias + x3 over the ranks. Without x3, torch_npu calls aclnnMatmulAllReduce instead."""
 
     c_tensors = ("x3",)
-    sizes: ClassVar = {"m": Size(), "k": Size(), "n": Size()}
+    sizes: ClassVar = MatmulAllReduce.sizes
     options: ClassVar = {**MatmulAllReduce.options, "x3": (True, False)}
     examples = (*MatmulAllReduce.examples, Example("large_x3", _SMALL, {"x3_range": (-1000, 1000)}))
     models = MatmulAllReduce.models

@@ -113,13 +113,16 @@ class QuantMatmulAllReduceV3(QuantAllReduceOp):
     examples = (
         ONE_TOKEN,
         _POSITIVE,
-        Example("row_comm_scale", SMALL, {"commquant_scale1_shape": [1, 129]}),
+        Example(
+            "row_comm_scale", SMALL, {"commquant_scale1_shape": [1, 129], "commquant_scale2_shape": [1, 129]}
+        ),
     )
     models = decoding(row_parallel(mode=options["mode"][1], transposed=True))
     illegal = (
         *ILLEGAL,
         SHORT_ROW_SCALE,
         Example("short_comm_scale", SMALL, {"commquant_scale2_shape": [64]}),
+        Example("comm_scale_axes_differ", SMALL, {"commquant_scale1_shape": [1, 129]}),
     )
 
     is_pertoken: IsPerToken = False

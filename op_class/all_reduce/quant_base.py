@@ -1,6 +1,6 @@
 """What the four versions of QuantMatmulAllReduce share. Each chooses its scaling and its communication."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from math import ceil
 from typing import Any, ClassVar
@@ -12,6 +12,7 @@ from mc2_harness import ColumnError
 from mc2_harness.cases.columns import Switch
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.space import Size
 from mc2_harness.tensors.formats import BF16, FORMATS, FP16, MX_BLOCK, PACKED_SCALE, Format
 from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec
@@ -42,6 +43,7 @@ from op_class.parts.quant_formats import (
     with_even_packed_axes,
 )
 from op_class.parts.scaling import (
+    SCALING_LIMITS,
     BlockScaling,
     MxScaling,
     Scaling,
@@ -53,6 +55,37 @@ _LONGEST_AXIS = 65535
 class QuantAllReduceOp(AllReduceOp):
     operands: ClassVar[tuple[str, ...]] = ("int8",)
     sizes: ClassVar = {"m": Size(), "k": Size(1, _LONGEST_AXIS), "n": Size()}
+    limits: ClassVar[Sequence[Limit]] = (
+        *AllReduceOp.limits,
+        *SCALING_LIMITS,
+        Limit(
+            f"an N above {_LONGEST_AXIS} needs is_trans_b",
+            lambda op: op.x2.shape[1] <= _LONGEST_AXIS or op.is_trans_b,
+        ),
+        Limit("x1 and x2 have one dtype", lambda op: op.x1.format is op.x2.format),
+        Limit(
+            f"fp4 needs an even number of blocks of {MX_BLOCK} along K",
+            lambda op: op.x1.format.bits != 4 or ceil(op.x2.shape[0] / MX_BLOCK) % 2 == 0,
+        ),
+        Limit(
+            "a packed dequant_scale takes no pertoken_scale",
+            lambda op: op.scaling.x2_scale.format is not PACKED_SCALE or not op.scaling.x1_scale,
+        ),
+        Limit(
+            "a dequant_scale of fp32 needs a pertoken_scale",
+            lambda op: op.dequant_scale_dtype != "fp32" or op.scaling.x1_scale,
+        ),
+        Limit(
+            "with int8 inputs, torch_npu gives bf16 for a dequant_scale of bf16, and otherwise fp16",
+            lambda op: op.x1.format.is_float or op.output_format is op._int8_output,
+        ),
+        Limit(
+            "the two commquant scales have the same number of axes",
+            lambda op: len({len(scale.shape) for scale in op.communication.scales}) < 2,
+            ["910B"],
+            late=True,
+        ),
+    )
 
     is_x3: IsX3 = False
     x3_shape: X3Shape = None
@@ -135,26 +168,6 @@ class QuantAllReduceOp(AllReduceOp):
             per_tensor = [(1,)] if self.x1.format.is_float else []
             scaling.x1_cells.require_shape((scaling.rows,), *per_tensor, hint=", one for each row of x1")
 
-    def warnings(self) -> Iterator[str]:
-        (k, n), scaling, out = self.x2.shape, self.scaling, self.output_format
-        yield from (*super().warnings(), *scaling.warnings(self.bias))
-        if n > _LONGEST_AXIS and not self.is_trans_b:
-            yield f"N={n} is above {_LONGEST_AXIS}, which needs is_trans_b"
-        if self.x1.format is not self.x2.format:
-            yield "x1 and x2 must have one dtype"
-        if self.x1.format.bits == 4 and ceil(k / MX_BLOCK) % 2:
-            yield f"fp4 needs an even number of blocks of 32, which K={k} does not give"
-        if scaling.x2_scale and not scaling.blocking:
-            packed = scaling.x2_scale.format is PACKED_SCALE
-            if packed == bool(scaling.x1_scale) and scaling.x2_scale.format is not BF16:
-                rule = "takes no" if packed else "needs a"
-                yield f"a dequant_scale of {self.dequant_scale_dtype} {rule} pertoken_scale"
-        if not self.x1.format.is_float and out is not self._int8_output:
-            yield f"torch_npu gives {self._int8_output.name} with this dequant_scale, not {out.name}"
-
-    def runs_on(self, chip: str) -> bool:
-        return not self.x1.format.is_float or chip == "910D"
-
     def symbol(self, chip: str | None) -> str:
         if self.x1.format.is_float:
             return "aclnnQuantMatmulAllReduceV4"
@@ -180,6 +193,7 @@ class QuantAllReduceOp(AllReduceOp):
         names, scaling = ("pertoken_scale", "dequant_scale"), self.scaling
         keywords = super().keywords(x) | x.given(*names) | scaling.keywords(*names)
         if isinstance(scaling, MxScaling):
+            keywords["dequant_scale"] = scaling.x2_scale_argument(x.dequant_scale)
             keywords["pertoken_scale"] = x.pertoken_scale.view(scaling.x1_cells.shape or ())
         if self.x1.format.is_float:
             keywords["y_dtype"] = self.output_format.stored

@@ -1,6 +1,5 @@
 """A matmul of int8 or of 8-bit or 4-bit floats, then all-reduce."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -9,6 +8,7 @@ from pydantic import Field
 
 from mc2_harness import Example, register
 from mc2_harness.cases.columns import Word
+from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.saved_form import SavedForm
 from op_class.all_reduce.columns import (
     CommScaleDtype,
@@ -51,6 +51,7 @@ from op_class.parts.scaling import (
 _SCALES = ("pertoken_scale", "dequant_scale")
 _BLOCK_SCALINGS: dict[str, type[BlockScaling]] = {"per_block": PerBlockScaling, "mxfp": MxScaling}
 _TOKENS = {"scale": "fp32", "pertoken": True, "form": "channel"}
+_E1M2 = Mode.of(dtype="fp4_e1m2", out="fp16", blocking="mx", transposed=True)
 _MODES = (
     Mode.of(dtype=E4M3, out="fp16", **_TOKENS),
     Mode.of(dtype=E5M2, out="bf16", **_TOKENS, bias=True),
@@ -68,7 +69,7 @@ _MODES = (
     Mode.of(dtype=E4M3, out="fp16", blocking="mx", bias=True, transposed=True),
     Mode.of(dtype=E5M2, out="bf16", blocking="mx", transposed=True),
     Mode.of(dtype="fp4_e2m1", out="fp32", blocking="mx", bias=True, transposed=True),
-    Mode.of(dtype="fp4_e1m2", out="fp16", blocking="mx", transposed=True),
+    _E1M2,
     Mode.of(dtype=E4M3, out="fp16", **_TOKENS, per_tile=True),
     Mode.of(dtype=E5M2, out="bf16", **_TOKENS, per_tile=True, bias=True),
     Mode.of(dtype=E4M3, out="fp32", **_TOKENS, per_tile=True, transposed=True),
@@ -90,6 +91,13 @@ class QuantMatmulAllReduceV4(QuantAllReduceOp):
     c_tensors = ("x3", "pertoken_scale", "dequant_scale", "commquant_scale1", "commquant_scale2")
     performance_layout = "always_phases"
     operands = ("int8", *BYTE_FLOATS, *FP4)
+    limits = (
+        *QuantAllReduceOp.limits,
+        Limit(
+            "with int8 inputs the scales decide the output's dtype, whatever x3_dtype says",
+            lambda op: op.x1.format.is_float or op.x3_dtype in (None, op.output_format.name),
+        ),
+    )
     options: ClassVar = {
         "mode": _MODES,
         **ANY_MODE,
@@ -117,6 +125,7 @@ class QuantMatmulAllReduceV4(QuantAllReduceOp):
         *(replace(each, label=f"int8_{each.label}", point={**each.point, "mode": _W8A8}) for each in ILLEGAL),
         Example("per_block_bias", SMALL | {"mode": _PER_BLOCK}, {"is_bias": True}),
         Example("short_mx_scale", SMALL | {"mode": _MX}, {"dequant_scale_shape": [129, 4, 2]}),
+        Example("fp4_e1m2", {"mode": _E1M2, "m": 17, "k": 128, "n": 40}),
     )
 
     is_pertoken: IsPerToken = False
@@ -147,12 +156,6 @@ class QuantMatmulAllReduceV4(QuantAllReduceOp):
         if self.quant_type == "per_tile":
             return Fp8Communication(self.x1)
         return Int8Communication.of(self) if self.is_commquant else Communication()
-
-    def warnings(self) -> Iterator[str]:
-        yield from super().warnings()
-        out = self.output_format.name
-        if not self.x1.format.is_float and self.x3_dtype not in (None, out):
-            yield f"int8 inputs give {out} with these scales, whatever x3_dtype says"
 
     @classmethod
     def cells_for(cls, choices: dict[str, Any]) -> dict[str, object]:

@@ -13,6 +13,7 @@ from mc2_harness import Example, register
 from mc2_harness.cases.columns import OneOf, Switch, Word
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Value
+from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.saved_form import SavedForm
 from mc2_harness.op_interface.space import Size
 from mc2_harness.tensors.formats import INT4, INT8
@@ -79,8 +80,11 @@ _W4 = Mode.of(dtype2="int4", group=128, offset=True, transposed=True)
 
 
 def _alignment(weight: str) -> int:
-    """What K and N are multiples of on 910D."""
     return 64 if weight == "int4" else 32
+
+
+def _is_aligned(op: "WeightQuantMatmulAllReduce") -> bool:
+    return not any(size % _alignment(op.x2.format.name) for size in op.x2.shape)
 
 
 @register("aclnnWeightQuantMatmulAllReduce")
@@ -88,7 +92,35 @@ class WeightQuantMatmulAllReduce(AllReduceOp):
     """Sums x1 @ ((x2 + offset) * scale) + bias + x3 over the ranks."""
 
     c_tensors = ("antiquant_scale", "antiquant_offset", "x3")
-    sizes: ClassVar = {"m": Size(), "k": Size(1, 65535), "n": Size(1, 65535)}
+    sizes: ClassVar = {"m": Size(), "k": Size(0, 65535), "n": Size(1, 65535)}
+    limits = (
+        *AllReduceOp.limits,
+        Limit(
+            f"a group's rows are a multiple of {_GROUP_MULTIPLE} below K",
+            lambda op: not op.group_rows or op.group_rows in range(0, op.x2.shape[0], _GROUP_MULTIPLE),
+        ),
+        Limit(
+            "an x2 of floats takes one scale for each column",
+            lambda op: op.per_channel or not op.x2.format.is_float,
+        ),
+        Limit(
+            "torch_npu takes an int4 x2 only with is_trans_b",
+            lambda op: op.x2.format is not INT4 or op.is_trans_b,
+        ),
+        Limit(
+            "an NZ weight takes one scale for each column",
+            lambda op: op.per_channel or not op.is_nz,
+            in_graphs=True,
+            late=True,
+        ),
+        # Only a direct C call reaches int4 there.
+        Limit("torch_npu takes only an int8 x2", lambda op: op.x2.format is INT8, ["910B"]),
+        Limit(
+            "with groups, K and N are multiples of 32, or of 64 for int4",
+            lambda op: not op.group_rows or _is_aligned(op),
+            ["910D"],
+        ),
+    )
     options: ClassVar = {
         "mode": _MODES,
         "dtype": HALF,
@@ -159,6 +191,15 @@ class WeightQuantMatmulAllReduce(AllReduceOp):
             for name, role in list(roles.items())[: 1 + self.is_antiquant_offset]
         ]
 
+    @property
+    def per_channel(self) -> bool:
+        return not self.group_rows and self.factors[0].shape[-1] == self.x2.shape[1]
+
+    @classmethod
+    def first_declarations(cls) -> dict[str, Any]:
+        always_aligned = Limit("K and N are aligned", _is_aligned, ["910D"])
+        return {"limits": (*super().first_declarations()["limits"], always_aligned)}
+
     def inputs(self, rank: int) -> Iterator[TensorSpec]:
         yield from (*super().inputs(rank), *self.factors)
 
@@ -186,23 +227,6 @@ class WeightQuantMatmulAllReduce(AllReduceOp):
         TensorCells.of(self, scale.name).require_shape(*shapes, hint=hint)
         for offset in offsets:
             TensorCells.of(self, offset.name).require_shape(scale.stored_shape, hint=", the scale's shape")
-
-    def warnings(self) -> Iterator[str]:
-        yield from super().warnings()
-        (k, n), rows, weight = self.x2.shape, self.group_rows, self.x2.format
-        if rows and (rows % _GROUP_MULTIPLE or rows >= k):
-            yield f"a group of {rows} rows is not a multiple of {_GROUP_MULTIPLE} below K={k}"
-        if weight.is_float and (rows or self.factors[0].shape[-1] != n):
-            yield f"an x2 of {weight.name} takes one scale for each column"
-        if weight is INT4 and not self.is_trans_b:
-            yield "torch_npu takes an int4 x2 only with is_trans_b"
-
-    def runs_on(self, chip: str) -> bool:
-        """On 910B only a direct C call reaches int4."""
-        if chip != "910D":
-            return self.x2.format is INT8
-        is_aligned = not any(size % _alignment(self.x2.format.name) for size in self.x2.shape)
-        return is_aligned and (self.is_trans_b or self.x2.format is not INT4)
 
     def symbol(self, chip: str | None) -> str:
         return self.name

@@ -1,5 +1,6 @@
 """A matmul beside an even all-to-all, in half precision."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from pydantic import Field
@@ -11,11 +12,18 @@ from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps, column_blocks
 from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.saved_form import SavedForm
 from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.specs import Role, TensorSpec
-from op_class.common import HALF, MatmulOp, require, world_sizes
-from op_class.parts.expert_checks import bias_dtype, require_bias_dtype, require_one_dtype
+from op_class.common import A2_A3, HALF, MatmulOp, require, world_sizes
+from op_class.parts.expert_checks import (
+    MAX_AXIS,
+    bias_dtype,
+    bias_limit,
+    require_bias_dtype,
+    require_one_dtype,
+)
 from op_class.parts.model_layers import COLUMN_PARALLEL, DECODE_TOKENS, PREFILL_TOKENS, RANKS, ROW_PARALLEL
 from op_class.parts.saved_forms import (
     listed_form,
@@ -30,6 +38,12 @@ class _EvenExchange(MatmulOp):
     """Sequence parallelism: an exchange turns a share of the tokens into a share of the heads, or back."""
 
     chips: ClassVar = {"910B": world_sizes(2, 8), "910C": world_sizes(2, 16), "910D": world_sizes(2, 16)}
+    limits: ClassVar[Sequence[Limit]] = (
+        *MatmulOp.limits,
+        Limit(f"x2 has a K of at most {MAX_AXIS}", lambda op: op.x2.shape[0] <= MAX_AXIS, late=True),
+        Limit("x2 is not transposed", lambda op: not op.is_trans_b, A2_A3, late=True),
+        bias_limit(lambda op: (op.x1, op.bias), chips=A2_A3),
+    )
     options: ClassVar = {"dtype": HALF, "transposed": (False, True), "bias": (False, True)}
     examples = (
         Example("inf_nan", _SMALL, {"input_tensor_range": [("inf", "nan"), (-1, 1), (-1, 1)]}),
@@ -82,13 +96,23 @@ class MatmulAlltoAll(_EvenExchange):
 
     entry = "npu_matmul_all_to_all"
     sizes: ClassVar = {"m": Size(), "k": Size(), "n": Size(divides_by_ranks=True)}
+    limits = (
+        *_EvenExchange.limits,
+        Limit("N is at most 368640", lambda op: op.x2.shape[1] <= 368640, ["910B"], late=True),
+    )
     models = tuple(
         Example(f"{layer}_{stage}", _MODEL | {"m": tokens // RANKS, "k": k, "n": n * RANKS})
         for layer, (k, n) in COLUMN_PARALLEL.items()
         if not layer.endswith("mlp")
         for stage, tokens in _STAGES.items()
     )
-    illegal = (*_EvenExchange.illegal, Example("n_does_not_divide", _SMALL | {"n": 129}))
+    illegal = (
+        *_EvenExchange.illegal,
+        Example("n_does_not_divide", _SMALL | {"n": 129}),
+        Example(
+            "transposed", _SMALL, {"is_trans_b": True, "input_tensor_shape": [[48, 65], [144, 65], [144]]}
+        ),
+    )
 
     def check_shapes(self) -> None:
         super().check_shapes()
@@ -114,6 +138,10 @@ class AlltoAllMatmul(_EvenExchange):
 
     entry = "npu_all_to_all_matmul"
     sizes: ClassVar = {"m": Size(divides_by_ranks=True), "k": Size(), "n": Size()}
+    limits = (
+        *_EvenExchange.limits,
+        Limit("x2 has a K of at most 35000", lambda op: op.x2.shape[0] <= 35000, ["910B"], late=True),
+    )
     options: ClassVar = {**_EvenExchange.options, "exchanged_out": (True, False)}
     models = tuple(
         Example(f"{layer}_{stage}", _MODEL | {"m": tokens, "k": k, "n": n})
@@ -121,7 +149,13 @@ class AlltoAllMatmul(_EvenExchange):
         if not layer.endswith("mlp")
         for stage, tokens in _STAGES.items()
     )
-    illegal = (*_EvenExchange.illegal, Example("m_does_not_divide", _SMALL | {"m": 33}))
+    illegal = (
+        *_EvenExchange.illegal,
+        Example("m_does_not_divide", _SMALL | {"m": 33}),
+        Example(
+            "transposed", _SMALL, {"is_trans_b": True, "input_tensor_shape": [[48, 65], [144, 130], [144]]}
+        ),
+    )
 
     all2all_out_flag: Switch = Field(True, description="Also return and check the exchanged x1.")
 

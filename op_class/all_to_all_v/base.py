@@ -17,13 +17,14 @@ from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.saved_form import Argument, OutputFiles, SavedForm
 from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.all_to_all_v.routing import ROUTINGS, Counts, Route
-from op_class.common import HALF, MC2_OP, require
-from op_class.parts.expert_checks import MAX_AXIS, dtype_warnings, require_axes, require_one_dtype
+from op_class.common import HALF, MB, MC2_OP, ONLY_950DT, no_fp32, require
+from op_class.parts.expert_checks import MAX_AXIS, require_axes, require_one_dtype
 from op_class.parts.saved_forms import (
     NULL,
     integers,
@@ -49,6 +50,32 @@ class RoutedMatmul(MC2_OP):
         "k2": Size(high=12288),
         "n2": Size(high=MAX_AXIS),
     }
+    limits: ClassVar[Sequence[Limit]] = (
+        no_fp32(lambda op: op.gmm_x),
+        Limit(
+            f"an EP group has at most {MOST_EXPERTS} experts",
+            lambda op: len(op.route(0).held) <= MOST_EXPERTS,
+        ),
+        Limit(
+            "every rank sends or receives a row",
+            lambda op: all(any(each.held + each.hosted) for each in op.routes),
+        ),
+        Limit(
+            "top-k, a rank's routed rows for each row of mm_x, is 2 to 8",
+            lambda op: all(2 * batch <= tokens <= 8 * batch for tokens, batch in op.tokens_and_batches),
+        ),
+        Limit(
+            "each rank sends each rank 2 to 100 MB",
+            lambda op: all(
+                2 * MB <= rows * op.sent_row_bytes <= 100 * MB
+                for each in op.routes
+                for rows in each.held_by_peer
+            ),
+            ["910C"],
+            before="9.0",
+        ),
+        ONLY_950DT,
+    )
     options: ClassVar = {
         "dtype": HALF,
         "transposed": (False, True),
@@ -57,7 +84,7 @@ class RoutedMatmul(MC2_OP):
         "shared_transposed": (False, True),
         "zero_rank": (False, True),
     }
-    examples = (
+    examples: ClassVar[Sequence[Example]] = (
         *(Example(routing, SMALL | {"routing": routing, "e": 4}) for routing in ROUTINGS),
         Example("one_expert", SMALL | {"e": 1, "dtype": "bf16"}),
         Example("16_experts", SMALL | {"e": 16, "shared": True}),
@@ -66,8 +93,7 @@ class RoutedMatmul(MC2_OP):
         Example("rank_1_gets_nothing", SMALL | {"zero_rank": True}),
         Example("inf_nan", SMALL, {"input_tensor_range": [("inf", "nan"), (-1, 1)]}),
     )
-    illegal = (
-        Example("33_experts", SMALL | {"e": 33}),
+    illegal: ClassVar[Sequence[Example]] = (
         Example("k_differs", SMALL, {"input_tensor_shape": [[512, 64], [2, 128, 32]]}),
         Example("weight_has_2_axes", SMALL, {"input_tensor_shape": [[512, 64], [64, 32]]}),
         Example("dtypes_differ", SMALL, {"input_tensor_dtype": ["fp16", "bf16"]}),
@@ -104,6 +130,20 @@ class RoutedMatmul(MC2_OP):
         return _route(self, rank)
 
     @property
+    def routes(self) -> Iterator[Route]:
+        return map(self.route, range(self.ranks))
+
+    @property
+    def tokens_and_batches(self) -> Iterator[tuple[int, int]]:
+        """Each rank's routed rows, and the rows of its mm_x. Nothing without a shared expert."""
+        for rank in range(self.ranks if self.mm_out_flag else 0):
+            yield sum(self.route(rank).held), self.shared_expert(rank)[0].shape[0]
+
+    @property
+    @abstractmethod
+    def sent_row_bytes(self) -> int: ...
+
+    @property
     def gmm_x(self) -> TensorSpec:
         """As its cell has it."""
         return self.listed(0, "gmm_x", Role.LEFT)
@@ -135,7 +175,7 @@ class RoutedMatmul(MC2_OP):
         yield from self.shared_expert(rank)
 
     def busiest_rank(self) -> tuple[int, int]:
-        rows = max(max(sum(route.held), sum(route.hosted)) for route in map(self.route, range(self.ranks)))
+        rows = max(max(sum(route.held), sum(route.hosted)) for route in self.routes)
         x, shared = replace(self.gmm_x, shape=(rows, *self.gmm_x.shape[1:])), self.shared_expert(0)
         input_bytes = sum(
             prod(spec.shape) * spec.format.host.itemsize for spec in (x, self.gmm_weight, *shared)
@@ -153,21 +193,6 @@ class RoutedMatmul(MC2_OP):
         for dtype in self.output_tensor_dtype[: 1 + self.mm_out_flag]:
             message = f"found {dtype}, but the outputs have the dtype of gmm_x, {x.format.name}"
             require(dtype == x.format.name, "output_tensor_dtype", message)
-
-    def warnings(self) -> Iterator[str]:
-        point = {**self.point(), **({} if self.mm_out_flag else {"k2": 1, "n2": 1})}
-        yield from filter(None, (size.objection(name, point[name]) for name, size in self.sizes.items()))
-        yield from dtype_warnings(self.gmm_x)
-        if (experts := len(self.route(0).held)) > MOST_EXPERTS:
-            yield f"an EP group has {experts} experts, and the limit is {MOST_EXPERTS}"
-        for rank in range(self.ranks):
-            route, shared = self.route(rank), self.shared_expert(rank)
-            if not (tokens := sum(route.held)) and not any(route.hosted):
-                yield f"rank {rank} neither sends nor receives a row"
-                return
-            if shared and not 2 * (batch := shared[0].shape[0]) <= tokens <= 8 * batch:
-                yield f"top-k is outside 2 to 8: rank {rank} routes {tokens} rows, and mm_x has {batch}"
-                return
 
     def shared_output(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
         return {"mm_out": ops.matmul(x.mm_x, x.mm_weight)} if self.mm_out_flag else {}
@@ -205,6 +230,9 @@ class RoutedMatmul(MC2_OP):
         e, k, n = self.gmm_weight.shape
         stored = next((shape for shape in self.input_tensor_shape[5:6] if len(shape) == 2), (1, 1))
         k2, n2 = stored[::-1] if self.trans_mm_weight_flag else stored
+        if not self.mm_out_flag:
+            # The cells are not used, and may hold anything.
+            k2, n2 = (min(max(length, 1), self.sizes[name].high) for name, length in (("k2", k2), ("n2", n2)))
         return {
             "m": self.rows,
             "e": e,

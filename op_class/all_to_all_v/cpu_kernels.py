@@ -38,6 +38,7 @@ def npu_alltoallv_gmm(
     group = checks.communicator(hcom, ep_world_size, comm_mode)
     experts = _Experts(gmm_x, gmm_weight, trans_gmm_weight, send_counts, recv_counts, group)
     shared = _SharedExpert(mm_x, mm_weight, trans_mm_weight, gmm_x, tokens=sum(send_counts))
+    documented_range("the number of local experts", len(gmm_weight), 1, 48)
     permuted = gmm_x.new_empty(sum(recv_counts), gmm_x.shape[1])
     yield experts.y, shared.y, permuted if permute_out_flag else None
 
@@ -75,6 +76,10 @@ def npu_gmm_alltoallv(
     checks.absent("yet", send_counts_tensor=send_counts_tensor, recv_counts_tensor=recv_counts_tensor)
     experts = _Experts(gmm_x, gmm_weight, trans_gmm_weight, send_counts, recv_counts, group)
     shared = _SharedExpert(mm_x, mm_weight, trans_mm_weight, gmm_x, tokens=sum(recv_counts))
+    documented_range("the number of local experts", len(gmm_weight), 1, 32)
+    checks.documented(sum(recv_counts) > 0, "every rank must receive a row")
+    if mm_x is not None and len(mm_x):
+        checks.documented(sum(recv_counts) % len(mm_x) == 0, "the received rows must be a multiple of mm_x's")
     yield experts.y, shared.y
 
     sent, received, y = experts.sent, experts.received, experts.y
@@ -153,7 +158,6 @@ class _Experts:
         kept = self.sent.per_peer[group.rank()], self.received.per_peer[group.rank()]
         require(kept[0] == kept[1], f"this rank sends itself {kept[0]} rows but expects {kept[1]}")
         checks.documented(sum(sent) + sum(received) > 0, "the counts cannot all be zero")
-        documented_range("the number of local experts", count, 1, 32)
         documented_range("H1", hidden, 1, MAX_AXIS)
         documented_range("N1", n, 1, MAX_AXIS)
         self.y = x.new_empty(sum(received), n)

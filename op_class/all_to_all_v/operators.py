@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -14,11 +14,12 @@ from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.saved_form import SavedForm
 from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.specs import TensorSpec
-from op_class.all_to_all_v.base import TOP_K, RoutedMatmul
+from op_class.all_to_all_v.base import SMALL, TOP_K, RoutedMatmul
 from op_class.all_to_all_v.routing import Counts, balanced, can_balance, equal_shares, evenly, routed
 from op_class.common import require, world_sizes
 from op_class.parts.expert_layers import expert_layers
@@ -47,10 +48,20 @@ class AlltoAllvGroupedMatMul(RoutedMatmul):
     entry = "npu_alltoallv_gmm"
     chips: ClassVar = {"910C": world_sizes(8, 128), "910D": world_sizes(2, 64)}
     result_stem = "alltoallv_gmm"
+    sizes: ClassVar = {**RoutedMatmul.sizes, "e": Size(high=48)}
     options: ClassVar = {**RoutedMatmul.options, "permute_out": (False, True)}
     models = tuple(_models(down=False))
+    illegal = (Example("49_experts", SMALL | {"e": 49}), *RoutedMatmul.illegal)
 
     permute_out_flag: Switch = Field(False, description="Also return and check the rows that were received.")
+
+    @classmethod
+    def first_declarations(cls) -> dict[str, Any]:
+        return super().first_declarations() | {"sizes": RoutedMatmul.sizes}
+
+    @property
+    def sent_row_bytes(self) -> int:
+        return self.gmm_x.shape[1] * self.gmm_x.format.bits // 8
 
     def draw_counts(self, ranks: int, receivers: Sequence[int], random: np.random.Generator) -> Counts:
         rows, experts = self.rows, self.experts
@@ -105,14 +116,44 @@ class GroupedMatMulAlltoAllv(RoutedMatmul):
     """Multiplies each expert's rows by its weight, and sends them home. A counts a whole EP group's rows."""
 
     entry = "npu_gmm_alltoallv"
-    chips: ClassVar = {"910B": world_sizes(2, 8), "910C": world_sizes(8, 128), "910D": world_sizes(2, 256)}
+    chips: ClassVar = {"910C": world_sizes(8, 128), "910D": world_sizes(2, 256)}
     result_stem = "gmm_alltoallv"
     sizes: ClassVar = {**RoutedMatmul.sizes, "m": _GlobalRows(divides_by_ranks=True)}
+    limits = (
+        *RoutedMatmul.limits,
+        Limit("every rank receives a row", lambda op: all(any(each.held) for each in op.routes), late=True),
+        Limit(
+            "a rank's received rows are a multiple of the rows of mm_x",
+            lambda op: all(tokens % max(batch, 1) == 0 for tokens, batch in op.tokens_and_batches),
+            late=True,
+        ),
+    )
+    examples = tuple(
+        Example("shared_expert", SMALL | {"shared": True}) if each.point.get("zero_rank") else each
+        for each in RoutedMatmul.examples
+    )
     models = tuple(_models(down=True))
+    illegal = (
+        Example("33_experts", SMALL | {"e": 33}),
+        *RoutedMatmul.illegal,
+        Example("rank_1_gets_nothing", SMALL | {"zero_rank": True}),
+        Example("top_k_is_not_whole", SMALL | {"shared": True}, {"top_k": 5}),
+    )
 
     top_k: Annotated[Integer, Field(ge=1)] | None = Field(
         None, description="If given, mm_x has one row for so many received rows, on any number of ranks."
     )
+
+    @classmethod
+    def first_declarations(cls) -> dict[str, Any]:
+        return super().first_declarations() | {"chips": {"910B": world_sizes(2, 8), **cls.chips}}
+
+    @property
+    def sent_row_bytes(self) -> int:
+        return self.gmm_weight.shape[-1] * self.gmm_x.format.bits // 8
+
+    def symbol(self, chip: str | None) -> str | None:
+        return f"{self.name}V2" if chip == "910B" else None
 
     def draw_counts(self, ranks: int, receivers: Sequence[int], random: np.random.Generator) -> Counts:
         if self.routing == "random":
@@ -146,7 +187,9 @@ class GroupedMatMulAlltoAllv(RoutedMatmul):
         return {"out": out, **self.shared_output(x, ops)}
 
     def fused(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> dict[str, Tensor]:
-        out, mm_out = self.call(kernels.npu_gmm_alltoallv, x, group)
+        # Only the newest CANN has it on 910B, and only in this mode.
+        keywords = {"comm_mode": "aiv"} if kernels.chip == "910B" else {}
+        out, mm_out = self.call(kernels.npu_gmm_alltoallv, x, group, **keywords)
         return {"out": out} | ({"mm_out": mm_out} if self.mm_out_flag else {})
 
     @classmethod

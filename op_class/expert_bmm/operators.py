@@ -14,15 +14,16 @@ from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import ACTIVATIONS, SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.saved_form import Argument, SavedForm
 from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.specs import Role, TensorSpec
-from op_class.common import HALF, MC2_OP, require, world_sizes
+from op_class.common import HALF, MC2_OP, no_fp32, require, world_sizes
 from op_class.parts.expert_checks import (
     MAX_AXIS,
     bias_dtype,
-    dtype_warnings,
+    bias_limit,
     require_axes,
     require_bias_dtype,
     require_one_dtype,
@@ -62,6 +63,21 @@ class AlltoAllAllGatherBatchMatMul(MC2_OP):
     keeps_own_groups = True
     # Local experts, the last two axes of x1, and M/tp.
     sizes: ClassVar = {"e": Size(high=32), "m": Size(), "k": Size(high=MAX_AXIS), "n": Size(high=MAX_AXIS)}
+    limits = (
+        no_fp32(lambda op: op.x1),
+        bias_limit(lambda op: (op.x1, op.bias)),
+        Limit(
+            "ep_size and tp_size are powers of two from 2 to 32",
+            lambda op: set(op.group_sizes) <= set(_GROUP_SIZES),
+        ),
+        Limit(f"E is at most {_MOST_EXPERTS}", lambda op: op.x1.shape[0] <= _MOST_EXPERTS),
+        Limit(f"H is at most {MAX_AXIS}", lambda op: op.x2.shape[1] <= MAX_AXIS),
+        Limit(
+            "need_activation_feature needs an act_type",
+            lambda op: not op.need_activation_feature or op.act_type != "none",
+        ),
+        Limit("the ranks of a TP group host the same experts", lambda op: layout_of(op).is_grid),
+    )
     options: ClassVar = {
         "dtype": HALF,
         "shard_type": (0, 1),
@@ -141,18 +157,6 @@ class AlltoAllAllGatherBatchMatMul(MC2_OP):
             message = f"the bias is {list(bias.shape)}, expected {[local, n]} or {[local, 1, n]}"
             require(bias.shape in ((local, n), (local, 1, n)), column, message)
             require_bias_dtype(x1, bias)
-
-    def warnings(self) -> Iterator[str]:
-        yield from super().warnings()
-        yield from dtype_warnings(self.x1, self.bias)
-        if not set(self.group_sizes) <= set(_GROUP_SIZES):
-            yield "ep_size and tp_size must be powers of two from 2 to 32"
-        if self.x1.shape[0] > _MOST_EXPERTS or self.x2.shape[1] > MAX_AXIS:
-            yield f"E may be {_MOST_EXPERTS} at most, and H {MAX_AXIS}"
-        if self.need_activation_feature and self.act_type == "none":
-            yield "need_activation_feature needs an act_type"
-        if not layout_of(self).is_grid:
-            yield "the ranks of a TP group have different places in their EP groups, and so different experts"
 
     def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
         local = x.x2.shape[0]

@@ -1,5 +1,6 @@
 """All-gather, then matmul, in half precision."""
 
+from math import prod
 from typing import ClassVar
 
 from pydantic import Field
@@ -11,10 +12,11 @@ from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.saved_form import Argument, OutputFiles, SavedForm
 from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.specs import TensorSpec
-from op_class.common import HALF, MatmulOp, world_sizes
+from op_class.common import HALF, MB, MatmulOp, world_sizes
 from op_class.parts.model_layers import column_parallel
 from op_class.parts.saved_forms import (
     GATHER,
@@ -25,6 +27,14 @@ from op_class.parts.saved_forms import (
 
 _SMALL = {"m": 9, "k": 257, "n": 129, "gather_output": True}
 GATHERED_FILES = {"gather_out": OutputFiles.called("gather_output")._replace(program="gatherout_npu.bin")}
+
+
+GATHERED_SIZE = Limit(
+    "the gathered x1 has at most 63 x 256 MB",
+    lambda op: op.ranks * prod(op.x1.shape) * op.x1.format.bits // 8 <= 63 * 256 * MB,
+    ["910D"],
+    late=True,
+)
 
 
 def gathered_argument(x1: TensorSpec, is_checked: bool, scratch_shape: tuple[int, ...]) -> Argument:
@@ -43,6 +53,7 @@ class AllGatherMatmul(MatmulOp):
     established_rule = "B-cascade"
     same_weights_same_output = True
     sizes: ClassVar = {"m": Size(), "k": Size(256, 65534), "n": Size()}
+    limits = (*MatmulOp.limits, GATHERED_SIZE)
     options: ClassVar = {"dtype": HALF, "transposed": (False, True), "gather_output": (False, True)}
     examples = (
         Example("one_token", {"m": 1, "k": 1024, "n": 512}),

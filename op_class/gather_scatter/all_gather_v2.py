@@ -1,6 +1,5 @@
 """All-gather, then matmul, plain or quantised."""
 
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -12,17 +11,22 @@ from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.saved_form import SavedForm
 from mc2_harness.op_interface.space import Point, Size
-from op_class.gather_scatter.all_gather import GATHERED_FILES, gathered_argument
+from op_class.common import A2_A3
+from op_class.gather_scatter.all_gather import GATHERED_FILES, GATHERED_SIZE, gathered_argument
 from op_class.gather_scatter.v2_base import TwoScaleOp
 from op_class.gather_scatter.v2_cases import (
+    E1M2_INPUTS,
     EXAMPLES,
     FLOAT_MODES,
     HALF_MODES,
     ILLEGAL,
     MX,
     PER_BLOCK,
+    PER_TENSOR,
+    SMALL,
     W8A8,
 )
 from op_class.parts.model_layers import column_parallel, decoding
@@ -32,9 +36,6 @@ from op_class.parts.saved_forms import (
     NULL,
     OUTPUT,
     listed_form,
-)
-from op_class.parts.scaling import (
-    PerBlockScaling,
 )
 
 _INTEGER_MODES = (
@@ -53,6 +54,15 @@ class AllGatherMatmulV2(TwoScaleOp):
 
     entry = "npu_all_gather_quant_mm"
     sizes: ClassVar = {"m": Size(), "k": Size(256, 65534), "n": Size()}
+    limits = (
+        *TwoScaleOp.limits,
+        Limit(
+            "with per-block scales M is a multiple of the block, so that gathered scales line up",
+            lambda op: op.scaling.blocking != "per_block" or op.x1.shape[0] % op.scaling.block[0] == 0,
+        ),
+        Limit("no bias is taken", lambda op: not op.is_bias, A2_A3),
+        GATHERED_SIZE,
+    )
     options: ClassVar = {
         "mode": (*HALF_MODES, *_INTEGER_MODES, *FLOAT_MODES),
         "gather_output": OFF_ON,
@@ -63,18 +73,15 @@ class AllGatherMatmulV2(TwoScaleOp):
         *EXAMPLES,
     )
     models = (*column_parallel("_mx", mode=MX), *decoding(column_parallel("_w8a8", mode=W8A8)))
-    illegal = ILLEGAL
+    illegal = (
+        # The kernel of 910B and 910C does not check the least K, so each folder has one of these two.
+        Example("k_below_256", SMALL | {"mode": PER_TENSOR, "k": 128}),
+        Example("int8_with_fp16", SMALL | {"mode": W8A8}, {"input_tensor_dtype": ["int8", "fp16", "fp32"]}),
+        *ILLEGAL,
+        E1M2_INPUTS,
+    )
 
     gather_output: Switch = Field(False, description="Also return and check the gathered x1.")
-
-    def warnings(self) -> Iterator[str]:
-        yield from super().warnings()
-        m, scaling = self.x1.shape[0], self.scaling
-        if isinstance(scaling, PerBlockScaling) and m % scaling.block[0]:
-            yield f"M={m} is not a multiple of {scaling.block[0]}, so gathered scales may not line up"
-
-    def runs_on(self, chip: str) -> bool:
-        return super().runs_on(chip) and (chip == "910D" or not self.is_bias)
 
     def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
         def by_rank(own: Value) -> Value:

@@ -195,8 +195,7 @@ def _product(
 def _check_reserved(quant_scale: Tensor | None, block_size: int, amax_output: bool) -> None:
     absent("yet", quant_scale=quant_scale)
     one_of("amax_output", amax_output, False)
-    # The documents allow only 0, but established workbooks default to 128. It has no effect.
-    documented(block_size in (0, 128), f"block_size must be 0, not {block_size}")
+    documented(block_size == 0, f"block_size must be 0, not {block_size}")
 
 
 def _base_dtype(x1: Tensor, x2_scale: Tensor | None, output_dtype: torch.dtype | None) -> torch.dtype:

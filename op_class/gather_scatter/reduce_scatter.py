@@ -9,9 +9,10 @@ from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.saved_form import SavedForm
 from mc2_harness.op_interface.space import Size
-from op_class.common import HALF, MatmulOp, require_even_shares, world_sizes
+from op_class.common import HALF, MB, MatmulOp, require_even_shares, world_sizes
 from op_class.parts.model_layers import row_parallel
 from op_class.parts.saved_forms import (
     OUTPUT,
@@ -21,6 +22,12 @@ from op_class.parts.saved_forms import (
 )
 
 _SMALL = {"m": 48, "k": 257, "n": 129}
+PRODUCT_SIZE = Limit(
+    "the product [M,N] has at most 16 x 256 MB",
+    lambda op: op.x1.shape[0] * op.x2.shape[1] * op.output_format.bits // 8 <= 16 * 256 * MB,
+    ["910D"],
+    late=True,
+)
 
 
 @register("aclnnMatmulReduceScatter")
@@ -30,6 +37,7 @@ class MatmulReduceScatter(MatmulOp):
     entry = "npu_mm_reduce_scatter_base"
     chips: ClassVar = {"910B": world_sizes(2, 8), "910C": world_sizes(2, 32), "910D": world_sizes(2, 32)}
     sizes: ClassVar = {"m": Size(divides_by_ranks=True), "k": Size(256, 65534), "n": Size()}
+    limits = (*MatmulOp.limits, PRODUCT_SIZE)
     options: ClassVar = {"dtype": HALF, "transposed": (False, True)}
     examples = (
         Example("inf", _SMALL, {"input_tensor_range": [("inf", "-inf"), (-1, 1)]}),

@@ -2,20 +2,21 @@
 
 from typing import ClassVar
 
-from pydantic import Field
 from torch import Tensor
 
 from mc2_harness import Example, register
-from mc2_harness.cases.columns import Integer
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.saved_form import SavedForm
 from mc2_harness.op_interface.space import Size
 from op_class.common import require_even_shares
+from op_class.gather_scatter.reduce_scatter import PRODUCT_SIZE
 from op_class.gather_scatter.v2_base import TwoScaleOp
 from op_class.gather_scatter.v2_cases import (
+    E1M2_INPUTS,
     EXAMPLES,
     FLOAT_MODES,
     HALF_MODES,
@@ -68,6 +69,11 @@ class MatmulReduceScatterV2(TwoScaleOp):
 
     entry = "npu_quant_mm_reduce_scatter"
     sizes: ClassVar = {"m": Size(divides_by_ranks=True), "k": Size(256, 65534), "n": Size()}
+    limits = (
+        *TwoScaleOp.limits,
+        Limit("int4 is not taken", lambda op: op.x1.format.name != "int4"),
+        PRODUCT_SIZE,
+    )
     options: ClassVar = {"mode": (*HALF_MODES, *_INTEGER_MODES, *FLOAT_MODES)}
     examples = EXAMPLES
     models = (
@@ -75,16 +81,17 @@ class MatmulReduceScatterV2(TwoScaleOp):
         *row_parallel("_w8a8", mode=W8A8),
         *(_users_case(*case) for case in _RUN_BY_USERS),
     )
-    illegal = (*ILLEGAL, Example("m_does_not_divide", SMALL | {"m": 33}))
-
-    block_size: Integer = Field(128, description="Handed to the operator unchanged.")
+    illegal = (
+        Example("k_below_256", SMALL | {"k": 128}),
+        *ILLEGAL,
+        Example("m_does_not_divide", SMALL | {"m": 33}),
+        E1M2_INPUTS,
+        Example("block_size_128", SMALL, {"block_size": 128}),
+    )
 
     def check_shapes(self) -> None:
         super().check_shapes()
         require_even_shares(self.x1.shape[0], self.ranks)
-
-    def runs_on(self, chip: str) -> bool:
-        return super().runs_on(chip) and self.x1.format.name != "int4"
 
     def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
         return {"output": ops.reduce_scatter(self.product(x, ops, x.x1, x.get("x1scale")))}

@@ -1,6 +1,6 @@
 """What AllGatherMatmulV2 and MatmulReduceScatterV2 share: their columns and their product."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Annotated, Any, ClassVar
 
@@ -11,9 +11,10 @@ from mc2_harness import Operator
 from mc2_harness.cases.columns import Dtype, Integer, OneOf, Switch
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Value
+from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.saved_form import Argument
 from mc2_harness.op_interface.space import Point
-from mc2_harness.tensors.formats import FORMATS, FP16, FP32, INT32, PACKED_SCALE, Format
+from mc2_harness.tensors.formats import FORMATS, FP16, INT32, PACKED_SCALE, Format
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.common import HALF, PLAIN, MatmulOp, require, world_sizes
 from op_class.parts.modes import folded, unfolded
@@ -41,6 +42,7 @@ from op_class.parts.saved_forms import (
 )
 from op_class.parts.scaling import (
     BLOCK_SCALINGS,
+    SCALING_LIMITS,
     BlockScaling,
     GroupSize,
     MxScaling,
@@ -51,6 +53,31 @@ from op_class.parts.scaling import (
 
 class TwoScaleOp(MatmulOp):
     chips: ClassVar = {"910B": world_sizes(2, 8), "910C": world_sizes(2, 8), "910D": world_sizes(2, 64)}
+    limits: ClassVar[Sequence[Limit]] = (
+        *MatmulOp.limits,
+        *SCALING_LIMITS,
+        Limit(
+            "fp16 inputs give fp16, and bf16 inputs bf16",
+            lambda op: op.is_quantised or op.output_format is op.x1.format,
+        ),
+        Limit(
+            "a packed x2scale gives fp16",
+            lambda op: (
+                not op.is_quantised
+                or op.scaling.x2_scale.format is not PACKED_SCALE
+                or op.output_format is FP16
+            ),
+        ),
+        Limit(
+            "integer inputs take an x2scale of [1,N], and give fp16 or bf16",
+            lambda op: (
+                op.x1.format.is_float or (op.outdtype in HALF and op.x2scale_shape == (1, op.x2.shape[1]))
+            ),
+        ),
+        Limit("int4 needs an even N", lambda op: op.x1.format.name != "int4" or op.x2.shape[1] % 2 == 0),
+        Limit("integer inputs are not taken", lambda op: op.x1.format.is_float, ["910D"]),
+        Limit("block_size is 0", lambda op: not op.block_size, ["910D"]),
+    )
 
     group_size: GroupSize = -1
     is_bias: Switch = Field(False, description="Add the bias, the third input, on every rank.")
@@ -143,24 +170,6 @@ class TwoScaleOp(MatmulOp):
         else:
             scaling.x2_cells.require_shape(*column_scale_shapes(self.x2.shape[1]).values())
 
-    def warnings(self) -> Iterator[str]:
-        yield from super().warnings()
-        yield from self.scaling.warnings(self.bias)
-        out, x2_scale = self.output_format, self.scaling.x2_scale
-        if not self.is_quantised and out is not self.x1.format:
-            yield f"{self.x1.format.name} inputs give {self.x1.format.name}, not {out.name}"
-        if x2_scale and x2_scale.format is PACKED_SCALE and out is not FP16:
-            yield f"a packed x2scale gives fp16, not {out.name}"
-        if not self.x1.format.is_float and (out is FP32 or self.x2scale_shape != (1, self.x2.shape[1])):
-            yield "integer inputs take an x2scale of [1,N], and give fp16 or bf16"
-        if self.x1.format.name == "int4" and self.x2.shape[1] % 2:
-            yield "int4 needs an even N"
-
-    def runs_on(self, chip: str) -> bool:
-        if self.x2.format.bits == 4 and not self.is_trans_b:
-            return False
-        return not self.is_quantised or self.x1.format.is_float == (chip == "910D")
-
     def other_readings(self) -> Iterator[tuple[str, Operator]]:
         if self.per_tensor:
             yield "scale", self._read(bias_moved=False, scales_apart=True)
@@ -194,6 +203,8 @@ class TwoScaleOp(MatmulOp):
         tensors = {"bias": x.get("bias"), "x1_scale": x.get("x1scale"), "x2_scale": x.get("x2scale")}
         keywords = self.scaling.keywords("x1_scale", "x2_scale")
         keywords |= {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        if isinstance(self.scaling, MxScaling):
+            keywords["x2_scale"] = self.scaling.x2_scale_argument(x.x2scale)
         if self.output_format is not self.x1.format:
             keywords["y_dtype"] = self.output_format.stored
         return keywords | ({"block_size": self.block_size} if self.block_size else {})

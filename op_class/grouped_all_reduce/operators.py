@@ -15,15 +15,16 @@ from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.extras import Extras
+from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.saved_form import Argument, SavedForm
 from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.formats import FORMATS
 from mc2_harness.tensors.specs import Role, TensorSpec
-from op_class.common import HALF, require, world_sizes
+from op_class.common import HALF, no_fp32, require, world_sizes
 from op_class.parts.expert_checks import (
     MAX_AXIS,
     bias_dtype,
-    dtype_warnings,
+    bias_limit,
     require_axes,
     require_bias_dtype,
     require_one_dtype,
@@ -64,6 +65,15 @@ class GroupedMatMulAllReduce(Operator, Extras):
         "k": Size(divides_by_ranks=True),
         "n": Size(high=MAX_AXIS),
     }
+    limits = (
+        no_fp32(lambda op: op.tensors("x2")[0]),
+        bias_limit(lambda op: (op.tensors("x2")[0], next(iter(op.tensors("bias")), None))),
+        Limit(
+            f"a rank's K and N are at most {MAX_AXIS}",
+            lambda op: all(max(x2.shape) <= MAX_AXIS for x2 in op.tensors("x2")),
+        ),
+        Limit("x1 has at most 6 axes", lambda op: all(len(shape) <= 6 for shape in op.x1_shape)),
+    )
     options: ClassVar = {"dtype": HALF, "split_item": (0, 1, 2, 3), "bias": (False, True)}
     examples = (
         *(Example(f"split_{item}", _SMALL | {"split_item": item, "bias": True}) for item in range(4)),
@@ -183,13 +193,6 @@ class GroupedMatMulAllReduce(Operator, Extras):
             "group_list",
             f"expected {groups} running totals that end at the {rows} rows of x1",
         )
-
-    def warnings(self) -> Iterator[str]:
-        yield from super().warnings()
-        x2s = self.tensors("x2")
-        yield from dtype_warnings(x2s[0], *self.tensors("bias")[:1])
-        if any(max(x2.shape) > MAX_AXIS for x2 in x2s) or any(len(shape) > 6 for shape in self.x1_shape):
-            yield f"a rank's K and N may be {MAX_AXIS} at most, and x1 may have 6 axes"
 
     def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
         terms = []

@@ -1,8 +1,10 @@
 """Checks that the operators with several weights share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any
 
 from mc2_harness import ColumnError
+from mc2_harness.op_interface.limits import Limit
 from mc2_harness.tensors.specs import TensorSpec
 from op_class.common import PLAIN, require
 
@@ -38,8 +40,11 @@ def bias_dtype(dtype: str) -> str:
     return "fp32" if dtype == "bf16" else dtype
 
 
-def dtype_warnings(x: TensorSpec, bias: TensorSpec | None = None) -> Iterator[str]:
-    if x.format.name == "fp32":
-        yield "fp32 inputs are not taken"
-    if bias and bias.format.name != bias_dtype(x.format.name):
-        yield f"{x.format.name} inputs take a bias in {bias_dtype(x.format.name)}"
+def bias_limit(operands: Callable[[Any], tuple[TensorSpec, TensorSpec | None]], **where: Any) -> Limit:
+    """`operands` gives a case's first input and its bias."""
+
+    def holds(op: object) -> bool:
+        x, bias = operands(op)
+        return not bias or bias.format.name == bias_dtype(x.format.name)
+
+    return Limit("bf16 inputs take a bias in fp32, and fp16 inputs one in fp16", holds, **where)

@@ -8,11 +8,13 @@ from math import ceil, prod
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
+from torch import Tensor
 
 from mc2_harness import ColumnError
+from mc2_harness.op_interface.limits import Limit
 from mc2_harness.tensors.formats import E8M0, MX_BLOCK
 from mc2_harness.tensors.specs import Role, TensorSpec, swapped
-from op_class.common import require
+from op_class.common import A2_A3, require
 from op_class.parts.named_tensors import SpareInteger, TensorCells, dtype_codes, named_cells, require_dtype
 from op_class.parts.quant_formats import BYTE_FLOATS, FP4, FP8, require_whole_bytes, weight_scale_range
 
@@ -83,10 +85,6 @@ class Scaling:
     def keywords(self, first: str, second: str) -> dict[str, object]:
         """What tells a kernel the formats and the blocks. Its scale arguments have these two names."""
         return dtype_codes(x1=self.x1, x2=self.x2, **{first: self.x1_scale, second: self.x2_scale})
-
-    def warnings(self, bias: TensorSpec | None) -> Iterator[str]:
-        if self.x2.format.bits == 4 and not self.x2.transposed:
-            yield f"torch_npu takes an {self.x2.format.name} x2 only with is_trans_b"
 
     def choices(self) -> dict[str, Any]:
         x1, x2 = self.x1.format.name, self.x2.format.name
@@ -191,13 +189,6 @@ class PerBlockScaling(BlockScaling):
     def x2_scale(self) -> TensorSpec:
         return self._tied(self.x2_cells.spec(Role.SCALE, self.x2.transposed, weight=True), 1)
 
-    def warnings(self, bias: TensorSpec | None) -> Iterator[str]:
-        if self.block != self.usual_block:
-            yield f"per-block scales cover {self.usual_block}, not {self.block}"
-        if bias:
-            yield "per-block scales take no bias"
-        yield from super().warnings(bias)
-
 
 class MxScaling(BlockScaling):
     blocking = "mx"
@@ -223,17 +214,48 @@ class MxScaling(BlockScaling):
 
     @property
     def x2_scale(self) -> TensorSpec:
-        return self._tied(self.x2_cells.spec(Role.SCALE, transposed=True, weight=True), 1, self.usual_block)
+        cells = self.x2_cells
+        if cells.shape in (legal := self._legal_shapes(1)):
+            cells = replace(cells, shape=legal[0])
+        return self._tied(cells.spec(Role.SCALE, transposed=True, weight=True), 1, self.usual_block)
+
+    def x2_scale_argument(self, scale: Tensor) -> Tensor:
+        """It is always drawn as [N,K/64,2], but CANN wants it to lie as x2 does."""
+        return scale if self.x2.transposed else scale.contiguous()
+
+    def _legal_shapes(self, side: int) -> list[Shape]:
+        shapes = super()._legal_shapes(side)
+        if side and not self.x2.transposed:
+            shapes += [(blocks, n, pair) for n, blocks, pair in shapes]
+        return shapes
 
     def check_block(self) -> None:
         usual = self.usual_block
         message = f"it means {self.block}, but MX needs {usual}, which is {pack_sizes(usual)}"
         require(self.block == usual, "group_size", message)
 
-    def warnings(self, bias: TensorSpec | None) -> Iterator[str]:
-        if not self.x2.transposed:
-            yield "MX scales need is_trans_b"
-        yield from super().warnings(bias)
-
 
 BLOCK_SCALINGS: dict[str, type[BlockScaling]] = {"per_block": PerBlockScaling, "mx": MxScaling}
+
+# For an operator that has `x1`, `x2`, `bias` and `scaling`.
+SCALING_LIMITS = (
+    Limit(
+        "torch_npu takes a 4-bit x2 only with is_trans_b",
+        lambda op: op.x2.format.bits != 4 or op.x2.transposed,
+    ),
+    Limit(
+        "fp4_e1m2 is not taken",
+        lambda op: "fp4_e1m2" not in (op.x1.format.name, op.x2.format.name),
+        late=True,
+    ),
+    Limit(
+        f"per-block scales cover {PerBlockScaling.usual_block}",
+        lambda op: op.scaling.blocking != "per_block" or op.scaling.block == op.scaling.usual_block,
+    ),
+    Limit("per-block scales take no bias", lambda op: op.scaling.blocking != "per_block" or not op.bias),
+    Limit(
+        "8-bit and 4-bit floats are not taken",
+        lambda op: not op.x1.format.is_float or op.x1.format.bits > 8,
+        A2_A3,
+    ),
+)

@@ -27,6 +27,7 @@ def quant_all_reduce(
     """Sums x * scales over the ranks in fp32."""
     group = checks.communicator(hcom, world_size)
     term = _Dequantised(x, scales, x_dtype, scales_dtype)
+    checks.documented(term.m % world_size == 0, f"{term.m} rows must be divisible by the {world_size} ranks")
     y = x.new_empty(x.shape, dtype=_sum_dtype(reduce_op, output_dtype))
     yield y
     tiling.all_reduce_rows(term.rows, y.flatten(0, -2), term.tile_count(), group)

@@ -1,6 +1,6 @@
 """Sums of dequantised tensors over the ranks, with no matmul."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle, product
 from math import ceil, prod
@@ -16,11 +16,12 @@ from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.extras import Extras
+from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.saved_form import SavedForm
 from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.formats import E8M0, FORMATS, FP32, MX_BLOCK
 from mc2_harness.tensors.specs import Role, TensorSpec
-from op_class.common import BATCHES, PLAIN, require, require_even_shares, world_sizes
+from op_class.common import BATCHES, ONLY_950DT, PLAIN, require, require_even_shares, world_sizes
 from op_class.parts.modes import Mode, folded, unfolded
 from op_class.parts.named_tensors import (
     SpareDtype,
@@ -76,6 +77,15 @@ def _scales_shape(shape: tuple[int, ...], is_mx: bool) -> tuple[int, ...]:
 class QuantReduceOp(Operator, Extras):
     chips: ClassVar = {"910D": world_sizes(2, 8)}
     own_communicator = True
+    limits: ClassVar[Sequence[Limit]] = (
+        ONLY_950DT,
+        Limit(
+            "the entry always uses the default process group, so it cannot run in subgroups",
+            lambda op: op.subgroups == 1,
+            ["910D"],
+            refuses=False,
+        ),
+    )
     established_rule = "B-reference"
     performance_layout = "no_matmul"
     options: ClassVar = {"mode": _MODES, "out": PLAIN, "batch": BATCHES}
@@ -90,6 +100,7 @@ class QuantReduceOp(Operator, Extras):
         Example("short_scales", _SMALL, {"scales_shape": [16, 8]}),
         Example("fp16_scales", _SMALL, {"scales_dtype": "fp16"}),
         Example("max", _SMALL, {"reduce_op": "max"}),
+        Example("rows_do_not_divide", _SMALL | {"m": 33}),
     )
 
     input_tensor_shape: Shape = Field(description="Of x, per rank: [BS,H] or [B,S,H].")
@@ -167,6 +178,12 @@ class QuantAllReduce(QuantReduceOp):
     entry = "quant_all_reduce"
     result_stem = "aclnnQuantAllreduce"
     sizes: ClassVar = {"m": Size(), "h": Size(1024, 8192, _GROUP)}
+    limits = (
+        *QuantReduceOp.limits,
+        Limit(
+            "the rows, B*S, divide by the ranks", lambda op: prod(op.x.shape[:-1]) % op.ranks == 0, late=True
+        ),
+    )
     models = _decoding(96, {"dsv3": 7168, "qwen": 4096})
 
     def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
@@ -184,7 +201,6 @@ class QuantReduceScatter(QuantReduceOp):
     result_stem = "aclnnQuantReducescatter"
     sizes: ClassVar = {**QuantAllReduce.sizes, "m": Size(divides_by_ranks=True)}
     models = _decoding(48, {"dsv3": 7168, "qwen": 5120})
-    illegal = (*QuantReduceOp.illegal, Example("rows_do_not_divide", _SMALL | {"m": 33}))
 
     outdtype: _OutputDtype = Field(description="The output's dtype.")
 

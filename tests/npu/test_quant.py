@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from mc2_harness.op_interface.limits import Target
+from mc2_harness.op_interface.objections import of_chip
 from op_class.gather_scatter.v2_cases import MX, PER_BLOCK, PER_TENSOR, W8A8
 from op_class.parts.modes import Mode
 from op_class.registry import operators
@@ -139,7 +141,9 @@ def modes_on(chip):
             point = SIZES | {option: values[index % len(values)] for option, values in options.items()}
             point |= WHOLE_BLOCKS if "per_block" in point.get("mode", "") else {}
             operator = operator_at(name, point)
-            if chip in operator.chips and operator.runs_on(chip):
+            if not any(of_chip(operator, Target(chip), any_ranks=True)) and "e1m2" not in point.get(
+                "mode", ""
+            ):
                 yield f"{name}_{index}", name, point, operator.symbol(chip) or name
 
 
@@ -202,7 +206,7 @@ def test_the_cascade_uses_the_real_small_operators(swept, name, symbols):
 @pytest.mark.parametrize(("chip", "name"), [("910B", "w4_on_910b"), ("910D", "w4_along_n")])
 def test_what_only_a_direct_call_reaches_is_skipped(swept, chip, name):
     record = swept[chip].record(name)
-    assert record.status == "SKIP" and f"in this mode is not documented for {chip}" in record.message, record
+    assert record.status == "SKIP" and "torch_npu takes" in record.message, record
 
 
 @pytest.mark.parametrize(

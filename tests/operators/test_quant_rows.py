@@ -3,6 +3,8 @@
 import pytest
 
 from mc2_harness.cases.columns import ColumnError
+from mc2_harness.op_interface.limits import Target
+from mc2_harness.op_interface.objections import objections
 from mc2_harness.op_interface.placement import validate
 from mc2_harness.op_interface.points import filled
 from mc2_harness.tensors.formats import PACKED_SCALE
@@ -221,15 +223,20 @@ def test_mx_scales_of_a_batch_have_three_spellings(cell, shape):
         (V4, {"mode": MX}, {"input_tensor_dtype": [E4M3, E5M2]}, "one dtype"),
         (V4, {"mode": PER_BLOCK}, {"is_bias": 1}, "take no bias"),
         (V4, {}, {"input_tensor_dtype": ["int8"] * 2, "x3_dtype": "fp32"}, "whatever x3_dtype says"),
-        (WEIGHT, {"mode": Mode.of(dtype2="int8", group=48)}, {}, "not a multiple of 32"),
-        (WEIGHT, {"mode": GROUPED, "nz": True}, {"quant_mode": "a16w4"}, "no NZ layout"),
+        (WEIGHT, {"mode": Mode.of(dtype2="int8", group=48)}, {}, "a multiple of 32 below K"),
+        (
+            WEIGHT,
+            {"mode": Mode.of(dtype2="int4", form="channel", transposed=True), "nz": True},
+            {},
+            "no NZ layout",
+        ),
         (WEIGHT, {}, {"quant_mode": "a16w4"}, "only with is_trans_b"),
-        (GATHER, {"mode": PER_BLOCK}, {}, "M=6 is not a multiple of 128"),
+        (GATHER, {"mode": PER_BLOCK}, {}, "M is a multiple of the block"),
         (SCATTER, {}, {"outdtype": "fp32"}, "fp16 inputs give fp16"),
-        (SCATTER, {"mode": W8A8}, {"x2scale_dtype": "int64"}, "gives fp16, not bf16"),
+        (SCATTER, {"mode": W8A8}, {"x2scale_dtype": "int64"}, "a packed x2scale gives fp16"),
         (SUM, {"h": 1088}, {}, "not a multiple of 128"),
     ],
 )
 def test_a_row_outside_the_documents_draws_one_warning(name, point, cells, warning):
-    [found] = checked(name, point, **cells).warnings()
+    [found] = objections(checked(name, point, **cells), Target())
     assert warning in found

@@ -8,6 +8,8 @@ from mc2_harness.cases.columns import ColumnError
 from mc2_harness.engine.config import RunConfig
 from mc2_harness.engine.memory import memory_shortage
 from mc2_harness.op_interface.layout import Layout
+from mc2_harness.op_interface.limits import Target
+from mc2_harness.op_interface.objections import objections
 from mc2_harness.op_interface.placement import layout_of, placed, validate
 from mc2_harness.scenes.table import SCENES
 from op_class.all_to_all_v.routing import ROUTINGS
@@ -231,9 +233,9 @@ def test_a_wrong_row_says_what_to_change(op, point, cells, message):
 @pytest.mark.parametrize(
     ("op", "point", "cells", "warning"),
     [
-        (DISPATCH, {"ranks": 16, "e": 17}, {}, "an EP group has 272 experts"),
-        (COMBINE, {"shared": True}, {"top_k": 1}, "top-k is outside 2 to 8"),
-        (DISPATCH, {"m": 0}, {}, "rank 0 neither sends nor receives"),
+        (DISPATCH, {"ranks": 16, "e": 17}, {}, "at most 256 experts"),
+        (COMBINE, {"shared": True}, {"top_k": 1}, "is 2 to 8"),
+        (DISPATCH, {"m": 0}, {}, "every rank sends or receives"),
         (GROUPED, {"dtype": "bf16", "bias": True}, {"bias_dtype": ["bf16"]}, "take a bias in fp32"),
         (BATCHED, {}, {}, "powers of two from 2 to 32"),
         (BATCHED, {"ranks": 4}, {"need_activation_feature": 1}, "needs an act_type"),
@@ -241,13 +243,13 @@ def test_a_wrong_row_says_what_to_change(op, point, cells, message):
             BATCHED,
             {"ranks": 4},
             dict.fromkeys(["ep_ranks_list", "tp_ranks_list"], "[[0,1],[2,3]]"),
-            "different experts",
+            "host the same experts",
         ),
         (FETCH, {"hidden": 200}, {}, "not a multiple of 128"),
     ],
 )
 def test_a_row_outside_the_documented_limits_draws_a_warning(op, point, cells, warning):
-    assert warning in "\n".join(checked(op, SIZES | point, **cells).warnings())
+    assert warning in "\n".join(objections(checked(op, SIZES | point, **cells), Target()))
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -7,6 +7,8 @@ import pytest
 from mc2_harness.cases.case import Case
 from mc2_harness.cases.values import DATA_KINDS
 from mc2_harness.cases.workbook import read_rows
+from mc2_harness.op_interface.limits import Target
+from mc2_harness.op_interface.objections import objections
 from mc2_harness.op_interface.placement import placed, ranks_wanted, validate
 from mc2_harness.op_interface.points import WORLD_SIZES
 from mc2_harness.op_interface.space import Example, Size
@@ -72,7 +74,7 @@ def test_generated_rows_fit_the_limits_and_the_budget_on_any_ranks(op):
         for ranks in [ranks_wanted(row)] if ranks_wanted(row) else WORLD_SIZES:
             operator = placed(row, ranks)
             validate(operator)
-            assert not list(operator.warnings()) and traits_of(operator).workload.input_bytes <= 2 << 20
+            assert not objections(operator, Target()) and traits_of(operator).workload.input_bytes <= 2 << 20
 
 
 def test_the_command_writes_a_workbook_and_spares_an_existing_one(tmp_path, monkeypatch, capsys):

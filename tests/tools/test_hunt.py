@@ -6,6 +6,8 @@ import pytest
 from mc2_harness.cases.values import DATA_KINDS
 from mc2_harness.cases.workbook import read_rows
 from mc2_harness.engine.config import RunConfig
+from mc2_harness.op_interface.limits import Target
+from mc2_harness.op_interface.objections import objections
 from mc2_harness.scenes.table import SCENES
 from mc2_harness.tools.hunt.batches import drawn_cases
 from tests.golden import plugin_ops
@@ -16,7 +18,7 @@ KERNELS = ROOT / "tests/tools/hunted_kernels.py"
 
 
 def drawn(op, count, seed=0, ranks=4, **flags):
-    return list(islice(drawn_cases(op, RunConfig(SCENES["npu"], **flags), ranks, [], seed), count))
+    return list(islice(drawn_cases(op, RunConfig(SCENES["npu"], **flags), ranks, Target(), seed), count))
 
 
 def hunt(folder, fault, *words):
@@ -50,7 +52,7 @@ def test_flags_hold_for_every_case_and_become_cells():
 @pytest.mark.parametrize("op", [*OPERATORS.values(), plugin_ops.SwigluMlp], ids=lambda op: op.name)
 def test_every_operator_gets_legal_cases(op):
     for case in drawn(op, 40):
-        assert case.early_result is None and not any(case.operator.warnings()), case.given.name
+        assert case.early_result is None and not objections(case.operator, Target()), case.given.name
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     from mc2_harness.tools.check.workbooks import check_paths
     from mc2_harness.tools.generate.scope import Scope
 
-    scope = Scope(world_size=args.world_size, chips=args.soc)
+    scope = Scope(world_size=args.world_size, chips=args.soc, cann=args.cann)
     cases = errors = warnings = 0
     for found in check_paths(args.paths, operators, scope):
         for kind, messages in (("error", found.errors), ("warning", found.warnings)):

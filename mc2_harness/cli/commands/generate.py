@@ -32,13 +32,17 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--budget {args.budget:g}: expected a positive number of megabytes")
     operators = declared_operators(args, [args.op])
     from mc2_harness.op_interface.loading import operator_called
+    from mc2_harness.op_interface.objections import why_absent
     from mc2_harness.tools.generate.draws import generate
     from mc2_harness.tools.generate.scope import TALL_CASE_MB, Scope
 
     op = operator_called(args.op, operators)
-    documented = [sizes for chip, sizes in op.chips.items() if chip in (args.soc or op.chips)]
-    if op.chips and not documented:
-        raise InputError(f"{op.name} is not documented for {args.soc[0]}, only for {', '.join(op.chips)}")
+    budgets = {"budget_mb": args.budget} if args.budget else {"tall_budget_mb": TALL_CASE_MB}
+    scope = Scope(world_size=args.world_size, chips=args.soc, cann=args.cann, **budgets)
+    targets = scope.targets(op)
+    if args.soc and (absence := why_absent(op, targets[0])):
+        raise InputError(f"{absence}; see `mc2-test ops {op.name}`")
+    documented = [sizes for chip, sizes in op.chips.items() if any(each.family == chip for each in targets)]
     if (
         op.chips
         and args.world_size
@@ -53,8 +57,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"{path}: a workbook is named after its operator, such as {op.name}.mine.xlsx")
     if path.exists() and not args.force:
         raise InputError(f"{path} exists: give another --xlsx-out, or --force to replace it")
-    budgets = {"budget_mb": args.budget} if args.budget else {"tall_budget_mb": TALL_CASE_MB}
-    cases = generate(op, args.count, Scope(world_size=args.world_size, chips=args.soc, **budgets), args.seed)
+    cases = generate(op, args.count, scope, args.seed)
     write_workbook(path, {"Sheet1": cases}, op)
     print(f"wrote {len(cases)} case(s) to {path}")
     return 0

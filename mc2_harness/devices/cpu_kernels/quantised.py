@@ -198,7 +198,8 @@ class MxProduct(_BlockProduct):
         leading = ((self.m,), self.x1.shape[:-1], self.x1.shape[-2:-1])
         shaped(self.x1_scale.name, self.x1_scale.needed(), *((*rows, pairs, 2) for rows in leading))
         shaped(self.x2_scale.name, self.x2_scale.needed(), (pairs, self.n, 2))
-        documented(self.x2_transposed, "MX scales need a transposed x2")
+        documented(self.x2_transposed or self.x1_format in FP8, "fp4 needs a transposed x2")
+        documented(E1M2 not in (self.x1_format, self.x2_format), "fp4_e1m2 is not taken")
 
     @cached_property
     def row_scales(self) -> Tensor:

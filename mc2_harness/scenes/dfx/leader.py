@@ -13,10 +13,11 @@ from mc2_harness.errors import InputError
 from mc2_harness.launch.channel import Json
 from mc2_harness.launch.outcome import Outcome
 from mc2_harness.op_interface.layout import Layout
-from mc2_harness.op_interface.objections import why_absent
+from mc2_harness.op_interface.objections import chips_that_refuse, why_absent
 from mc2_harness.op_interface.operator import Operator
+from mc2_harness.op_interface.placement import validate
 from mc2_harness.results.ascend_logs.lines import CaseErrors
-from mc2_harness.results.record import Result
+from mc2_harness.results.record import Result, Status
 from mc2_harness.scenes.dfx.logs import logs_of
 from mc2_harness.scenes.dfx.refusals import judge_dfx
 
@@ -64,6 +65,15 @@ class DfxSweep(Sweep):
             yield from self._judged(batch, [])
             raise
 
+    def _illegal_only_on(self, case: Planned) -> list[str]:
+        """The cpu device's own kernels enforce only the limits that all chips share."""
+        assert case.operator is not None
+        if case.is_illegal and self.config.device == "cpu":
+            with _as_written():
+                validate(case.operator)
+                return [] if super().objections(case) else chips_that_refuse(case.operator)
+        return []
+
     def _flush_logs(self, layout: Layout, batch: Sequence[_Ran]) -> list[Json]:
         """Ends the workers. Returns what other servers then find in their logs."""
         if self.config.device == "cpu":
@@ -86,4 +96,7 @@ class DfxSweep(Sweep):
             )
             plain = result_of(outcome, self.objections(case))
             result = judge_dfx(case, outcome, plain, CaseErrors(plog, device), self.config.device)
+            if outcome.kind == "done" and (chips := self._illegal_only_on(case)):
+                message = f"the row is illegal only on {' and '.join(chips)}, and the cpu device has no chip"
+                result = Result(status=Status.SKIP, message=message)
             yield case, self.with_reports(result, outcome, folder)

@@ -4,7 +4,6 @@ import random
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import cache
 from itertools import chain, combinations, cycle, islice, product, zip_longest
 from typing import TypeVar
@@ -51,10 +50,7 @@ def generated(op: type[Operator], scope: Scope, seed: int = 0) -> Iterator[Cells
     pairs = draws.pairs()
     first = draws.every_value(pairs)
     triggers = Triggers(op, scope, first, seed)
-    # Where ranks share out the experts, a row is larger in a smaller run.
-    roomy = replace(scope, budget_mb=scope.tall_budget_mb or scope.budget_mb)
-    tall = (cells for cells in triggers.tall() if roomy.fits(op, cells, WORLD_SIZES))
-    by_turns = zip_longest(chain(first, pairs, draws.limits()), chain(tall, triggers.small()))
+    by_turns = zip_longest(chain(first, pairs, draws.limits()), chain(triggers.tall(), triggers.small()))
     yield from filter(None, chain.from_iterable(by_turns))
     for cells, data in zip(draws.endless(), cycle(DATA_KINDS)):
         yield cells | {"data": data}

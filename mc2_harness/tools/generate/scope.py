@@ -1,7 +1,7 @@
 """Which cases are wanted: how large, on how many ranks, and for which chips."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mc2_harness.op_interface.limits import Target
 from mc2_harness.op_interface.objections import of_chip, of_every_chip
@@ -28,6 +28,10 @@ class Scope:
     cann: str | None = None
     """The release whose limits count. None stands for the newest."""
 
+    @property
+    def for_tall(self) -> "Scope":
+        return replace(self, budget_mb=self.tall_budget_mb or self.budget_mb)
+
     def affords(self, operator: Operator) -> bool:
         input_bytes, outputs, _ = traits_of(operator).workload
         return input_bytes + _OUTPUT_BYTES * outputs <= self.budget_mb * 2**20
@@ -36,7 +40,7 @@ class Scope:
         input_bytes, outputs, _ = traits_of(operator).workload
         is_cheap = traits_of(operator).linear_in_columns or traits_of(operator).only_moves
         each = _OUTPUT_BYTES if is_cheap else _FULLY_JUDGED_BYTES
-        return input_bytes + each * outputs <= (self.tall_budget_mb or self.budget_mb) * 2**20
+        return input_bytes + each * outputs <= self.for_tall.budget_mb * 2**20
 
     def targets(self, op: type[Operator]) -> list[Target]:
         return [Target(chip, self.cann) for chip in self.chips or op.chips] or [Target(cann=self.cann)]

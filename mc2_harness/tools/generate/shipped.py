@@ -9,10 +9,14 @@ from pathlib import Path
 from mc2_harness.cases.writer import Sheets, holds, write_workbook
 from mc2_harness.devices.choice import CHIPS
 from mc2_harness.op_interface.extras import class_extras_of
+from mc2_harness.op_interface.loading import CANN_DEFECTS
+from mc2_harness.op_interface.objections import chips_that_refuse
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.points import WORLD_SIZES, Cells, cells_of, example_cells, legal
 from mc2_harness.op_interface.space import Example
+from mc2_harness.results.files import replace_file, writing
 from mc2_harness.tools.generate.draws import Draws, named_apart
+from mc2_harness.tools.generate.replacements import as_first_shipped, within_limits
 from mc2_harness.tools.generate.scope import TALL_CASE_MB, Scope
 from mc2_harness.tools.generate.triggers import Triggers
 
@@ -36,6 +40,18 @@ class Shipped:
         write_workbook(self.path, self.sheets, self.op)
 
 
+class ShippedWaivers:
+    def __init__(self, root: Path) -> None:
+        self.path = root / CANN_DEFECTS.name
+
+    def is_current(self) -> bool:
+        with writing(self.path):
+            return self.path.is_file() and self.path.read_bytes() == CANN_DEFECTS.read_bytes()
+
+    def write(self) -> None:
+        replace_file(self.path, CANN_DEFECTS.read_bytes())
+
+
 def shipped_workbooks(operators: Mapping[str, type[Operator]], root: Path) -> Iterator[Shipped]:
     for folder, chips in FOLDERS.items():
         for op in operators.values():
@@ -44,17 +60,21 @@ def shipped_workbooks(operators: Mapping[str, type[Operator]], root: Path) -> It
 
 
 def sheets_of(op: type[Operator], chips: Sequence[str] = ()) -> Sheets:
-    scope = Scope(SMALL_CASE_MB, chips=chips)
-    draws = Draws(op, scope)
-    small = [*declared_cases(op, op.examples, scope), *islice(draws.pairs(), MOST_PAIR_CASES)]
+    first, scope = as_first_shipped(op), Scope(SMALL_CASE_MB, chips=chips)
+    draws = Draws(first, scope)
+    small = [*declared_cases(first, op.examples, scope), *islice(draws.pairs(), MOST_PAIR_CASES)]
     small += islice(draws.endless(), max(class_extras_of(op).fewest_shipped_cases - len(small), 0))
-    triggers = Triggers(op, Scope(TRIGGER_CASE_MB, chips=chips, tall_budget_mb=TALL_CASE_MB), small)
+    triggers = Triggers(first, Scope(TRIGGER_CASE_MB, chips=chips, tall_budget_mb=TALL_CASE_MB), small)
+
+    def mended(cases: list[Cells]) -> list[Cells]:
+        return within_limits(op, first, scope, cases)
+
     return {
         # New cases go last, so that the numbers of the others stay.
-        "Sheet1": named_apart([*_with_finite_third(small), *triggers.small(), *triggers.tall()]),
-        "models": declared_cases(op, op.models, scope),
-        "exception": declared_cases(op, op.illegal, scope),
-        "huge": named_apart([*triggers.tall(affordable=False), *triggers.huge()]),
+        "Sheet1": mended(named_apart([*_with_finite_third(small), *triggers.small(), *triggers.tall()])),
+        "models": mended(declared_cases(first, op.models, scope)),
+        "exception": _illegal_cases(op, scope),
+        "huge": mended(named_apart([*triggers.tall(affordable=False), *triggers.huge()])),
     }
 
 
@@ -74,13 +94,26 @@ def declared_cases(op: type[Operator], examples: Sequence[Example], scope: Scope
     return [
         {"seed": seed, **example_cells(op, example)}
         for seed, example in enumerate(examples, 1)
-        if _is_for(op, example, scope)
+        if _is_for(op, example_cells(op, example), scope)
     ]
 
 
-def _is_for(op: type[Operator], example: Example, scope: Scope) -> bool:
-    """An illegal case belongs to the chips of the legal one that it spoils, or else to all."""
-    for cells in (example_cells(op, example), cells_of(op, example.point)):
-        if operator := legal(op, cells, WORLD_SIZES[0]):
-            return scope.takes(operator, any_ranks=not cells["world_size"])
-    return True
+def _illegal_cases(op: type[Operator], scope: Scope) -> list[Cells]:
+    """Each belongs to the chips of the legal case that it spoils, unless one of them takes it."""
+    return [
+        cells
+        for seed, example in enumerate(op.illegal, 1)
+        if _is_for(op, cells_of(op, example.point), scope)
+        and not _is_legal_on_some_chip(op, cells := {"seed": seed, **example_cells(op, example)}, scope)
+    ]
+
+
+def _is_for(op: type[Operator], cells: Cells, scope: Scope) -> bool:
+    operator = legal(op, cells, WORLD_SIZES[0])
+    return operator is None or scope.takes(operator, any_ranks=not cells["world_size"])
+
+
+def _is_legal_on_some_chip(op: type[Operator], cells: Cells, scope: Scope) -> bool:
+    """Whether it is illegal only for other chips than one of the scope's."""
+    operator = legal(op, cells, WORLD_SIZES[0])
+    return bool(operator and scope.allows(operator) and chips_that_refuse(operator))

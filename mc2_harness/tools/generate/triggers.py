@@ -135,8 +135,18 @@ class Triggers:
     def _tall(self) -> list[tuple[Operator, Cells]]:
         # The tallest has the plainest options, because those cost the least.
         options = cycle([self._plainest, *self.covering(3)])
-        found = [self.with_rows(next(options), _THIN, rows) for rows in reversed(TALL_ROWS)]
+        found = [self._tall_case(next(options), rows) for rows in reversed(TALL_ROWS)]
         return list(filter(None, reversed(found)))
+
+    def _tall_case(self, options: Point, rows: int) -> tuple[Operator, Cells] | None:
+        """Where ranks share out the experts, a row is larger in a smaller run. It must fit in each."""
+        for each in (options, self._plainest):
+            found = self.with_rows(each, _THIN, rows)
+            if not (found and self._scope.affords_tall(found[0])):
+                return found
+            if self._scope.for_tall.fits(self._op, found[1], WORLD_SIZES):
+                return found
+        return None
 
     def _ranks_for(self, options: Point) -> Sequence[int | None]:
         is_fixed = self._scope.world_size or fixes_ranks(self._op, options)

@@ -27,9 +27,11 @@ _TALL_SHARE = 0.03
 
 
 class Stream:
-    def __init__(self, op: type[Operator], ranks: int, chips: Sequence[str], seed: int) -> None:
+    def __init__(
+        self, op: type[Operator], ranks: int, chips: Sequence[str], seed: int, cann: str | None = None
+    ) -> None:
         """Raises InputError if the operator has no legal case on these ranks."""
-        scope = Scope(_SMALL_CASE_MB, ranks, chips)
+        scope = Scope(_SMALL_CASE_MB, ranks, chips, cann=cann)
         self._op, self._random = op, random.Random(seed)
         self._draws = Draws(op, scope, seed)
         self._pairs = self._draws.pairs()
