@@ -16,9 +16,9 @@ _NO_KERNEL = "561003"
 _RAISED_IN_TRACING = re.compile(r"Dynamo failed to run FX node.*?: got (\w+\(.*)")
 
 
-def result_of(outcome: Outcome, objections: Sequence[str]) -> Result:
-    """`objections` say why a refusal is to be expected, and make it a SKIP."""
-    result = _merged(outcome) if outcome.kind == "done" else _failure(outcome, objections)
+def result_of(outcome: Outcome, skip_reasons: Sequence[str]) -> Result:
+    """`skip_reasons` say why a refusal is to be expected, and make it a SKIP."""
+    result = _merged(outcome) if outcome.kind == "done" else _failure(outcome, skip_reasons)
     result.seconds.total = outcome.seconds
     return result
 
@@ -51,14 +51,14 @@ def _merged(outcome: Outcome) -> Result:
     return result
 
 
-def _failure(outcome: Outcome, objections: Sequence[str]) -> Result:
+def _failure(outcome: Outcome, skip_reasons: Sequence[str]) -> Result:
     culprits_first = sorted(outcome.reports, key=lambda report: report.rank not in outcome.culprits)
     # After a crash, ignore the other ranks' errors.
     text = (
         "" if outcome.kind == "crash" else next(filter(None, (r.exception_text for r in culprits_first)), "")
     )
-    if objections and outcome.kind == "error" and (is_refusal(text) or _NO_KERNEL in text):
-        message = f"{'; '.join(objections)}. The kernel refused it: {summarize(text)}"
+    if skip_reasons and outcome.kind == "error" and (is_refusal(text) or _NO_KERNEL in text):
+        message = f"{'; '.join(skip_reasons)}. The kernel refused it: {summarize(text)}"
         return Result(status=Status.SKIP, message=message)
     message = outcome.message + meaning(text)
     return Result(status=_STATUSES[outcome.kind], message=message, ranks=outcome.culprits)

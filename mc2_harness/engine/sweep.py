@@ -8,6 +8,7 @@ from itertools import chain, pairwise
 from pathlib import Path
 
 from mc2_harness.cases.names import folder_name
+from mc2_harness.devices.choice import CHIPS
 from mc2_harness.engine.build import Watcher
 from mc2_harness.engine.config import RunConfig
 from mc2_harness.engine.known_failures import report_known_failures
@@ -90,6 +91,9 @@ class Sweep:
         assert case.operator is not None
         return objections(case.operator, self.target)
 
+    def skip_reasons(self, case: Planned) -> list[str]:
+        return self.objections(case) if self.target.family in CHIPS else []
+
     def annotate(self, operator: Operator, result: Result) -> None:
         chip = self.run.info.chip or self.config.soc
         result.symbol = result.symbol or extras_of(operator).symbol(chip) or operator.name
@@ -104,7 +108,7 @@ class Sweep:
         return outcome, Path(task["folder"])
 
     def result_from(self, case: Planned, outcome: Outcome, folder: Path) -> Result:
-        return self.with_reports(result_of(outcome, self.objections(case)), outcome, folder)
+        return self.with_reports(result_of(outcome, self.skip_reasons(case)), outcome, folder)
 
     def with_reports(self, result: Result, outcome: Outcome, folder: Path) -> Result:
         keep_reports(outcome, self.config.out / folder)

@@ -16,6 +16,11 @@ def objections(operator: Operator, target: Target) -> list[str]:
     return [*of_chip(operator, target), *of_every_chip(operator, target)]
 
 
+def skip_reasons(operator: Operator, target: Target) -> list[str]:
+    """What makes a refusal a SKIP. On the cpu or an unknown chip, nothing does."""
+    return objections(operator, target) if target.family in CHIPS else []
+
+
 def of_every_chip(operator: Operator, target: Target) -> Iterator[str]:
     yield from (_OUTSIDE + warning for warning in operator.warnings())
     yield from _broken(operator, target, lambda limit: not limit.chips)

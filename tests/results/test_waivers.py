@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from mc2_harness.errors import InputError
+from mc2_harness.op_interface.loading import CANN_DEFECTS
 from mc2_harness.results.exit_status import is_red
 from mc2_harness.results.record import Seconds, Status, SuitePart, Waiver, Waivers
 from mc2_harness.results.store import load_run
@@ -83,6 +84,24 @@ def test_a_waiver_covers_only_what_it_names(tmp_path, attempts, tables, is_waive
     assert (result.waiver, is_red(result)) == ((REASON, False) if is_waived else (None, True))
 
 
+@pytest.mark.parametrize(
+    ("op", "name", "fault", "chips"),
+    [
+        ("aclnnGroupedMatMulAllReduce", "gmmar_split_3", "storage-offset", ["910B"]),
+        ("aclnnGroupedMatMulAllReduce", "gmmar_split_3", "bias", []),
+        ("aclnnMatmulReduceScatterV2", "mrsv2_int8_fp16_int64_bias_transposed_m16", "bias", ["910B", "910C"]),
+        ("aclnnMatmulReduceScatterV2", "mrsv2_int8_fp16_fp32_bias_pertoken_m16", "bias", []),
+        ("EngramFetch", "ef_beyond", "unwritten", ["910D"]),
+        ("EngramFetch", "ef_uniform", "unwritten", []),
+    ],
+)
+def test_a_defect_of_cann_is_waived_only_on_its_chips(tmp_path, op, name, fault, chips):
+    for chip in ("910B", "910C", "910D", None):
+        failed = [failure(fault=fault, op=op, case_name=name)]
+        run = stored_run(tmp_path / str(chip), failed, chip=chip, waivers=read_waivers(CANN_DEFECTS))
+        assert is_red(run.records[0]) is (chip not in chips)
+
+
 def test_a_missing_result_is_never_waived(tmp_path, capsys):
     with writer(tmp_path, waivers=waivers({"status": "ERROR"})) as run:
         run.write_plan([record()])
@@ -98,6 +117,8 @@ def test_a_missing_result_is_never_waived(tmp_path, capsys):
         (lambda: [record(), failure(2)], {}, {}, None),
         (lambda: [record(status=Status.SKIP)], {}, {}, None),
         (lambda: [record()], {"case": "other"}, {}, None),
+        (lambda: [record()], {"may_pass": True}, {}, None),
+        (lambda: [record()], {"may_pass": True, "until": date(2020, 1, 1)}, {}, "expired"),
         (lambda: [record()], {"status": "FLAKY"}, {}, None),
         (lambda: [record()], {"status": "SLOWER"}, {}, None),
         (lambda: [slower("unchanged")], {"status": "SLOWER"}, {}, "pass: remove it"),

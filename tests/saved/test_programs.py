@@ -8,6 +8,7 @@ import pytest
 from mc2_harness.op_interface.extras import class_extras_of
 from mc2_harness.tools.generate.draws import Draws, named_apart
 from mc2_harness.tools.generate.scope import Scope
+from op_class.parts.modes import Mode
 from op_class.registry import operators
 from tests.operators.optional_parts import with_cpp_golden
 from tests.saved.benches import ALL_REDUCE, Bench, case, not_passed
@@ -65,6 +66,7 @@ def on_npu(tmp_path_factory, sanitized):
         case("right", transposed=True, bias=True, batch=2, dtype="bf16"),
         case("wrong", m=17),
         case("refused", m=18),
+        case("packed", "aclnnMatmulReduceScatterV2", mode=Mode.of(dtype="int8", out="fp16", scale="int64")),
     ]
     environment = standin.environment() | {"ASAN_OPTIONS": "detect_leaks=0"}
     bench = Bench(standin.folder, cases, sanitized, environment=environment)
@@ -78,6 +80,12 @@ def test_the_runner_describes_its_arguments(on_npu):
     assert (records["right"].status, records["right"].device) == ("PASS", "npu")
     [call] = [call for call in standin.calls(ALL_REDUCE, rank=1) if call["bias"]]
     assert call["x2"] == {"dtype": "bfloat16", "shape": [256, 24], "strides": [1, 256], "format": "ND"}
+
+
+def test_the_runner_describes_a_packed_scale_as_torch_npu_does(on_npu):
+    standin, _, records = on_npu
+    [call] = standin.calls("aclnnMatmulReduceScatterV2")
+    assert (records["packed"].status, call["x2_scale"]["dtype"]) == ("PASS", "int64")
 
 
 def test_a_wrong_or_refusing_kernel_does_not_pass(on_npu):

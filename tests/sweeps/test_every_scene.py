@@ -62,7 +62,12 @@ def test_the_cpp_golden_of_each_operator_passes(folder):
 
 
 def test_every_shipped_illegal_case_is_refused(folder):
-    assert_all_pass(folder, "dfx", "--sheet", "exception")
+    run = launch(folder, "--xlsx", "books", "--world_size", RANKS, "--scene", "dfx", "--sheet", "exception")
+    assert {record.op for record in run.run.records} == set(operators())
+    others = [each for each in run.run.records if each.status != "PASS"]
+    assert [
+        each.message for each in others if each.status != "SKIP" or "illegal only on" not in each.message
+    ] == []
 
 
 def test_a_range_name_is_the_same_scene():

@@ -57,6 +57,16 @@ def test_illegal_cases_only_need_to_parse(check):
     assert check({"exception": [case("k", {"input_tensor_shape": "[[1,"})]})[0] == 1
 
 
+def test_the_chip_and_the_release_choose_the_limits(tmp_path, capsys):
+    op = OPERATORS["aclnnAlltoAllvGroupedMatMul"]
+    write_workbook(tmp_path / f"{op.name}.xlsx", {"a": [example_cells(op, Example("a", {"m": 64}))]}, op)
+    assert "0 warning(s)" in call(capsys, "check", tmp_path, "--soc", "910C")[1]
+    output = call(capsys, "check", tmp_path, "--soc", "910C", "--cann", "8.5.0")[1]
+    assert "on 910C before CANN 9.0, each rank sends each rank 2 to 100 MB" in output
+    assert "only for 950DT" in call(capsys, "check", tmp_path, "--soc", "950pr")[1]
+    assert call(capsys, "check", tmp_path, "--cann", "latest")[0] == 2
+
+
 def test_the_flags_say_what_to_check_against(check):
     sheets = {"a": [case("m4", m=4)]}
     assert (check(sheets)[0], check(sheets, "--world_size", 4)[0]) == (1, 0)

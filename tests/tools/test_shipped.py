@@ -1,3 +1,4 @@
+import fnmatch
 import re
 from collections import Counter
 
@@ -8,11 +9,15 @@ from mc2_harness.cases.case import Case
 from mc2_harness.cases.values import DATA_KINDS
 from mc2_harness.cases.workbook import read_rows
 from mc2_harness.cases.writer import write_workbook
+from mc2_harness.op_interface.loading import CANN_DEFECTS
 from mc2_harness.op_interface.placement import placed
 from mc2_harness.op_interface.tracing import traits_of
 from mc2_harness.results.store import load_run
+from mc2_harness.results.waiver_file import read_waivers
 from mc2_harness.tools.catalogue.facts import manual_page
-from mc2_harness.tools.generate.shipped import FOLDERS, shipped_workbooks
+from mc2_harness.tools.generate.replacements import as_first_shipped
+from mc2_harness.tools.generate.scope import Scope
+from mc2_harness.tools.generate.shipped import FOLDERS, sheets_of, shipped_workbooks
 from tests.tool import ROOT, call, launch
 from tests.tools.subjects import ALL_REDUCE, OPERATORS
 
@@ -52,7 +57,12 @@ def test_every_value_of_every_option_is_on_some_first_sheet(shipped):
     for op in OPERATORS.values():
         cases = [case for book in shipped if book.op is op for case in book.sheets["Sheet1"]]
         seen = {item for case in cases for item in placed(op.from_row(Case.of(case)), 8).point().items()}
-        assert {(name, value) for name, values in op.options.items() for value in values} <= seen, op.name
+        missing = {(name, value) for name, values in op.options.items() for value in values} - seen
+        assert all(_no_chip_takes(op, *each) for each in missing), (op.name, missing)
+
+
+def _no_chip_takes(op, option, value):
+    return "e1m2" in str(value) or (op.name, option) == ("aclnnGroupedMatMulAlltoAllv", "zero_rank")
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
@@ -64,12 +74,39 @@ def test_names_are_unique_in_a_folder(shipped, folder):
 
 
 @pytest.mark.slow
-def test_each_folder_has_only_its_chips_modes(shipped):
+def test_each_folder_has_only_cases_that_one_of_its_chips_takes(shipped):
     for book in shipped:
-        for case in book.sheets["Sheet1"]:
-            operator = placed(book.op.from_row(Case.of(case)), 8)
-            chips = book.op.chips.keys() & FOLDERS[book.path.parent.name]
-            assert any(map(operator.runs_on, chips)), case["case_name"]
+        scope = Scope(chips=FOLDERS[book.path.parent.name])
+        for case in (case for sheet in ("Sheet1", "models", "huge") for case in book.sheets[sheet]):
+            assert scope.allows(placed(book.op.from_row(Case.of(case)), 8)), case["case_name"]
+
+
+@pytest.mark.slow
+def test_an_illegal_case_is_only_where_the_chips_refuse_it(shipped):
+    names = {folder: set() for folder in FOLDERS}
+    for book in shipped:
+        names[book.path.parent.name] |= {case["case_name"] for case in book.sheets["exception"]}
+    first, second = names.values()
+    assert {"maa_transposed", "aam_transposed", "qmarv3_comm_scale_axes_differ"} <= first - second
+    assert {"agmv2_k_below_256", "mrsv2_block_size_128", "qar_rows_do_not_divide"} <= second - first
+    assert not {"agmv2_short_scale", "mrsv2_short_scale", "aagmm_33_experts"} & (first | second)
+
+
+def test_a_new_limit_replaces_only_the_rows_that_break_it():
+    op = OPERATORS["aclnnMatmulAlltoAll"]
+    before, after = (sheets_of(each, ["910B"])["Sheet1"] for each in (as_first_shipped(op), op))
+    assert any(cells["is_trans_b"] for cells in before)
+    for old, new in zip(before, after, strict=True):
+        assert not new["is_trans_b"] and new["seed"] == old["seed"] and (old["is_trans_b"] or new == old)
+
+
+@pytest.mark.slow
+def test_each_known_defect_is_waived_in_shipped_cases_of_its_chip(shipped):
+    for waiver in read_waivers(CANN_DEFECTS).tables:
+        [book] = [b for b in shipped if b.op.name == waiver.op and waiver.chip in FOLDERS[b.path.parent.name]]
+        assert waiver.fault and fnmatch.filter(
+            [case["case_name"] for case in book.sheets["Sheet1"]], waiver.case
+        )
 
 
 @pytest.mark.slow
@@ -90,7 +127,10 @@ def test_each_workbook_has_tall_cases_and_passes_2_to_the_31(shipped):
         names = [case["case_name"] for sheet in ("Sheet1", "huge") for case in book.sheets[sheet]]
         assert sum("_tall_" in name for name in names) == 3, book.path
         [case] = [case for case in book.sheets["huge"] if "_huge_output_" in case["case_name"]]
-        assert 2**31 < traits_of(book.op.from_row(Case.of(case))).workload.output_elements < 2**33, book.path
+        # A 910D takes a product of at most 2^31 elements, of which each of two ranks gets half.
+        is_limited = "aclnnMatmulReduceScatter" in book.op.name and book.path.parent.name == "david_excel"
+        elements = traits_of(book.op.from_row(Case.of(case))).workload.output_elements
+        assert (2**28 if is_limited else 2**31) < elements < 2**33, book.path
 
 
 @pytest.mark.slow
@@ -121,8 +161,9 @@ def test_every_first_sheet_passes(shipped, tmp_path):
 def test_init_keeps_an_edited_workbook_until_forced(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("mc2_harness.op_interface.loading._shipped_classes", lambda: [ALL_REDUCE])
     path = tmp_path / "excel/aclnnMatmulAllReduce.xlsx"
-    assert call(capsys, "init", tmp_path)[1].endswith("2 written\n")
-    assert call(capsys, "init", tmp_path) == (0, "2 up to date\n")
+    assert call(capsys, "init", tmp_path)[1].endswith("3 written\n")
+    assert call(capsys, "init", tmp_path) == (0, "3 up to date\n")
+    assert (tmp_path / "cann_defects.toml").read_bytes() == CANN_DEFECTS.read_bytes()
     book = openpyxl.load_workbook(path)
     book["models"]["A2"] = "mine"
     book.save(path)

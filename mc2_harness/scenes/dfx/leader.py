@@ -94,7 +94,7 @@ class DfxSweep(Sweep):
                 list(dict.fromkeys(line for errors in found for line in errors[log]))
                 for log in ("plog", "device")
             )
-            plain = result_of(outcome, self.objections(case))
+            plain = result_of(outcome, self.skip_reasons(case))
             result = judge_dfx(case, outcome, plain, CaseErrors(plog, device), self.config.device)
             if outcome.kind == "done" and (chips := self._illegal_only_on(case)):
                 message = f"the row is illegal only on {' and '.join(chips)}, and the cpu device has no chip"

@@ -13,8 +13,8 @@ _PREFACE = """# Operators
 `script/write_workbooks.py` writes this page from the declarations that `mc2-test ops OP` prints.
 Every operator also has [the common columns](workbooks.md#columns-of-every-operator).
 
-Chips, ranks and sizes are what CANN documents. A row outside them draws a warning and still runs. Options
-are the modes that `mc2-test generate` combines.
+Chips, ranks, sizes and limits are [what CANN takes](workbooks.md#canns-limits). A row outside them
+still runs. Options are the modes that `mc2-test generate` combines.
 """
 
 

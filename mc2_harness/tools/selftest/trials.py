@@ -13,7 +13,7 @@ from mc2_harness.launch.channel import Json
 from mc2_harness.launch.cluster import Cluster
 from mc2_harness.op_interface.limits import Target
 from mc2_harness.op_interface.loading import is_shipped
-from mc2_harness.op_interface.objections import objections
+from mc2_harness.op_interface.objections import skip_reasons
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.tracing import traits_of
@@ -112,7 +112,7 @@ def trials(
     for wrapper, outcome in zip(wrappers, cluster.run(layout.size, layout, tasks, timeout), strict=True):
         if outcome.kind == "done" and outcome.results[0] is None:
             continue
-        result = result_of(outcome, objections(operator, Target.of(cluster.worker_infos[0])))
+        result = result_of(outcome, skip_reasons(operator, Target.of(cluster.worker_infos[0])))
         objecting = {name for each in outcome.results if each for name in each.get("objecting", ())}
         objecting |= {DEFAULT} if result.status is Status.FAIL else set()
         yield Trial(operator.name, row.name, wrapper, result, objecting)

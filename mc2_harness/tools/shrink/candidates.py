@@ -13,7 +13,7 @@ from mc2_harness.launch.cluster import Cluster
 from mc2_harness.launch.outcome import Outcome
 from mc2_harness.op_interface.limits import Target
 from mc2_harness.op_interface.mistakes import OperatorError
-from mc2_harness.op_interface.objections import objections
+from mc2_harness.op_interface.objections import skip_reasons
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.results.record import Result, Status
@@ -73,7 +73,7 @@ class Candidates:
 
     def judge(self, operator: Operator, row: Case, timeout: float) -> Verdict:
         outcome = self.run(operator, row, timeout)
-        result = result_of(outcome, objections(operator, Target.of(self.cluster.worker_infos[0])))
+        result = result_of(outcome, skip_reasons(operator, Target.of(self.cluster.worker_infos[0])))
         causes = {
             (report.exception_type, re.sub(r"\d+", "", report.exception_text.partition("\n")[0]))
             if outcome.kind == "error"
