@@ -94,7 +94,7 @@ def test_a_call_that_cann_rejects_is_an_error(on_910b, name, ranks, cause):
 def test_the_record_names_the_detected_chip_and_the_versions(on_910b):
     info = on_910b.run.info
     assert (info.device, info.chip) == ("npu", "910B")
-    assert (info.versions["torch_npu"], info.versions["cann"]) == (build.VERSION, "9.0.0")
+    assert (info.versions["torch_npu"], info.versions["cann"]) == (build.VERSION, on_910b.standin.cann)
     warnings = [line for line in on_910b.process.stderr.splitlines() if "--soc 910D" in line]
     assert len(warnings) == 1 and "910B" in warnings[0]
 

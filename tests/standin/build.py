@@ -49,13 +49,25 @@ def wheel():
     return _once(f"torch_npu-{VERSION}-{sys.implementation.cache_tag}", _fetch)
 
 
-def cann_home():
-    """The folder whose lib64/ holds the stand-in libraries."""
+def cann_home(release):
+    """A folder like an installed CANN. Its lib64/ holds the stand-in libraries."""
+    libraries = _libraries()
+
+    def install(folder):
+        for part in ("opp", "runtime", "compiler"):  # torch_npu checks that they exist
+            (folder / part).mkdir()
+        (folder / "compiler" / "version.info").write_text(f"Version={release}\n")
+        (folder / "lib64").symlink_to(Path("..", libraries.name))
+
+    return _once(f"cann-{release}-{libraries.name}", install)
+
+
+def _libraries():
     package = wheel() / "torch_npu"
     sources = [Path(__file__), *sorted((HERE / "native").iterdir())]
     recipe = b"".join(source.read_bytes() for source in sources) + f"{package} {sys.prefix}".encode()
-    name = f"cann-{hashlib.sha256(recipe).hexdigest()[:12]}"
-    return _once(name, lambda folder: _compile(package, folder / "lib64"))
+    name = f"lib-{hashlib.sha256(recipe).hexdigest()[:12]}"
+    return _once(name, lambda folder: _compile(package, folder))
 
 
 def _once(name, make):
@@ -77,9 +89,6 @@ def _fetch(folder):
 
 
 def _compile(package, folder):
-    for part in (folder.name, "opp", "runtime", "compiler"):  # torch_npu checks that they exist
-        (folder.parent / part).mkdir()
-    (folder.parent / "compiler" / "version.info").write_text("Version=9.0.0\n")
     sources = sorted((HERE / "native").glob("*.c"))
     generated = folder / "generated.c"
     generated.write_text(_generated_source(package, "".join(source.read_text() for source in sources)))

@@ -35,6 +35,8 @@ class StandIn:
     folder: Path
     chip: str = "910B"
     faults: tuple[Fault, ...] = ()
+    cann: str = "9.2.0"
+    packages: bool = False  # whether MindSpeed and cann_ops_transformer are installed
 
     def environment(self, *, with_cann=True):
         """The whole environment of a subprocess. Skips the test on a machine with no compiler."""
@@ -45,19 +47,22 @@ class StandIn:
         inherited = {
             name: value for name, value in os.environ.items() if not name.startswith(("ASCEND", "HCCL"))
         }
+        home = build.cann_home(self.cann)
+        packages = [build.HERE / "packages"] if self.packages else []
         cann = {
-            "ASCEND_HOME_PATH": str(build.cann_home()),
-            "ASCEND_OPP_PATH": str(build.cann_home() / "opp"),
-            "LD_LIBRARY_PATH": _prepended("LD_LIBRARY_PATH", build.cann_home() / "lib64"),
+            "ASCEND_HOME_PATH": str(home),
+            "ASCEND_OPP_PATH": str(home / "opp"),
+            "LD_LIBRARY_PATH": _prepended("LD_LIBRARY_PATH", home / "lib64"),
         }
         return {
             **inherited,
             **(cann if with_cann else {}),
-            "PYTHONPATH": _prepended("PYTHONPATH", build.HERE / "site", build.wheel()),
+            "PYTHONPATH": _prepended("PYTHONPATH", build.HERE / "site", build.wheel(), *packages),
             "OPENBLAS_NUM_THREADS": "1",
             "ASCEND_PROCESS_LOG_PATH": str(self.folder / "log"),
             "STANDIN_FOLDER": str(self.folder),
             "STANDIN_SOC": DEVICE_NAMES[self.chip],
+            "STANDIN_CANN": self.cann,
             "STANDIN_FAULTS": json.dumps([asdict(fault) for fault in self.faults]),
         }
 

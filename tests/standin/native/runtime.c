@@ -11,7 +11,7 @@ static int current_device = -1;
 static int64_t options[16];
 
 const char *aclrtGetSocName(void) { return getenv("STANDIN_SOC"); }
-int aclsysGetVersionStr(const char *package, char *version) { strcpy(version, "9.0.0"); return 0; }
+int aclsysGetVersionStr(const char *package, char *version) { strcpy(version, getenv("STANDIN_CANN")); return 0; }
 int aclsysGetCANNVersion(int package, char *version) { return aclsysGetVersionStr("", version); }
 size_t aclGetCompileoptSize(int option) { return sizeof "disable"; }
 int aclGetCompileopt(int option, char *value) { strcpy(value, "disable"); return 0; }

@@ -5,15 +5,16 @@ import traceback
 
 import numpy as np
 
-from standin_cann import aclnn, fused, hccl, layouts, matmuls, small  # noqa: F401 (they fill the table)
+from standin_cann import aclnn, fused, hccl, layouts, matmuls, small, unbound  # noqa: F401 (they fill the table)
 from standin_cann.process import INTERNAL, LIBRARY, CannError, log_call, report
 
+WORDS = 24
 DIRECT = hccl.SET_UP | hccl.COLLECTIVES | layouts.FUNCTIONS
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64))
 def callback(c_name, c_words):
-    name, words = c_name.decode(), c_words[:24]
+    name, words = c_name.decode(), c_words[:WORDS]
     symbol = name.removesuffix("GetWorkspaceSize")
     try:
         if name in hccl.COLLECTIVES:

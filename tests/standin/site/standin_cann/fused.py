@@ -1,58 +1,19 @@
 """The MC2 symbols that torch_npu binds."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 
+from standin_cann import refusals
 from standin_cann.aclnn import Arguments, define
 from standin_cann.hccl import communicator
 from standin_cann.matmuls import factors, plus, product, scaled_product, truncated, weight_quant_product
 from standin_cann.memory import cast, widened
-from standin_cann.process import CHIP, require
+from standin_cann.process import CHIP
+from standin_cann.refusals import checks, k_in_range, one_half_dtype, operands_fit, second_version
 
 TILE = 128
-
-
-def checks(chips, *rules):
-    def check(a):
-        require(CHIP in chips.split(), f"This operator does not support the SoC {CHIP}.")
-        require(a.reduce_op in (None, "sum"), "reduceOp must be sum.")
-        require(not a.comm_turn and not a.gather_index, "commTurn and gatherIndex must be 0.")
-        communicator(a.group)
-        for rule in rules:
-            rule(a)
-
-    return check
-
-
-def operands_fit(a):
-    require(
-        len(a.x1.shape) in (2, 3) and len(a.x2.shape) == 2, "x1 must have 2 or 3 axes and x2 must have 2."
-    )
-    require(a.x1.shape[-1] == a.x2.shape[0], "The k-axis of x1 and x2 must be the same.")
-    require(not a.bias or a.bias.shape == a.x2.shape[1:], "The shape of bias must be (n).")
-    require(a.y.shape[-1] == a.x2.shape[1], "The n-axis of the output and x2 must be the same.")
-    require(not a.x3 or a.x3.shape == a.y.shape, "x3 must have the shape of the output.")
-    if not a.x2_scale and not a.antiquant_scale:
-        dtypes = {tensor.dtype.name for tensor in (a.x1, a.x2, a.bias, a.x3, a.y) if tensor}
-        require(dtypes in ({"float16"}, {"bfloat16"}), "The tensors must all be float16 or all be bfloat16.")
-
-
-def k_in_range(a):
-    k = a.x1.shape[-1]
-    require(256 <= k < 65535, f"The k-axis should be in range [256, 65535), but it is {k}.")
-
-
-def comm_mode_fits(a):
-    modes = ("ai_cpu", "ccu") if CHIP == "910D" else ("aiv",)
-    require(a.comm_mode in modes, f"commMode must be one of {modes}, but it is {a.comm_mode!r}.")
-
-
-def counts_fit(a):
-    experts = a.weight.shape[0] * a.ep_size
-    require(a.ep_size == communicator(a.group).size, "epWorldSize must be the size of the group.")
-    require(len(a.send_counts) == len(a.recv_counts) == experts, "The counts need one entry per expert.")
-    require(min(a.send_counts + a.recv_counts) >= 0, "The counts must not be negative.")
-    require(sum(a.send_counts) == a.x.shape[0], "sendCounts must add up to the rows of gmmX.")
 
 
 def _int8(values):
@@ -82,8 +43,15 @@ def matmul_all_reduce(a):
     return _int8(total * (first / second)) * second
 
 
+def read_past_scales(a):
+    """The kernels of 910B and 910C take a scale's length from the matrices, whatever its own shape."""
+    for scale, length in ((a.x1_scale, a.x1.shape[0]), (a.x2_scale, a.x2.shape[1])):
+        if scale and CHIP != "910D" and math.prod(scale.shape) != length:
+            scale.shape, scale.strides = [length], [1]
+
+
 def _per_tensor(a):
-    return a.x1_scale is not None and a.x1_scale.shape == a.x2_scale.shape == (1,)
+    return CHIP == "910D" and a.x1_scale is not None and a.x1_scale.shape == a.x2_scale.shape == (1,)
 
 
 def _local_product(a, *, bias_first):
@@ -101,6 +69,13 @@ def all_gather_matmul(a):
 
 
 def matmul_reduce_scatter(a):
+    if (
+        a.comm_mode == "aiv"
+        and a.x1_scale is None
+        and a.x2_scale is not None
+        and a.x2_scale.dtype == np.int64
+    ):
+        a = Arguments(a, bias=None)  # a defect of CANN: the step that would add it is skipped
     return communicator(a.group).reduce_scatter(cast(_local_product(a, bias_first=False), a.y.dtype))
 
 
@@ -155,7 +130,6 @@ def all_to_all_matmul(a):
     return plus(product(joined, _oriented(a.x2, a.transpose_x2)), a.bias), joined
 
 
-EVERY_CHIP = "910B 910C 910D"
 TURN = "comm_turn:int stream_mode:int"
 REDUCE = f"group:str reduce_op:str {TURN}"
 GATHER = f"group:str gather_index:int {TURN}"
@@ -171,10 +145,17 @@ ALL_REDUCES = {
     "WeightQuantMatmulAllReduce": f"antiquant_scale antiquant_offset x3 {REDUCE} antiquant_group_size:int",
 }
 for name, middle in ALL_REDUCES.items():
-    define(name, f"x1 x2 bias {middle} y:out", matmul_all_reduce, checks("910B 910D", operands_fit))
+    kinds = {
+        "Matmul": one_half_dtype,
+        "Quant": refusals.quant_all_reduce_matmul,
+        "Weight": refusals.weight_quant,
+    }
+    [rule] = [rule for prefix, rule in kinds.items() if name.startswith(prefix)]
+    check = checks({"910B": (1, 8), "910D": (1, 64)}, operands_fit, rule)
+    define(name, f"x1 x2 bias {middle} y:out", matmul_all_reduce, check)
 
-V1 = checks(EVERY_CHIP, operands_fit, k_in_range)
-V2 = checks(EVERY_CHIP, operands_fit, k_in_range, comm_mode_fits)
+V1 = checks({"910B": (2, 8), "910C": (2, 32), "910D": (2, 64)}, operands_fit, one_half_dtype, k_in_range)
+V2 = checks({"910B": (2, 8), "910C": (2, 8), "910D": (2, 64)}, operands_fit, second_version, read_past_scales)
 SCALED = "x1 x2 bias x1_scale x2_scale quant_scale block_size:int"
 MODE = "group_size:int comm_mode:str"
 define("AllGatherMatmul", f"x1 x2 bias {GATHER} y:out gather_out:out", all_gather_matmul, V1)
@@ -185,39 +166,11 @@ define("MatmulReduceScatterV2", f"{SCALED} {REDUCE} {MODE} y:out amax", matmul_r
 ROUTED = """x weight send_counts_tensor recv_counts_tensor mm_x mm_weight group:str ep_size:int
     send_counts:ints recv_counts:ints transpose_weight:bool transpose_mm_weight:bool"""
 PERMUTING = f"{ROUTED} permute:bool y:out mm_y:out permute_out:out"
-EXPERTS = checks("910C 910D", counts_fit)
+EXPERTS = checks({"910C": (8, 128), "910D": (2, 64)}, refusals.routed)
 define("AlltoAllvGroupedMatMul", PERMUTING, all_to_all_v_grouped_matmul, EXPERTS)
 define("GroupedMatMulAlltoAllv", f"{ROUTED} y:out mm_y:out", grouped_matmul_all_to_all_v, EXPERTS)
 
 EVEN = "x1 x2 bias axes:ints group:str transpose_x1:bool transpose_x2:bool y:out"
-define("MatmulAlltoAll", EVEN, matmul_all_to_all, checks(EVERY_CHIP))
-define("AlltoAllMatmul", f"{EVEN} all_to_all_out:out", all_to_all_matmul, checks(EVERY_CHIP))
-
-
-def grouped_matmul_all_reduce(a):
-    lefts = np.split(a.x[0], a.group_list[:-1]) if a.split_item % 2 else a.x
-    terms = [plus(product(x, a.weight[i]), a.bias and a.bias[i]) for i, x in enumerate(lefts)]
-    return tuple(
-        map(communicator(a.group).all_reduce, [np.concatenate(terms)] if a.split_item >= 2 else terms)
-    )
-
-
-def all_to_all_all_gather_batch_matmul(a):
-    received = np.stack(communicator(a.group).all_to_all(np.split(a.x, a.ep_size)), 1)
-    joined = np.concatenate(communicator(a.tp_group).all_gather(received), 2 if a.shard_type else 3)
-    tokens = joined.reshape(len(joined), -1, joined.shape[-1])
-    v = plus(product(tokens, a.weight), None if a.bias is None else a.bias.reshape(len(tokens), 1, -1))
-    gates = (np.inf, 1.5957691 * (v + 0.044715 * v**3), v, np.where(v > 0, np.inf, -np.inf), 1.702 * v)
-    with np.errstate(over="ignore"):
-        return v / (1 + np.exp(-gates[a.activation])), tokens, v
-
-
-# Only a direct C call reaches these two.
-LISTS = "x:tensors weight:tensors bias:tensors group_list:ints split_item:int"
-define("GroupedMatMulAllReduce", f"{LISTS} {REDUCE} y:outs", grouped_matmul_all_reduce)
-SHARDED = "x weight bias group:str tp_group:str ep_size:int tp_size:int shard_type:int activation:int"
-define(
-    "AlltoAllAllGatherBatchMatMul",
-    f"{SHARDED} y:out gather_out:out feature:out",
-    all_to_all_all_gather_batch_matmul,
-)
+EXCHANGE = checks({"910B": (2, 8), "910C": (2, 16), "910D": (2, 16)}, refusals.even_exchange)
+define("MatmulAlltoAll", EVEN, matmul_all_to_all, EXCHANGE)
+define("AlltoAllMatmul", f"{EVEN} all_to_all_out:out", all_to_all_matmul, EXCHANGE)

@@ -25,6 +25,10 @@ class Communicator:
         self.name, self.rank, self.size = name, rank, size
         self._sent, self._received = Counter(), Counter()
 
+    @property
+    def messages(self):
+        return self._sent.total()
+
     def send(self, values, peer):
         self._sent[peer] += 1
         message = FOLDER / self.name / f"{self.rank}-{peer}-{self._sent[peer]}"

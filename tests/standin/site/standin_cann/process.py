@@ -10,6 +10,7 @@ LIBRARY = ctypes.CDLL("libascendcl.so")
 FOLDER = Path(os.environ["STANDIN_FOLDER"])
 CHIPS = {"Ascend910B": "910B", "Ascend910_93": "910C", "Ascend950": "910D", "Ascend310P": "310P"}
 CHIP = next(chip for prefix, chip in CHIPS.items() if os.environ["STANDIN_SOC"].startswith(prefix))
+RELEASE = tuple(map(int, os.environ["STANDIN_CANN"].split(".")[:2]))
 
 INVALID_ARGUMENT, INTERNAL, NO_KERNEL, TIMED_OUT = 161002, 561000, 561003, 507046
 MESSAGE_CODES = {161001: "EZ1001", INVALID_ARGUMENT: "EZ1001", TIMED_OUT: "EI0002"}

@@ -1,0 +1,1 @@
+"""Stands for MindSpeed, with the documented signatures."""

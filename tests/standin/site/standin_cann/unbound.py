@@ -1,0 +1,102 @@
+"""The MC2 symbols that torch_npu does not bind. The packages and the C++ runner reach them."""
+
+from collections import Counter
+
+import numpy as np
+
+from standin_cann import refusals
+from standin_cann.aclnn import define
+from standin_cann.fused import REDUCE
+from standin_cann.hccl import communicator
+from standin_cann.matmuls import plus, product
+from standin_cann.memory import widened
+from standin_cann.refusals import checks
+
+_window_messages = Counter()
+
+
+def grouped_matmul_all_reduce(a):
+    lefts = np.split(a.x[0], a.group_list[:-1]) if a.split_item % 2 else a.x
+    terms = [plus(product(x, a.weight[i]), a.bias[i] if a.bias else None) for i, x in enumerate(lefts)]
+    return tuple(
+        map(communicator(a.group).all_reduce, [np.concatenate(terms)] if a.split_item >= 2 else terms)
+    )
+
+
+def drop_storage_offset(a):
+    """A defect of CANN: a single x is cut from the start of its storage."""
+    if a.split_item % 2:
+        a.x[0].offset = 0
+
+
+def all_to_all_all_gather_batch_matmul(a):
+    received = np.stack(communicator(a.group).all_to_all(np.split(a.x, a.ep_size)), 1)
+    joined = np.concatenate(communicator(a.tp_group).all_gather(received), 2 if a.shard_type else 3)
+    tokens = joined.reshape(len(joined), -1, joined.shape[-1])
+    v = plus(product(tokens, a.weight), None if a.bias is None else a.bias.reshape(len(tokens), 1, -1))
+    if a.activation in (0, 3):
+        return np.maximum(v, 0) if a.activation else v, tokens, v
+    gates = {1: 1.5957691 * (v + 0.044715 * v**3), 2: v, 4: 1.702 * v}
+    return v / (1 + np.exp(-gates[a.activation])), tokens, v
+
+
+def dequantised_sum(a):
+    """Any other collective on the communicator overwrites the flags, and then no rank waits for its peers."""
+    comm = communicator(a.group)
+    scales = widened(a.scales).reshape(*a.x.shape[:-1], -1)
+    term = a.x.astype(np.float32) * scales.repeat(a.x.shape[-1] // scales.shape[-1], -1)
+    if comm.messages == _window_messages[comm.name]:
+        term = comm.all_reduce(term)
+        _window_messages[comm.name] = comm.messages
+    return term if term.size == a.y.size else np.split(term.ravel(), comm.size)[comm.rank]
+
+
+def engram_fetch(a):
+    """A defect of CANN: the row of an id that nobody owns is not written."""
+    owned = (a.indices >= 0) & (a.indices < len(a.table))
+    a.y[owned] = a.table[a.indices[owned]]
+    return a.y
+
+
+def engram_fetch_grad(a):
+    comm = communicator(a.group)
+    rows = len(a.table) // comm.size
+    ids = np.concatenate(comm.exchange([a.indices] * comm.size)).astype(np.int64) - comm.rank * rows
+    grads = np.concatenate(comm.exchange([a.grad] * comm.size)).reshape(len(ids), a.table.shape[1])
+    own = (ids >= 0) & (ids < rows)
+    distinct, places = np.unique(ids[own], return_inverse=True)
+    sums = np.zeros(a.sums.shape, np.float32)
+    np.add.at(sums, places, widened(grads[own]))
+    a.entries[: len(distinct)] = distinct
+    return sums, a.entries, np.array([len(distinct)])
+
+
+define(
+    "GroupedMatMulAllReduce",
+    f"x:tensors weight:tensors bias:tensors group_list:ints split_item:int {REDUCE} y:outs",
+    grouped_matmul_all_reduce,
+    checks({"910B": (2, 8)}, refusals.grouped, drop_storage_offset),
+)
+define(
+    "AlltoAllAllGatherBatchMatMul",
+    """x weight bias group:str tp_group:str ep_size:int tp_size:int shard_type:int activation:int
+    y:out gather_out:out feature:out""",
+    all_to_all_all_gather_batch_matmul,
+    checks({"910C": (2, 32)}, refusals.sharded_experts),
+)
+
+# The C signatures of the rest change between releases. These are our own, and only the packages use them.
+define(
+    "QuantAllReduce QuantReduceScatter",
+    "x scales group:str reduce_op:str y:out",
+    dequantised_sum,
+    checks({"910D": (2, 8)}, refusals.dequantised_sum),
+)
+LOOKUP = checks({"910D": (2, 1024)}, refusals.lookup, any_size=True)
+define("EngramFetch", "table indices group:str capacity:int y:out", engram_fetch, LOOKUP)
+define(
+    "EngramFetchGrad",
+    "table indices grad group:str sums:out entries:out count:out",
+    engram_fetch_grad,
+    LOOKUP,
+)
