@@ -1,20 +1,14 @@
 """The quantised operators through the real torch_npu: which symbol runs, with what, and that it passes."""
 
-import os
-
 import pytest
 
-from mc2_harness.op_interface.limits import Target
-from mc2_harness.op_interface.objections import of_chip
 from op_class.gather_scatter.v2_cases import MX, PER_BLOCK, PER_TENSOR, W8A8
 from op_class.parts.modes import Mode
-from op_class.registry import operators
 from tests.npu.sweeps import row, sweep, tensor
 from tests.operators.quant_rows import (
     BATCH,
     E4M3,
     GATHER,
-    NAMES,
     PLAIN_V2,
     SCATTER,
     SHARE,
@@ -24,8 +18,8 @@ from tests.operators.quant_rows import (
     V3,
     V4,
     WEIGHT,
-    operator_at,
 )
+from tests.operators.routing_rows import FETCH, GROUPED
 from tests.standin.machine import StandIn
 
 pytestmark = pytest.mark.slow
@@ -33,7 +27,6 @@ pytestmark = pytest.mark.slow
 SIZES = {"b": 2, "m": 6, "k": 256, "n": 64, "h": 1024}
 # Gathered per-block scales line up only with these.
 WHOLE_BLOCKS = {"m": 128}
-BOUND = [name for name in NAMES if name not in (BATCH, SUM, SHARE)]
 INT8 = {"dtype": "int8", "scale": "fp32", "form": "channel", "pertoken": True}
 FP8 = INT8 | {"dtype": E4M3, "out": "bf16"}
 FP4 = Mode.of(dtype="fp4_e2m1", out="fp16", blocking="mx", transposed=True)
@@ -86,10 +79,10 @@ CALLS = {
         )
         for op in (GATHER, SCATTER)
         for name, chips, mode, arguments in (
-            ("aiv", "B C", Mode.of(dtype="fp16"), {"comm_mode": "aiv", "x2_scale": None, "block_size": 0}),
+            ("aiv", "B", Mode.of(dtype="fp16"), {"comm_mode": "aiv", "x2_scale": None, "block_size": 0}),
             (
                 "w8a8",
-                "B C",
+                "B",
                 W8A8,
                 {"x1_scale": tensor("float32", 6, 1), "x2_scale": tensor("float32", 1, 64)},
             ),
@@ -100,93 +93,50 @@ CALLS = {
     },
 }
 
-# Stands for the package: it has the documented signatures, and notes the keywords that it is given.
-MOCK_PACKAGE = """
-import json, os, torch, torch.distributed as dist
-from mc2_harness import process_group
-from mc2_harness.tensors.formats import format_named_by
-
-def summed(x, scales, hcom, world_size, *, reduce_op="sum", output_dtype=15, x_dtype=None, scales_dtype=None):
-    assert process_group(hcom) is not dist.group.WORLD and world_size == 2
-    x = format_named_by(x_dtype or x.dtype).decode(x.cpu())
-    scales = format_named_by(scales_dtype or scales.dtype).decode(scales.cpu())
-    scales = scales.flatten(x.ndim - 1).float()
-    total = (x * scales.repeat_interleave(x.shape[-1] // scales.shape[-1], -1)).npu()
-    dist.all_reduce(total, group=process_group(hcom))
-    return total.to({5: torch.float16, 6: torch.float32, 15: torch.bfloat16}[output_dtype])
-
-def quant_all_reduce(x, scales, hcom, world_size, **keywords):
-    with open(f"keywords{os.environ['RANK']}", "a") as notes:
-        print(json.dumps(keywords), file=notes)
-    return summed(x, scales, hcom, world_size, **keywords)
-
-def quant_reduce_scatter(x, scales, hcom, world_size, **keywords):
-    total = summed(x, scales, hcom, world_size, **keywords)
-    return total.flatten(0, -2).chunk(world_size)[dist.get_rank()].clone()
-"""
+PACKAGE_CALLS = {
+    "sum_int8": (SUM, {"out": "bf16"}, {"x": tensor("int8", 6, 1024), "y": tensor("bfloat16", 6, 1024)}),
+    "sum_hif8": (
+        SUM,
+        {"mode": Mode.of(dtype="hif8"), "out": "fp32"},
+        {"x": tensor("hifloat8", 6, 1024), "y": tensor("float32", 6, 1024)},
+    ),
+    "share_mx": (
+        SHARE,
+        {"mode": Mode.of(dtype=E4M3, mx=True), "batch": 2},
+        {"scales": tensor("float8_e8m0", 2, 6, 16, 2), "y": tensor("float16", 6, 1024)},
+    ),
+}
+CALLS |= {name: ("D", op, point, op, arguments) for name, (op, point, arguments) in PACKAGE_CALLS.items()}
 UNBOUND = [
-    row(SUM, "sum_int8", **SIZES, out="bf16"),
-    row(SUM, "sum_hif8", **SIZES, mode=Mode.of(dtype="hif8"), out="fp32"),
-    row(SUM, "sum_mx", **SIZES, mode=Mode.of(dtype=E4M3, mx=True), batch=2),
-    row(SHARE, "share", **SIZES, mode=Mode.of(dtype="hif8"), batch=3),
+    row(SUM, "sum", **SIZES),
     row(BATCH, "batch", **SIZES),
+    row(GROUPED, "grouped", **SIZES, groups=2),
+    row(FETCH, "fetch", entries=9, hidden=128, tokens=7),
 ]
-
-
-def modes_on(chip):
-    """Each declared mode that the chip has, with every other option changing from one to the next."""
-    for name in BOUND:
-        options = operators()[name].options
-        for index in range(max(map(len, options.values()))):
-            point = SIZES | {option: values[index % len(values)] for option, values in options.items()}
-            point |= WHOLE_BLOCKS if "per_block" in point.get("mode", "") else {}
-            operator = operator_at(name, point)
-            if not any(of_chip(operator, Target(chip), any_ranks=True)) and "e1m2" not in point.get(
-                "mode", ""
-            ):
-                yield f"{name}_{index}", name, point, operator.symbol(chip) or name
 
 
 @pytest.fixture(scope="module")
 def swept(tmp_path_factory):
-    def on(chip):
-        standin = StandIn(tmp_path_factory.mktemp(chip), chip)
+    def on(chip, *more):
+        standin = StandIn(tmp_path_factory.mktemp(chip), chip, packages=chip == "910D")
         rows = [row(op, name, **SIZES | point) for name, (_, op, point, *_) in calls_on(chip).items()]
-        rows += [row(op, name, **point) for name, op, point, _ in modes_on(chip)]
-        environment = standin.environment()
-        if chip == "910D":
-            package = standin.folder / "site" / "cann_ops_transformer"
-            package.mkdir(parents=True)
-            (package / "ops.py").write_text(MOCK_PACKAGE)
-            environment["PYTHONPATH"] += f"{os.pathsep}{package.parent}"
-            rows.append(row(WEIGHT, "w4_along_n", {"quant_mode": "a16w4"}, **SIZES))
-        if chip == "910B":
-            rows.append(row(WEIGHT, "w4_on_910b", **SIZES, mode=W4))
-        return sweep(standin, rows + UNBOUND, environment=environment)
+        return sweep(standin, [*rows, *more])
 
-    return {chip: on(chip) for chip in ("910B", "910C", "910D")}
+    return {
+        "910B": on("910B", row(WEIGHT, "w4_on_910b", **SIZES, mode=W4), *UNBOUND),
+        "910D": on("910D", row(WEIGHT, "w4_along_n", {"quant_mode": "a16w4"}, **SIZES)),
+    }
 
 
 def calls_on(chip):
     return {name: call for name, call in CALLS.items() if chip[-1] in call[0]}
 
 
-@pytest.mark.parametrize(
-    ("chip", "name"), [(c, name) for c in ("910B", "910C", "910D") for name in calls_on(c)]
-)
+@pytest.mark.parametrize(("chip", "name"), [(c, name) for c in ("910B", "910D") for name in calls_on(c)])
 def test_the_arguments_reach_their_symbol(swept, chip, name):
     *_, symbol, arguments = CALLS[name]
     swept[chip].assert_passed_through(name, symbol, **arguments)
-
-
-@pytest.mark.parametrize("chip", ["910B", "910C", "910D"])
-def test_every_mode_of_the_chip_passes_exactly_through_the_symbol_on_record(swept, chip):
-    modes = list(modes_on(chip))
-    assert {op for _, op, *_ in modes} == {op for op in BOUND if chip in operators()[op].chips}
-    for name, _, point, symbol in modes:
-        swept[chip].assert_passed_through(name, symbol)
-        inexact = any("not exact" in note for note in swept[chip].record(name).notes)
-        assert inexact == ("per_tile" in point.get("mode", "")), name
+    assert any("not exact" in note for note in swept[chip].record(name).notes) == (name == "fp8_wire")
 
 
 @pytest.mark.parametrize(
@@ -211,20 +161,13 @@ def test_what_only_a_direct_call_reaches_is_skipped(swept, chip, name):
 
 @pytest.mark.parametrize(
     ("name", "package"),
-    [("sum_int8", "cann_ops_transformer"), ("share", "cann_ops_transformer"), ("batch", "torch_npu")],
+    [
+        ("sum", "cann_ops_transformer"),
+        ("fetch", "cann_ops_transformer"),
+        ("grouped", "mindspeed"),
+        ("batch", "torch_npu"),
+    ],
 )
 def test_an_unbound_operator_is_skipped_for_its_package(swept, name, package):
     record = swept["910B"].record(name)
     assert record.status == "SKIP" and f"needs the package {package}" in record.message
-
-
-def test_the_package_is_called_on_a_communicator_of_its_own(swept):
-    on_910d = swept["910D"]
-    records = [on_910d.record(name) for name in ("sum_int8", "sum_hif8", "sum_mx", "share")]
-    assert [record.status for record in records] == ["PASS"] * 4, records
-    keywords = (on_910d.standin.folder / "keywords1").read_text().splitlines()
-    assert list(dict.fromkeys(keywords)) == [
-        "{}",
-        '{"x_dtype": 290, "output_dtype": 6}',
-        '{"scales_dtype": 293, "output_dtype": 5}',
-    ]

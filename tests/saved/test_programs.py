@@ -5,7 +5,6 @@ from itertools import islice
 
 import pytest
 
-from mc2_harness.op_interface.extras import class_extras_of
 from mc2_harness.tools.generate.draws import Draws, named_apart
 from mc2_harness.tools.generate.scope import Scope
 from op_class.parts.modes import Mode
@@ -120,16 +119,18 @@ def test_arguments_that_were_saved_for_another_chip_are_an_error(tmp_path, progr
     assert "saved for another chip" in not_passed(bench.run("aclnn"))["other_chip"]
 
 
-def test_the_runner_calls_each_operators_own_symbol(tmp_path, programs):
-    standin = StandIn(tmp_path, "910D")
-    cases = []
-    for op in with_cpp_golden():
-        operator = operators()[op]
-        ranks = 4 if class_extras_of(operator).keeps_own_groups else 2  # it needs two groups of two
-        rows = modes(op, ranks, ["910D"] if "910D" in operator.chips else [])
-        cases.append((op, rows[-1][1] | {"is_nz": 0}))
-    bench = Bench(tmp_path, cases, programs, 4, standin.environment())
-    assert not not_passed(bench.run("aclnn_golden", "--device", "cpu", "--soc", "910D"))
+def _last_chip(op):
+    return max(operators()[op].chips)
+
+
+@pytest.mark.parametrize(("chip", "symbols"), [("910B", 1), ("910C", 1), ("910D", 13)])
+def test_the_runner_calls_each_operators_own_symbol(tmp_path, programs, chip, symbols):
+    standin = StandIn(tmp_path, chip)
+    ranks = 4 if chip == "910C" else 2  # its operator needs two groups of two
+    ops = [op for op in with_cpp_golden() if _last_chip(op) == chip]
+    cases = [(op, modes(op, ranks, [chip])[-1][1] | {"is_nz": 0}) for op in ops]
+    bench = Bench(tmp_path, cases, programs, ranks, standin.environment())
+    assert not not_passed(bench.run("aclnn_golden", "--device", "cpu", "--soc", chip))
     records = bench.run("aclnn")
     skipped = {
         name: f"SKIP {each.message}" for name, each in records.items() if "C signature" in each.message
@@ -137,4 +138,4 @@ def test_the_runner_calls_each_operators_own_symbol(tmp_path, programs):
     assert not_passed(records) == skipped
     called = {record.op for name, record in records.items() if name not in skipped}
     assert {call["symbol"] for call in standin.calls() if call["symbol"].startswith("aclnn")} == called
-    assert len(called) == 15
+    assert len(called) == symbols

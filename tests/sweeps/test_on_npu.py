@@ -4,8 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from op_class.parts.modes import Mode
 from tests.namespaces import network_hosts
 from tests.npu.sweeps import row, sweep, tensor
+from tests.operators.quant_rows import SHARE, SUM, V4, WEIGHT
+from tests.operators.routing_rows import FETCH, GRADIENT, GROUPED
 from tests.standin.machine import Fault, StandIn
 from tests.sweeps.books import ALL_REDUCE, GATHER, SCATTER, book, case
 from tests.tool import records_in, rows_of, start, statuses
@@ -14,6 +17,7 @@ pytestmark = pytest.mark.slow
 
 QUANT = "aclnnQuantMatmulAllReduce"
 SIZES = {"m": 6, "k": 256, "n": 24}
+FP4 = {"dtype": "fp4_e2m1", "out": "fp16", "blocking": "mx", "transposed": True}
 LATE_LOGS = Path(__file__).with_name("late_logs.py")
 
 
@@ -24,8 +28,23 @@ def compiled(tmp_path_factory):
         row(QUANT, "nz", **SIZES, nz=True),
         row(GATHER, "dynamic", {"graph_type": 2}, **SIZES, gather_output=True),
         row(SCATTER, "dynamic_transposed", {"graph_type": 2}, **SIZES, transposed=True),
+        row(GROUPED, "grouped", **SIZES, groups=2),
     ]
-    return sweep(StandIn(tmp_path_factory.mktemp("graph")), rows, "--scene", "determin_graph")
+    return sweep(StandIn(tmp_path_factory.mktemp("graph"), packages=True), rows, "--scene", "determin_graph")
+
+
+@pytest.fixture(scope="module")
+def compiled_on_910d(tmp_path_factory):
+    wide, table = {"m": 6, "k": 256, "n": 64, "h": 1024}, {"entries": 9, "hidden": 128, "tokens": 7}
+    rows = [
+        row(WEIGHT, "int4", **wide, nz=True, mode=Mode.of(dtype2="int4", transposed=True)),
+        row(V4, "float4_e2m1", **wide, nz=True, mode=Mode.of(**FP4)),
+        row(SUM, "sum", **wide),
+        row(SHARE, "share", **wide),
+        row(GRADIENT, "gradient", **table),
+        row(FETCH, "fetch", **table),
+    ]
+    return sweep(StandIn(tmp_path_factory.mktemp("graph"), "910D", packages=True), rows, "--scene", "graph")
 
 
 @pytest.mark.parametrize(
@@ -50,6 +69,21 @@ def test_a_weight_is_transposed_inside_the_graph(compiled):
 
 def test_a_weight_enters_the_graph_in_the_nz_layout(compiled):
     compiled.assert_passed_through("nz", QUANT, x2=tensor("int8", 256, 24, layout="NZ"))
+
+
+@pytest.mark.parametrize(("dtype", "symbol"), [("int4", WEIGHT), ("float4_e2m1", V4)])
+def test_a_4_bit_weight_enters_in_tiles_of_its_packed_bytes(compiled_on_910d, dtype, symbol):
+    compiled_on_910d.assert_passed_through(
+        dtype, symbol, x2=tensor(dtype, 256, 64, transposed=True, layout="NZ")
+    )
+
+
+def test_only_the_entries_that_no_graph_can_hold_are_skipped(compiled, compiled_on_910d):
+    for record in (compiled.record("grouped"), *map(compiled_on_910d.record, ("sum", "gradient"))):
+        assert record.status == "SKIP" and "cannot be traced into a graph" in record.message, record
+    for name in ("share", "fetch"):
+        assert compiled_on_910d.record(name).status == "PASS", compiled_on_910d.record(name).message
+        assert compiled_on_910d.calls(name, "GeGraph")
 
 
 def test_hccl_is_deterministic_and_gets_nothing_else_that_was_not_asked_for(compiled):

@@ -169,6 +169,8 @@ PERMUTING = f"{ROUTED} permute:bool y:out mm_y:out permute_out:out"
 EXPERTS = checks({"910C": (8, 128), "910D": (2, 64)}, refusals.routed)
 define("AlltoAllvGroupedMatMul", PERMUTING, all_to_all_v_grouped_matmul, EXPERTS)
 define("GroupedMatMulAlltoAllv", f"{ROUTED} y:out mm_y:out", grouped_matmul_all_to_all_v, EXPERTS)
+WITH_MODE = ROUTED.replace("group:str", "group:str comm_mode:str")
+define("GroupedMatMulAlltoAllvV2", f"{WITH_MODE} y:out mm_y:out", grouped_matmul_all_to_all_v, EXPERTS)
 
 EVEN = "x1 x2 bias axes:ints group:str transpose_x1:bool transpose_x2:bool y:out"
 EXCHANGE = checks({"910B": (2, 8), "910C": (2, 16), "910D": (2, 16)}, refusals.even_exchange)

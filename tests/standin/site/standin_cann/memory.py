@@ -86,10 +86,12 @@ class Tensor:
         """The storage, one element an item, with NZ's tiles put back into (padded) rows."""
         if self.format == NZ:
             *batch, columns, rows, height, width = self.storage_shape
-            tiles = array_at(self.data, np.prod(self.storage_shape), self.dtype)
+            tiles = self._unpacked(np.prod(self.storage_shape))
             return tiles.reshape(*batch, columns, rows * height, width).swapaxes(-2, -3).flatten()
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        count = self.offset + last + 1 if all(self.shape) else 0
+        return self._unpacked(self.offset + last + 1 if all(self.shape) else 0)
+
+    def _unpacked(self, count):
         if not self.packed:
             return array_at(self.data, count, self.dtype)
         pairs = array_at(self.data, (count + 1) // 2, np.uint8)

@@ -147,7 +147,8 @@ def _in_blocks(a):
     require(a.x1_scale and not a.comm_quant_mode, "Scales in blocks need x1_scale, and commQuantMode 0.")
     typed("x1_scale", a.x1_scale, a.x2_scale.dtype.name)
     if is_mx:
-        shaped("x1_scale", a.x1_scale, [m, _ceil(k, 64), 2], [*a.x1.shape[:-1], _ceil(k, 64), 2])
+        rows = [m], a.x1.shape[:-1], a.x1.shape[-2:-1]
+        shaped("x1_scale", a.x1_scale, *([*each, _ceil(k, 64), 2] for each in rows))
         shaped("x2_scale", a.x2_scale, [_ceil(k, 64), n, 2])
         if a.x1.dtype.name == FP4:
             require(_may_be_transposed(a.x2), "An fp4 x2 must be transposed.")
@@ -250,8 +251,9 @@ def routed(a):
     require(len(a.send_counts) == len(a.recv_counts) == experts * a.ep_size, "Each expert needs one count.")
     require(min(a.send_counts + a.recv_counts) >= 0, "The counts must not be negative.")
     require(sum(a.send_counts) == a.x.shape[0], "sendCounts must add up to the rows of gmmX.")
-    within("The rows sent", a.x.shape[0], 1, 52428799)
-    within("The rows received", received, 1, 52428799)
+    # A rank's experts may get no row, but each rank must have tokens of its own.
+    within("The rows sent", a.x.shape[0], int(dispatches), 52428799)
+    within("The rows received", received, int(not dispatches), 52428799)
     within("H1", a.x.shape[1], 1, MAX_AXIS)
     within("N1", a.y.shape[1], 1, MAX_AXIS)
     require(bool(a.mm_x) == bool(a.mm_weight), "Give both mmX and mmWeight or neither.")
