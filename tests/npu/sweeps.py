@@ -1,7 +1,9 @@
 """Runs the whole tool over the stand-in, many cases a launch, and tells what each case called."""
 
+from bisect import bisect
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from operator import itemgetter
 
 from mc2_harness.cases.writer import write_workbook
 from op_class.registry import operators
@@ -46,8 +48,13 @@ class Swept:
         end = self.record(name).finished
         ends = [record.finished for record in self.run.records if record.finished < end]
         start = max(ends, default=self.run.info.started)
-        calls = self.standin.calls(*symbols, rank=rank)
-        return [call for call in calls if start.timestamp() < call["time"] <= end.timestamp()]
+        log = self._log_of(rank)
+        first, last = (bisect(log, moment.timestamp(), key=itemgetter("time")) for moment in (start, end))
+        return [call for call in log[first:last] if not symbols or call["symbol"] in symbols]
+
+    @cached_property
+    def _log_of(self):
+        return cache(lambda rank: sorted(self.standin.calls(rank=rank), key=itemgetter("time")))
 
     def assert_passed_through(self, name, symbol, **arguments):
         """The case passed, its record names the symbol, and every rank called that with these arguments."""

@@ -349,9 +349,9 @@ def dequantised_sum(a):
 
 def lookup(a):
     """EngramFetch and EngramFetchGrad."""
-    typed("storage", a.table, *WIDE)
     typed("indices", a.indices, "int32")
-    typed("grad_fetched", a.grad, a.table.dtype.name)
     within("The axes of indices", len(a.indices.shape), 1, 1)
     require(not a.capacity or a.indices.shape[0] <= a.capacity, "The ids exceed num_max_tokens_per_rank.")
-    shaped("grad_fetched", a.grad, [a.indices.shape[0], a.table.shape[1]])
+    if a.grad:
+        typed("grad_fetched", a.grad, a.sums.dtype.name)
+        shaped("grad_fetched", a.grad, [a.indices.shape[0], a.sums.shape[1]])

@@ -13,6 +13,8 @@ from standin_cann.memory import widened
 from standin_cann.refusals import checks
 
 _window_messages = Counter()
+# Each communicator's Engram table, which lives in host memory. Every rank keeps a copy of all the shards.
+tables = {}
 
 
 def grouped_matmul_all_reduce(a):
@@ -53,16 +55,17 @@ def dequantised_sum(a):
 
 def engram_fetch(a):
     """A defect of CANN: the row of an id that nobody owns is not written."""
-    owned = (a.indices >= 0) & (a.indices < len(a.table))
-    a.y[owned] = a.table[a.indices[owned]]
+    table = tables[a.group].view(a.y.dtype)
+    owned = (a.indices >= 0) & (a.indices < len(table))
+    a.y[owned] = table[a.indices[owned]]
     return a.y
 
 
 def engram_fetch_grad(a):
     comm = communicator(a.group)
-    rows = len(a.table) // comm.size
+    rows = len(tables[a.group]) // comm.size
     ids = np.concatenate(comm.exchange([a.indices] * comm.size)).astype(np.int64) - comm.rank * rows
-    grads = np.concatenate(comm.exchange([a.grad] * comm.size)).reshape(len(ids), a.table.shape[1])
+    grads = np.concatenate(comm.exchange([a.grad] * comm.size)).reshape(len(ids), a.grad.shape[1])
     own = (ids >= 0) & (ids < rows)
     distinct, places = np.unique(ids[own], return_inverse=True)
     sums = np.zeros(a.sums.shape, np.float32)
@@ -93,10 +96,10 @@ define(
     checks({"910D": (2, 8)}, refusals.dequantised_sum),
 )
 LOOKUP = checks({"910D": (2, 1024)}, refusals.lookup, any_size=True)
-define("EngramFetch", "table indices group:str capacity:int y:out", engram_fetch, LOOKUP)
+define("EngramFetch", "indices group:str capacity:int y:out", engram_fetch, LOOKUP)
 define(
     "EngramFetchGrad",
-    "table indices grad group:str sums:out entries:out count:out",
+    "indices grad group:str sums:out entries:out count:out",
     engram_fetch_grad,
     LOOKUP,
 )

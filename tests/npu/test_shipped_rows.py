@@ -1,0 +1,89 @@
+"""Every row of the shipped first sheets, on each chip, through the real torch_npu.
+
+The stand-in's refusals are written apart from the operators' limits, so here each checks the other.
+A chip takes one launch, with the operators that are selected: `-k "910C and AlltoAll"` runs only those.
+"""
+
+from collections import Counter
+from functools import cache
+
+import pytest
+
+from mc2_harness.cases.workbook import operator_name, read_rows
+from mc2_harness.engine.planned import parse, place
+from mc2_harness.op_interface.loading import CANN_DEFECTS
+from mc2_harness.tools.generate.shipped import FOLDERS
+from op_class.registry import operators
+from tests.npu.sweeps import sweep
+from tests.standin.machine import StandIn
+from tests.tool import ROOT
+
+pytestmark = pytest.mark.slow
+
+WORKBOOKS = {
+    (chip, operator_name(path)): path
+    for folder, chips in FOLDERS.items()
+    for chip in chips
+    for path in sorted((ROOT / folder).glob("*.xlsx"))
+}
+UNRELEASED = "aclnnAllGatherQuantBatchMatMul"
+# The operators whose kernels have a defect in the stand-in, as they have in CANN.
+DEFECTIVE = {
+    ("910B", "aclnnGroupedMatMulAllReduce"),
+    ("910B", "aclnnMatmulReduceScatterV2"),
+    ("910C", "aclnnMatmulReduceScatterV2"),
+    ("910D", "EngramFetch"),
+}
+
+
+def rows_of(chip, name):
+    for row in read_rows(WORKBOOKS[chip, name], "Sheet1"):
+        ranks = _fewest_ranks(operators()[name], row, chip)
+        yield name, row.cells | {"case_name": row.name, "world_size": ranks}
+
+
+def _fewest_ranks(op, row, chip):
+    for ranks in sorted(size for size in op.chips.get(chip, [2]) if size > 1):
+        case = place(parse(op, row), ranks)
+        if case.world_size > ranks or not case.early_result:
+            return case.world_size
+    raise AssertionError(f"{row.name} fits no number of ranks: {case.early_result.message}")
+
+
+@pytest.fixture(scope="module")
+def on(tmp_path_factory, request):
+    selected = [item.callspec.params for item in request.session.items if item.module is request.module]
+
+    @cache
+    def swept(chip):
+        standin = StandIn(tmp_path_factory.mktemp(chip), chip, packages=True)
+        rows = [row for each in selected if each["chip"] == chip for row in rows_of(chip, each["op"])]
+        ranks = max(cells["world_size"] for _, cells in rows)
+        return sweep(standin, rows, "--waivers", CANN_DEFECTS, "--timeout", 120, ranks=ranks)
+
+    return swept
+
+
+def outcome_of(record):
+    if record.status == "SKIP" and record.op == UNRELEASED:
+        return "SKIP" if "needs the package torch_npu" in record.message else "unexplained"
+    if record.status == "SKIP":
+        # A gap in the stand-in is no reason to skip.
+        is_refused = "The kernel refused it" in record.message and "stand-in" not in record.message
+        return "SKIP" if is_refused else "unexplained"
+    return "PASS" if record.status == "PASS" else "defect" if record.waiver else "unexplained"
+
+
+@pytest.mark.parametrize(("chip", "op"), WORKBOOKS)
+def test_each_row_passes_or_is_refused_or_meets_a_listed_defect(on, chip, op):
+    swept = on(chip)
+    records = [record for record in swept.run.records if record.op == op]
+    counts = Counter(map(outcome_of, records))
+    print(chip, op, dict(counts))
+    assert [(r.case_name, r.message) for r in records if outcome_of(r) == "unexplained"] == []
+    assert len(records) == len(read_rows(WORKBOOKS[chip, op], "Sheet1"))
+    assert bool(counts["defect"]) == ((chip, op) in DEFECTIVE)
+    assert bool(counts["PASS"]) == (chip in operators()[op].chips and op != UNRELEASED)
+    for record in records:
+        if record.status == "PASS":
+            assert swept.calls(record.case_name, record.symbol or op), record
