@@ -18,15 +18,15 @@ from mc2_harness.op_interface.points import (
     legal,
 )
 from mc2_harness.op_interface.space import Point
-from mc2_harness.op_interface.tracing import traits_of
+from mc2_harness.op_interface.tracing import trace_on, traits_of
 from mc2_harness.tensors.specs import Role
 from mc2_harness.tools.generate.axes import Axis, axes_of
 from mc2_harness.tools.generate.scope import Scope
+from mc2_harness.verdict.huge import HUGE_ELEMENTS
 
 Lengths = Mapping[Axis, int]
 
 TALL_ROWS = (1 << 14, 1 << 15, 1 << 16)
-HUGE_ELEMENTS = 1 << 31
 # Each K ends in a part of an MX block, and in a part of a tile of 128.
 _SMALL = (
     {Axis.ROWS: 33, Axis.DEPTH: 296, Axis.COLUMNS: 72},
@@ -80,10 +80,13 @@ class Triggers:
         """An output, an input and a weight of more than 2^31 elements, each on few ranks."""
         has_matmul, ranks = bool(self._axes.named(Axis.DEPTH)), self._few_ranks()
         measures = {"output": _output_elements, "input": _largest_input}
+        # A routing that loads one rank alone needs the least memory.
+        settings = [self._plainest]
+        settings += [{**self._plainest, "routing": each} for each in self._op.options.get("routing", ())]
         for what in measures if has_matmul or len(self._axes.named(Axis.ROWS)) > 1 else ["output"]:
-            if found := self._grown(
-                self._plainest, _HUGE[what if has_matmul else "output"], ranks, HUGE_ELEMENTS, measures[what]
-            ):
+            lengths = _HUGE[what if has_matmul else "output"]
+            tries = (self._grown(each, lengths, ranks, HUGE_ELEMENTS, measures[what]) for each in settings)
+            if found := min(filter(None, tries), key=lambda each: _huge_outputs(each[0]), default=None):
                 yield self._named(*found, f"huge_{what}")
         found = self._first_legal(self._plainest, _HUGE["weight"], ranks) if has_matmul else None
         if found and _largest_input(found[0]) > HUGE_ELEMENTS:
@@ -227,6 +230,12 @@ def _switches(options: Point) -> Point:
 
 def _output_elements(operator: Operator) -> int:
     return traits_of(operator).workload.output_elements
+
+
+def _huge_outputs(operator: Operator) -> float:
+    """How many huge outputs all ranks hold together."""
+    elements = sum(trace_on(operator, rank)[1].output_elements for rank in range(operator.ranks))
+    return round(elements / HUGE_ELEMENTS, 1)
 
 
 def _largest_input(operator: Operator) -> int:
