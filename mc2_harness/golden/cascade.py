@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 from mc2_harness.devices import collectives
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.device import Device
-from mc2_harness.golden import applying, lossy, quantised_cascade
+from mc2_harness.golden import applying, codes, lossy, quantised_cascade
 from mc2_harness.golden.small_ops import ACTIVATIONS, SmallOps, column_blocks
 from mc2_harness.golden.values import Index, Value
 from mc2_harness.tensors.formats import INT8, PACKED_SCALE, Dtype, Format, as_format
@@ -89,6 +89,13 @@ class Cascade(SmallOps):
         plain = x if x.format.code is None else replace(x, data=quantised_cascade.widened(x, torch.float32))
         return replace(plain.map(lambda tensor: applying.within(tensor, to).to(to.stored)), format=to)
 
+    def quantise(self, x: Value, out: Dtype) -> Value:
+        to, values = as_format(out), quantised_cascade.widened(x, torch.float32)
+        if to.code is None:
+            return Value(applying.within(values, to).to(to.stored), to)
+        # torch has no cast to these formats, so the host looks their codes up.
+        return Value(to.encode(codes.nearest(values.cpu(), to)).to(values.device), to)
+
     def apply(self, function: applying.Function, *values: object, out: applying.Out = None) -> Any:
         def as_argument(value: Value) -> Tensor:
             dtype = torch.int64 if applying.is_index(value.format) else torch.float32
@@ -132,10 +139,10 @@ class Cascade(SmallOps):
         return Value((total.float() * second).to(x.format.stored).view(x.data.shape), x.format)
 
     def fp8_all_reduce(self, x: Value, element: Format, out: Format) -> Value:
-        codes, factors = map(self._own_share, lossy.to_fp8(x.data.flatten(0, -2), element))
-        share = (codes.float() / factors).sum(0).flatten(-2)
-        codes, factors = (self._all_shares(each, x) for each in lossy.to_fp8(share, element))
-        total = (codes.float() / factors).flatten(-2)[:, : x.data.shape[-1]]
+        elements, factors = map(self._own_share, lossy.to_fp8(x.data.flatten(0, -2), element))
+        share = (elements.float() / factors).sum(0).flatten(-2)
+        elements, factors = (self._all_shares(each, x) for each in lossy.to_fp8(share, element))
+        total = (elements.float() / factors).flatten(-2)[:, : x.data.shape[-1]]
         return Value(total.to(out.stored).reshape(x.data.shape), out)
 
     def _own_share(self, rows: Tensor) -> Tensor:

@@ -109,6 +109,10 @@ class SmallOps(ABC):
     def cast(self, x: Value, out: Dtype) -> Value: ...
 
     @abstractmethod
+    def quantise(self, x: Value, out: Dtype) -> Value:
+        """The nearest codes of a float format of 8 bits or fewer. A kernel must give the same ones."""
+
+    @abstractmethod
     def apply(self, function: Function, *values: object, out: Out = None) -> Any:
         """A local step in plain torch, computed in fp32 and rounded to `out`, or to the first value's dtype.
 

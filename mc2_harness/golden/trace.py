@@ -150,6 +150,12 @@ class Trace:
             self._seen.mixes_columns = self._seen.is_lossy = True
         return x._reshaped(x.shape, number_format)
 
+    def quantise(self, x: Traced, out: Dtype) -> Traced:
+        if not (number_format := as_format(out)).is_float or number_format.bits > 8:
+            raise TypeError(f"ops.quantise gives a float of 8 bits or fewer, not {number_format.name}")
+        self._seen.is_lossy = True
+        return self._mixed(_checked(x).shape, number_format)
+
     def activation(self, x: Traced, name: str) -> Traced:
         if name not in ACTIVATIONS:
             raise ValueError(f"the activations are {', '.join(ACTIVATIONS)}. Write {name!r} with ops.apply")

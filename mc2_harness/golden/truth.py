@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2_harness.devices.communicators import Group
-from mc2_harness.golden import applying, lossy, noise
+from mc2_harness.golden import applying, codes, lossy, noise
 from mc2_harness.golden.dequantising import dequantised, dequantised_rows
 from mc2_harness.golden.noise import ACCUMULATOR_ROUNDOFF, Noise
 from mc2_harness.golden.small_ops import ACTIVATIONS, SmallOps, column_blocks
@@ -191,6 +191,9 @@ class Truth(SmallOps):
             return noise.rounded(x, to)
         saturated = x.data.clamp(-to.largest - (not to.is_float), to.largest)
         return noise.rounded(replace(x, data=saturated, lossy=True), to)
+
+    def quantise(self, x: Value, out: Dtype) -> Value:
+        return codes.quantised(noise.lifted(x, self._with_noise), as_format(out))
 
     def activation(self, x: Value, name: str) -> Value:
         x = self._lifted(x)
