@@ -20,7 +20,7 @@ _STYLES = {"PASS": "green", "SKIP": "yellow"}
 _INDENT = " " * 6
 
 
-class _Console(Console):
+class LastingConsole(Console):
     """The record matters more than its reader, so a sweep outlasts a closed pipe or a full log."""
 
     def on_broken_pipe(self) -> None:
@@ -40,7 +40,7 @@ class SweepConsole:
         self._config = config
         self._started = 0.0
         self._other_symbols: Counter[tuple[str, str]] = Counter()
-        self._console = console = _Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
+        self._console = console = LastingConsole(soft_wrap=True, highlight=False, markup=False, emoji=False)
         columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
         self._progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
 

@@ -69,12 +69,16 @@ def open_ranks(
     return Cluster(config.topology, start, identity, keeps_workers=lambda error: is_refusal(str(error)))
 
 
+def open_device(name: str, local_rank: int) -> Device:
+    return Npu(local_rank) if name == "npu" else Cpu()
+
+
 def _join(context: RankContext, layout: Layout, config: RunConfig) -> Rank:
     keep_freed_memory()
     size, ep, tp, subgroups, owner, buffer_mb = layout
     apply_buffer_size(buffer_mb)
     context.phase("opening the device")
-    device: Device = Npu(context.local_rank) if config.device == "npu" else Cpu()
+    device = open_device(config.device, context.local_rank)
     context.phase("connecting")
     carrier = Cpu() if config.scene.reads_files else device
     kernel_group = Group.connect(carrier, context.store, context.rank, size, ep, tp, subgroups)

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.conformance.sources import RIGHT
+from tests.doctor.outputs import archive_in, statuses_in
 from tests.tool import ROOT, records_in, statuses
 
 pytestmark = pytest.mark.slow
@@ -58,6 +59,15 @@ def test_it_writes_workbooks_and_runs_them(site, tmp_path):
     assert [record.status for record in records_in(tmp_path).values()] == ["PASS"] * 3
     run(command, "report", "--html", "report.html", **user)
     assert "aclnnMatmulAllReduce" in (tmp_path / "report.html").read_text()
+
+
+def test_its_doctor_runs_every_step_but_the_one_that_needs_the_cpp_programs(site, tmp_path):
+    user = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    output = run(site / "bin/mc2-test", "doctor", "aclnnMatmulReduceScatter", "--time-budget", 3000, **user)
+    steps = statuses_in(output)
+    assert steps.pop("aclnn") == "NOT RUN" and "cpp/make.sh" in output
+    assert set(steps.values()) == {"OK"} and {"recovery", "dfx_graph", "compare"} < steps.keys()
+    assert "says nothing about an NPU" in archive_in(tmp_path)["report.txt"]
 
 
 def test_it_runs_a_plugin_file_from_the_command_line_and_from_python(site, tmp_path):

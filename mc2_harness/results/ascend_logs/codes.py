@@ -54,6 +54,15 @@ def meaning(text: str) -> str:
     return next((f" [{each.code}] {each.sentence}" for each in known), "")
 
 
+def explanation_in(message: str) -> Explanation | None:
+    """The error that `meaning` has named in a message, or else the most telling one in it."""
+    known = CODES | {name: (cause, sentence) for name, (_, cause, sentence) in MESSAGES.items()}
+    named = (
+        Explanation(code, text, cause) for code, (cause, text) in known.items() if f"[{code}] " in message
+    )
+    return next(named, None) or next(iter(explain(message)), None)
+
+
 def is_refusal(text: str) -> bool:
     """Whether the arguments or the tiling were refused, with no sign that anything else went wrong."""
     telling = [e for e in explain(text) if not _is_neutral(e.code)]

@@ -51,7 +51,7 @@ def _run_and_judge(saved: SavedCase) -> Result:
     program = _PROGRAMS[case.device.name]
     with case.rank.pause_clock():
         if case.group.rank == 0:
-            _build(program)
+            _build(case.device.name)
         case.group.anyone(False)  # the others wait here, off the clock
     with case.on_device(program):
         status, text = case.group.share(
@@ -78,16 +78,21 @@ def _folder_of_programs() -> Path:
     return Path(os.environ.get("MC2_CPP_BIN", _SOURCES / "bin"))
 
 
-def _build(program: str) -> None:
+def lack_of_program(device: str) -> str | None:
+    """Why the device's program neither exists nor can be built."""
+    path = _folder_of_programs() / _PROGRAMS[device]
+    if path.exists() or ("MC2_CPP_BIN" not in os.environ and (_SOURCES / "make.sh").exists()):
+        return None
+    return f"there is no {path}: build it with cpp/make.sh, and name its folder in MC2_CPP_BIN"
+
+
+def _build(device: str) -> None:
     """On first use, in a checkout."""
     script = _SOURCES / "make.sh"
-    if (_folder_of_programs() / program).exists():
+    if lack := lack_of_program(device):
+        raise RuntimeError(lack)
+    if (_folder_of_programs() / _PROGRAMS[device]).exists():
         return
-    if "MC2_CPP_BIN" in os.environ or not script.exists():
-        raise RuntimeError(
-            f"there is no {_folder_of_programs() / program}: "
-            "build it with cpp/make.sh, and name its folder in MC2_CPP_BIN"
-        )
     with script.open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         status, text = _output_of(["bash", str(script)])
