@@ -19,6 +19,7 @@ from mc2_harness.engine.config import RunConfig
 from mc2_harness.errors import InputError
 from mc2_harness.launch.bounds import Bounds
 from mc2_harness.launch.processes import handling, interrupt
+from mc2_harness.op_interface.limits import Target
 from mc2_harness.results.exit_status import FAILED, INTERRUPTED, PASSED
 from mc2_harness.results.files import printable, replace_file, writing
 from mc2_harness.tools.doctor.archive import REPORT, write_archive
@@ -38,7 +39,7 @@ def examine(config: RunConfig, names: tuple[str, ...], steps: Sequence[Step], se
     with writing(config.out):
         config.out.mkdir(parents=True, exist_ok=True)
         name = Path(tempfile.mkdtemp(prefix=time.strftime("doctor-%Y%m%d-%H%M%S-"), dir=config.out)).name
-    known = Knowledge(ranks=config.world_size or CPU_RANKS, chip=config.soc)
+    known = Knowledge(ranks=config.world_size or CPU_RANKS, target=Target(config.soc))
     checkup = Checkup(config, config.out / name, names, SweepConsole, known)
     console = LastingConsole(highlight=False, markup=False, emoji=False, record=True)
     if not console.is_terminal and "COLUMNS" not in os.environ:

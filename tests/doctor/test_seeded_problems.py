@@ -50,8 +50,8 @@ def test_it_goes_on_with_the_sound_cards_and_another_port(troubled):
         "operators": "FAIL",
         "recovery": "WARN",
     }
-    assert "HCCL are exact on 2 ranks" in troubled.stdout and "3 PASS" in troubled.stdout
-    assert RIGHT not in troubled.stdout
+    assert "HCCL are exact on 2 ranks" in troubled.stdout and RIGHT not in troubled.stdout
+    assert "3 PASS, 3 FAIL, 3 SKIP of 3 operators" in troubled.stdout
 
 
 def test_the_archive_has_the_evidence_but_no_tensor_and_no_secret(troubled):

@@ -9,6 +9,7 @@ from mc2_harness.launch.channel import Json
 from mc2_harness.launch.cluster import Cluster
 from mc2_harness.launch.rank_context import RankContext
 from mc2_harness.launch.worker import Handler
+from mc2_harness.op_interface.limits import Target, release_numbers
 from mc2_harness.results.ascend_logs.codes import meaning, summarize
 from mc2_harness.tools.doctor.causes import CHECK_CARDS, SEND_ARCHIVE
 from mc2_harness.tools.doctor.checkup import Checkup, Suspect
@@ -32,20 +33,21 @@ def check_cards(checkup: Checkup) -> None:
         return
     if len(sound) < known.cards:
         known.variables[_VISIBLE] = ",".join(sound)
-    known.chip = next(answer["chip"] for answer in answers.values() if "chip" in answer)
+    chip = next(answer["chip"] for answer in answers.values() if "chip" in answer)
+    known.target = Target(chip, known.versions["cann"])
     known.ranks = next(ranks for ranks in (wanted, *_USUAL_RANKS) if ranks and ranks <= len(sound))
     if wanted not in (None, known.ranks):
         what = f"--world_size {wanted} needs more than the {len(sound)} card(s) that work"
         checkup.add("FAIL", what, Suspect.INSTALL, f"Lower it, or check {_VISIBLE}.")
     _check_chip(checkup)
-    checkup.conclude(f"{len(sound)} of {known.cards} work, chip {known.chip}; the steps use {known.ranks}")
+    checkup.conclude(f"{len(sound)} of {known.cards} work, chip {chip}; the steps use {known.ranks}")
 
 
 def _check_chip(checkup: Checkup) -> None:
-    chip, cann = checkup.known.chip, checkup.known.versions["cann"]
+    chip, cann = checkup.known.target.family, checkup.known.target.cann
     if chip not in CHIPS:
         checkup.add("WARN", f"the limits of the chip {chip} are unknown", Suspect.TOOL, SEND_ARCHIVE)
-    is_before_9_1 = cann and [int(number) for number in re.findall(r"\d+", cann)] < [9, 1]
+    is_before_9_1 = () < release_numbers(cann) < (9, 1)
     for name in _PORT_RANGES:
         if name in os.environ and chip == "910B" and is_before_9_1:
             what = f"{name} is set, which CANN {cann} forbids for MC2 operators on a 910B"
@@ -71,8 +73,11 @@ def _open_all(checkup: Checkup) -> dict[int, Json]:
 
 def _start(context: RankContext, setup: Json) -> Handler:
     def open_card(cards: Json) -> Json:
+        if context.rank not in cards:
+            return None
         try:
-            return {"chip": Npu(context.rank).chip} if context.rank in cards else None
+            card = Npu(context.rank)
+            return {"chip": card.model or card.chip}
         except Exception as error:
             text = str(error.__cause__ or error)
             return {

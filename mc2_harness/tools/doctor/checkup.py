@@ -10,6 +10,7 @@ from typing import Literal
 from mc2_harness.cases.case import Case
 from mc2_harness.engine.config import RunConfig
 from mc2_harness.engine.listener import Listener
+from mc2_harness.op_interface.limits import Target
 from mc2_harness.results.files import replace_file
 
 CPU_RANKS = 2
@@ -64,7 +65,7 @@ class Knowledge:
     steps: dict[str, StepResult] = field(default_factory=dict)
     versions: dict[str, str | None] = field(default_factory=dict)
     cards: int = 0
-    chip: str | None = None
+    target: Target = field(default_factory=Target)
     ranks: int = CPU_RANKS
     arithmetic: tuple[str, ...] = ()
     variables: dict[str, str] = field(default_factory=dict)

@@ -9,12 +9,11 @@ from pathlib import Path
 
 from mc2_harness.cases.case import Case
 from mc2_harness.cases.workbook import ILLEGAL_SHEET
-from mc2_harness.devices.choice import CHIPS
 from mc2_harness.engine.config import DEFAULT_SCENE, RunConfig, Warn
-from mc2_harness.engine.outcomes import undocumented
 from mc2_harness.engine.run import run_sweep
 from mc2_harness.engine.scene import Scene
 from mc2_harness.engine.workers import open_ranks
+from mc2_harness.op_interface.objections import objections, why_absent
 from mc2_harness.results.record import CaseRecord, Status
 from mc2_harness.results.store import load_run
 from mc2_harness.scenes.saved.aclnn import lack_of_program
@@ -46,11 +45,9 @@ class _Picked:
 def check_operators(checkup: Checkup) -> None:
     known, chosen = checkup.known, chosen_operators(checkup)
     # An operator that the user named is never left out in silence.
-    expected = [
-        op for op in chosen if checkup.names or known.chip not in CHIPS or known.chip in (op.chips or CHIPS)
-    ]
+    expected = [op for op in chosen if checkup.names or not why_absent(op, known.target)]
     if untried := [op.name for op in expected if not cases_of(checkup, op)]:
-        where = f"{known.ranks} ranks{f' of a {known.chip}' if known.chip else ''}"
+        where = f"{known.ranks} ranks{f' of a {known.target.chip}' if known.target.chip else ''}"
         what = f"not tested, since no small shipped case is for {where}: {', '.join(untried)}"
         checkup.add("WARN", what, Suspect.NONE, "Try another --world_size. `mc2-test ops` lists the sizes.")
     cases = [case for op in expected for case in cases_of(checkup, op)]
@@ -80,7 +77,7 @@ def _sweep(checkup: Checkup, scene: Scene, cases: Sequence[Case]) -> None:
         scene=scene,
         source=_Picked(cases),
         world_size=checkup.known.ranks,
-        soc=None if scene.on_cpu else checkup.known.chip,
+        soc=None if scene.on_cpu else checkup.known.target.family,
         out=checkup.folder / checkup.step.name,
         arithmetic=",".join(checkup.known.arithmetic) or None,
         time_budget=_SAMPLING_SECONDS if "time_budget" in scene.settings else None,
@@ -93,22 +90,22 @@ def _sweep(checkup: Checkup, scene: Scene, cases: Sequence[Case]) -> None:
         run_sweep(config, checkup.listener_for(config))
     finally:
         # Also when the step is ended early, the cases that have run count.
-        records = load_run(config.out).records
-        _note(checkup, records, len(cases))
-    if not any(record.status is not Status.SKIP for record in records):
-        checkup.add("NOT RUN", "every case was skipped", Suspect.NONE, _NO_OPERATOR)
+        _note(checkup, load_run(config.out).records, len(cases))
 
 
 def _note(checkup: Checkup, records: Sequence[CaseRecord], planned: int) -> None:
     checkup.step.problems += problems_of(records)
-    passed = {record.op for record in records if record.status is Status.PASS}
+    if missing := planned - len(records):
+        checkup.add("NOT RUN", f"{missing} of {planned} cases have no result", Suspect.NONE, "Run it again.")
+    elif all(record.status is Status.SKIP for record in records):
+        checkup.add("NOT RUN", "every case was skipped", Suspect.NONE, _NO_OPERATOR)
+    unsound = {record.op for record in records if record.status is not Status.PASS}
     if checkup.step.name == OPERATORS:
-        checkup.known.unsound_operators = {each.op for each in records if each.status is not Status.PASS}
-    counts = Counter(record.status.value for record in records) + Counter({"not run": planned - len(records)})
-    statuses = ", ".join(f"{count} {status}" for status, count in counts.items())
-    ops = sorted({record.op for record in records})
+        checkup.known.unsound_operators = unsound
+    counts, ops = Counter(record.status.value for record in records), sorted({each.op for each in records})
     which = ", ".join(ops) if len(ops) <= _OPERATORS_IN_A_SCENE else f"{len(ops)} operators"
-    checkup.conclude(f"{statuses} of {which}" if ops else statuses, is_usable=passed == set(ops) != set())
+    statuses = ", ".join(f"{count} {status}" for status, count in counts.items())
+    checkup.conclude(f"{statuses} of {which}" if ops else "", is_usable=not (unsound or missing))
     checkup.save()
 
 
@@ -120,7 +117,7 @@ def check_verdict(checkup: Checkup) -> None:
         (operator, row)
         for op in sound_operators(checkup)
         for operator, row in reversed(list(subjects(op, known.ranks, thorough=False)))
-        if not undocumented(operator, known.chip)
+        if not objections(operator, known.target)
     )
     if not (subject := next(candidates, None)):
         checkup.add("NOT RUN", "no operator has a case that it can run", Suspect.NONE, _NO_OPERATOR)
