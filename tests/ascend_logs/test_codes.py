@@ -108,3 +108,8 @@ def test_other_failures_are_not_refusals(text):
 )
 def test_the_summary_is_the_reason(text, summary):
     assert summarize(text) == summary
+
+
+def test_hccls_own_code_comes_before_torch_npus_code_for_any_hccl_failure():
+    text = "ERR02200 DIST call hccl api failed.\nEJ0003: Cannot bind the port."
+    assert [each.code for each in explain(text)] == ["EJ0003", "ERR02200"]

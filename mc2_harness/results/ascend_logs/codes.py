@@ -20,6 +20,8 @@ _PATTERNS = {name: re.compile(pattern) for name, (pattern, _, _) in MESSAGES.ite
 _REFUSING = ("arguments", "tiling")
 _UNLISTED: tuple[Cause, str] = ("unknown", "This code is not in the table; see CANN's error reference.")
 _SUMMARY_LENGTH = 300
+# torch_npu puts this before HCCL's own code, which says more.
+_HCCL_FAILED = "ERR02200"
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,9 @@ class Explanation:
     sentence: str
     cause: Cause
 
-    def order(self) -> tuple[bool, bool]:
+    def order(self) -> tuple[bool, bool, bool]:
         """Sorts causes before the refusals and wrappers that follow from them."""
-        return self.cause == "unknown", self.cause in _REFUSING
+        return self.cause == "unknown", self.cause in _REFUSING, self.code == _HCCL_FAILED
 
 
 def explain(text: str) -> list[Explanation]:
