@@ -2,6 +2,9 @@
 
 import pytest
 
+from mc2_harness.op_interface.loading import CANN_DEFECTS
+from mc2_harness.results.store import load_run
+from mc2_harness.results.waiver_file import read_waivers
 from tests.doctor.outputs import WIDE, archive_in, row_with, statuses_in
 from tests.standin.machine import Fault, StandIn
 from tests.standin.troubles import FREES_SLOWLY, busy_port, dead_card
@@ -31,7 +34,7 @@ def troubled(tmp_path_factory):
         ("cannot listen on its port", "FAIL", "collectives", "the install", "HCCL_IF_BASE_PORT"),
         ("a card frees slowly", "WARN", "recovery", "the install", "MC2_RELEASE_TIMEOUT"),
         ("needs the package mindspeed", "WARN", "operators", "the install", "not tested"),
-        (f"{WRONG}, case 1", "FAIL", "operators", "the kernel", f"mc2-test --op {WRONG} --cases 1"),
+        (f"{WRONG}, case", "FAIL", "operators", "the kernel", f"mc2-test --op {WRONG} --cases"),
     ],
 )
 def test_each_problem_is_named_with_its_cause(troubled, problem, status, step, cause, advice):
@@ -52,6 +55,11 @@ def test_it_goes_on_with_the_sound_cards_and_another_port(troubled):
     }
     assert "HCCL are exact on 2 ranks" in troubled.stdout and RIGHT not in troubled.stdout
     assert "3 PASS, 3 FAIL, 3 SKIP of 3 operators" in troubled.stdout
+
+
+def test_the_cases_run_with_the_list_of_canns_defects(troubled):
+    [out] = troubled.folder.glob("doctor-*/operators")
+    assert load_run(out).info.waivers.tables == read_waivers(CANN_DEFECTS).tables
 
 
 def test_the_archive_has_the_evidence_but_no_tensor_and_no_secret(troubled):

@@ -49,8 +49,8 @@ def interrupts(checkup):
 def examine(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", WIDE["COLUMNS"])
 
-    def run(*steps, seconds=600):
-        config = RunConfig(SCENES["npu"], requested_device="cpu", out=tmp_path, timeout=0.1)
+    def run(*steps, seconds=600, timeout=0.1):
+        config = RunConfig(SCENES["npu"], requested_device="cpu", out=tmp_path, timeout=timeout)
         steps = [step if isinstance(step, Step) else Step(step.__name__, step) for step in steps]
         return doctor_run.examine(config, (), steps, seconds), capsys.readouterr().out
 
@@ -76,8 +76,8 @@ def test_a_hung_step_leaves_time_for_the_others(examine, tmp_path):
 
 
 def test_a_step_with_no_time_left_is_not_ok(examine):
-    status, output = examine(works, seconds=1e-12)
-    assert (status, statuses_in(output)) == (1, {"works": "NOT RUN"})
+    status, output = examine(hangs, works, seconds=0.3, timeout=60)
+    assert (status, statuses_in(output)) == (1, {"hangs": "NOT RUN", "works": "NOT RUN"})
     assert "--time-budget" in row_with(output, "no time was left").advice
 
 

@@ -11,6 +11,7 @@ from mc2_harness.op_interface.limits import Target
 from mc2_harness.op_interface.objections import objections, why_absent
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.tools.doctor.checkup import Checkup
+from mc2_harness.tools.doctor.install import operators_without_cann
 from mc2_harness.tools.generate.operator_cases import sheet_cases
 from mc2_harness.tools.generate.scope import Scope
 from mc2_harness.tools.generate.shipped import SMALL_CASE_MB
@@ -20,7 +21,8 @@ CASES_EACH = 3
 
 
 def chosen_operators(checkup: Checkup) -> list[type[Operator]]:
-    operators = checkup.config.operators
+    # A scene sets its variables before torch_npu is imported, so that import must wait.
+    operators = operators_without_cann(checkup)
     return [operators[name] for name in checkup.names or operators]
 
 

@@ -17,6 +17,7 @@ from mc2_harness.tools.doctor.checkup import Checkup, Problem, StepResult, Suspe
 
 _POLL_SECONDS = 0.05
 _STOP_SECONDS = 10
+_NO_TIME = Problem("NOT RUN", "no time was left", Suspect.NONE, "Use --steps, or raise --time-budget.")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Step:
     needs: str | None = None
     suspect: Suspect = Suspect.TOOL
     """If its process hangs or dies."""
+    share: float = 0.5
+    """Of the time that is left, so that the others still run if it hangs."""
 
 
 def run_steps(checkup: Checkup, steps: Sequence[Step], seconds: float) -> Generator[StepResult, None, None]:
@@ -38,11 +41,9 @@ def run_steps(checkup: Checkup, steps: Sequence[Step], seconds: float) -> Genera
             if step.needs and not checkup.known.steps[step.needs].is_usable:
                 checkup.step.problems.append(_blocked(checkup.known.steps[step.needs]))
             elif left <= 0:
-                advice = "Run them with --steps, or raise --time-budget."
-                checkup.step.problems.append(Problem("NOT RUN", "no time was left", Suspect.NONE, advice))
+                checkup.step.problems.append(_NO_TIME)
             else:
-                # A step that hangs leaves half of the time to the others.
-                share = left if step is steps[-1] else max(left / 2, checkup.config.timeout)
+                share = left if step is steps[-1] else max(left * step.share, checkup.config.timeout)
                 _run_apart(checkup, step, min(share, left))
             yield checkup.step
     finally:
@@ -72,6 +73,10 @@ def _run_apart(checkup: Checkup, step: Step, seconds: float) -> None:
     if checkup.step.has_finished:
         return
     checkup.step.is_usable = False
+    if not is_in_time and seconds < checkup.config.timeout:
+        # Even one case may take longer, so this is no sign of a hang.
+        checkup.step.problems.append(_NO_TIME)
+        return
     if is_in_time:
         code = child.exit_code or 0
         what = f"its process ended early: {signal.strsignal(-code) if code < 0 else f'exit status {code}'}"

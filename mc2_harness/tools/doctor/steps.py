@@ -33,7 +33,7 @@ def all_steps(device: str) -> list[Step]:
         *first,
         Step("collectives", _later("communication:check_collectives"), first[-1].name, Suspect.INSTALL),
         Step("arithmetic", _later("arithmetic:check_arithmetic"), first[-1].name, Suspect.INSTALL),
-        Step(OPERATORS, _later("sweeps:check_operators"), "collectives"),
+        Step(OPERATORS, _later("sweeps:check_operators"), "collectives", share=0.75),
         Step("selftest", _later("sweeps:check_verdict"), "collectives"),
         Step("recovery", _later("communication:check_recovery"), "collectives", Suspect.INSTALL),
         *(

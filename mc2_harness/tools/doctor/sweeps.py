@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 
 from mc2_harness.cases.case import Case
 from mc2_harness.cases.workbook import ILLEGAL_SHEET
@@ -13,6 +12,7 @@ from mc2_harness.engine.config import DEFAULT_SCENE, RunConfig, Warn
 from mc2_harness.engine.run import run_sweep
 from mc2_harness.engine.scene import Scene
 from mc2_harness.engine.workers import open_ranks
+from mc2_harness.op_interface.loading import CANN_DEFECTS
 from mc2_harness.op_interface.objections import objections, why_absent
 from mc2_harness.results.record import CaseRecord, Status
 from mc2_harness.results.store import load_run
@@ -26,7 +26,6 @@ from mc2_harness.tools.doctor.steps import OPERATORS, SAVED_BY
 from mc2_harness.tools.selftest.subjects import subjects
 from mc2_harness.tools.selftest.trials import DEFAULT, WRAPPERS, Tally, run_trial, trials
 
-CANN_DEFECTS = Path(__file__).parents[3] / "op_class" / "cann_defects.toml"
 _OPERATORS_IN_A_SCENE = 2
 _SAMPLING_SECONDS = 1.0
 _NO_OPERATOR = "Fix the operators' problems, or name other operators or another --world_size."
@@ -65,7 +64,8 @@ def check_scene(checkup: Checkup, scene: Scene) -> None:
         return
     sheet = LEGAL_SHEET if scene.checks_cells else ILLEGAL_SHEET
     firsts = (case for op in sound_operators(checkup) for case in cases_of(checkup, op, sheet)[:1])
-    _sweep(checkup, scene, list(islice(firsts, _OPERATORS_IN_A_SCENE)))
+    # Compiling one case may take half a minute on an NPU.
+    _sweep(checkup, scene, list(islice(firsts, 1 if scene.graph else _OPERATORS_IN_A_SCENE)))
 
 
 def _sweep(checkup: Checkup, scene: Scene, cases: Sequence[Case]) -> None:
