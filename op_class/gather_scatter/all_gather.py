@@ -52,7 +52,7 @@ class AllGatherMatmul(MatmulOp):
     chips: ClassVar = {"910B": world_sizes(2, 8), "910C": world_sizes(2, 32), "910D": world_sizes(2, 32)}
     established_rule = "B-cascade"
     same_weights_same_output = True
-    sizes: ClassVar = {"m": Size(), "k": Size(256, 65534), "n": Size()}
+    sizes: ClassVar = {"m": Size(0), "k": Size(256, 65534), "n": Size()}
     limits = (*MatmulOp.limits, GATHERED_SIZE)
     options: ClassVar = {"dtype": HALF, "transposed": (False, True), "gather_output": (False, True)}
     examples = (

@@ -92,6 +92,7 @@ TAKEN = {
     "unaligned_weight": (WEIGHT, {"k": 65, "n": 33}, None, D),
     "weight_without_k": (WEIGHT, {"k": 32}, {"input_tensor_shape": [[1, 0], [0, 1], [1]]}, D),
     "x3_without_k": (PLAIN_V2, {"k": 0}, None, B),
+    "nothing_to_gather": ("aclnnAllGatherMatmul", {"m": 0}, None, B),
     "no_block_size": (SCATTER, {}, {"block_size": None}, D),
     "untransposed_mx": (GATHER, UNTRANSPOSED_MX, None, D),
     "untransposed_mx_scale": (V4, UNTRANSPOSED_MX, {"dequant_scale_shape": [4, 40, 2]}, D),
