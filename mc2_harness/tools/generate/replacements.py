@@ -10,6 +10,7 @@ from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.points import WORLD_SIZES, Cells, cells_of, label_of, legal
 from mc2_harness.op_interface.space import Point
 from mc2_harness.tools.generate.scope import Scope
+from mc2_harness.tools.generate.triggers import Triggers
 
 _MULTIPLES = (8, 16, 64, 128)
 _DIVISORS = (2, 4, 8, 16)
@@ -44,6 +45,21 @@ def within_limits(op: type[Operator], first: type[Operator], scope: Scope, cases
         )
         names.add(kept[-1]["case_name"])
     return kept
+
+
+def lost_triggers(op: type[Operator], scope: Scope, cases: list[Cells]) -> Iterator[Cells]:
+    """Cases that cross an option's value with a kind of data, where a replaced row was the only one to."""
+
+    def crossings(cells: Cells) -> set[object]:
+        operator = legal(op, cells, WORLD_SIZES[0])
+        assert operator is not None
+        return {(operator.data, name, operator.point()[name]) for name in op.options}
+
+    seen = set().union(*map(crossings, cases))
+    for cells in Triggers(op, scope, cases).small():
+        if not (found := crossings(cells)) <= seen:
+            seen |= found
+            yield cells
 
 
 def _nearest(op: type[Operator], cells: Cells) -> Iterator[Cells]:

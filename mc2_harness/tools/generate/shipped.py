@@ -16,7 +16,7 @@ from mc2_harness.op_interface.points import WORLD_SIZES, Cells, cells_of, exampl
 from mc2_harness.op_interface.space import Example
 from mc2_harness.results.files import replace_file, writing
 from mc2_harness.tools.generate.draws import Draws, named_apart
-from mc2_harness.tools.generate.replacements import as_first_shipped, within_limits
+from mc2_harness.tools.generate.replacements import as_first_shipped, lost_triggers, within_limits
 from mc2_harness.tools.generate.scope import TALL_CASE_MB, Scope
 from mc2_harness.tools.generate.triggers import Triggers
 
@@ -64,14 +64,17 @@ def sheets_of(op: type[Operator], chips: Sequence[str] = ()) -> Sheets:
     draws = Draws(first, scope)
     small = [*declared_cases(first, op.examples, scope), *islice(draws.pairs(), MOST_PAIR_CASES)]
     small += islice(draws.endless(), max(class_extras_of(op).fewest_shipped_cases - len(small), 0))
-    triggers = Triggers(first, Scope(TRIGGER_CASE_MB, chips=chips, tall_budget_mb=TALL_CASE_MB), small)
+    roomy = Scope(TRIGGER_CASE_MB, chips=chips, tall_budget_mb=TALL_CASE_MB)
+    triggers = Triggers(first, roomy, small)
 
     def mended(cases: list[Cells]) -> list[Cells]:
         return within_limits(op, first, scope, cases)
 
+    # New cases go last, so that the numbers of the others stay.
+    drawn = named_apart([*_with_finite_third(small), *triggers.small(), *triggers.tall()])
+    kept = mended(drawn)
     return {
-        # New cases go last, so that the numbers of the others stay.
-        "Sheet1": mended(named_apart([*_with_finite_third(small), *triggers.small(), *triggers.tall()])),
+        "Sheet1": drawn if kept == drawn else [*kept, *lost_triggers(op, roomy, kept)],
         "models": mended(declared_cases(first, op.models, scope)),
         "exception": _illegal_cases(op, scope),
         "huge": mended(named_apart([*triggers.tall(affordable=False), *triggers.huge()])),
