@@ -128,6 +128,7 @@ class Draws:
         scope = self._scope
         ranks = f" on {scope.world_size} ranks" if scope.world_size else ""
         chips = " or ".join(scope.chips or self._op.chips) or "any chip"
+        chips += f" with CANN {scope.cann}" if scope.cann else ""
         raise InputError(
             f"found no legal case of {self._op.name} for {chips}{ranks} in {scope.budget_mb:g} MB"
         )
