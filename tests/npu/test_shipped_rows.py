@@ -59,7 +59,9 @@ def on(tmp_path_factory, request):
         standin = StandIn(tmp_path_factory.mktemp(chip), chip, packages=True)
         rows = [row for each in selected if each["chip"] == chip for row in rows_of(chip, each["op"])]
         ranks = max(cells["world_size"] for _, cells in rows)
-        return sweep(standin, rows, "--waivers", CANN_DEFECTS, "--timeout", 120, ranks=ranks)
+        # A rank that waits for torch_npu's queue spins, and takes the core from the rank that it waits for.
+        environment = standin.environment() | {"TASK_QUEUE_ENABLE": "0"}
+        return sweep(standin, rows, "--waivers", CANN_DEFECTS, ranks=ranks, environment=environment)
 
     return swept
 
@@ -86,4 +88,4 @@ def test_each_row_passes_or_is_refused_or_meets_a_listed_defect(on, chip, op):
     assert bool(counts["PASS"]) == (chip in operators()[op].chips and op != UNRELEASED)
     for record in records:
         if record.status == "PASS":
-            assert swept.calls(record.case_name, record.symbol or op), record
+            assert swept.calls(record.case_name, record.symbol, f"aclnn{record.symbol}"), record

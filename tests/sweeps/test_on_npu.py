@@ -37,7 +37,7 @@ def compiled(tmp_path_factory):
 def compiled_on_910d(tmp_path_factory):
     wide, table = {"m": 6, "k": 256, "n": 64, "h": 1024}, {"entries": 9, "hidden": 128, "tokens": 7}
     rows = [
-        row(WEIGHT, "int4", **wide, nz=True, mode=Mode.of(dtype2="int4", transposed=True)),
+        row(WEIGHT, "int4", **wide, nz=True, mode=Mode.of(dtype2="int4", form="channel", transposed=True)),
         row(V4, "float4_e2m1", **wide, nz=True, mode=Mode.of(**FP4)),
         row(SUM, "sum", **wide),
         row(SHARE, "share", **wide),

@@ -22,6 +22,8 @@ POINTERS = {
     "str": lambda address: ctypes.string_at(address).decode(),
 }
 NUMBERS = {"int": ctypes.c_int64, "int32": ctypes.c_int32, "int8": ctypes.c_int8}
+# Most calls are these, and describing one costs more than computing it.
+UNLOGGED = {"aclnnInplaceCopy", "aclnnInplaceFillScalar"}
 _symbols, _executors, _executor_ids = {}, {}, itertools.count(1)
 
 
@@ -49,7 +51,8 @@ def get_workspace_size(symbol, words):
     parameters, compute, check = _symbols[symbol]
     pairs = zip(parameters.items(), words, strict=False)
     arguments = Arguments({name: _decoded(kind, word) for (name, kind), word in pairs})
-    log_call(symbol, _each_tensor(arguments, Tensor.describe))
+    if symbol not in UNLOGGED:
+        log_call(symbol, _each_tensor(arguments, Tensor.describe))
     effect = _fault(symbol, next(iter(arguments.values())))
     if effect == "missing":
         raise not_implemented(symbol)

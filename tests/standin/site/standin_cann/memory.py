@@ -58,7 +58,7 @@ class Tensor:
     """An aclTensor. Its memory is read only on demand, as earlier operators may still be queued."""
 
     def __init__(self, address):
-        record = array_at(address, 30, np.int64).tolist()
+        record = (ctypes.c_int64 * 30).from_address(address)[:]
         code, self.format, self.offset, rank, storage_rank, self.data = record[:6]
         self.shape, self.strides = record[6 : 6 + rank], record[14 : 14 + rank]
         self.storage_shape = record[22 : 22 + storage_rank]
