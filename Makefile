@@ -5,7 +5,7 @@ READY := .venv/ready
 # The releases that servers have. Each gets an environment of its own under COMPAT.
 COMPAT ?= .cache/compat
 OLD_TORCHES := 2.1.0 2.7.1
-TORCH_NPU_2.1.0 := 2.1.0.post17
+TORCH_NPU_2.1.0 := 2.1.0.post8
 TORCH_NPU_2.7.1 := 2.7.1
 # The oldest Python that we support. torch 2.1 cannot load numpy 2.
 PYTHON_2.1.0 ?= python3.10

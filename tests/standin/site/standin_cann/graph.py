@@ -8,10 +8,10 @@ PLUMBING = {"Data", "Const", "NetOutput"}
 
 
 def run_without_engine(converter):
-    def log_conversion(self, *_, aot_gm, **__):
+    def log_conversion(self, *_, aot_gm=None, **__):
         operators = [_described(operator) for operator in self.graph.op if operator.type not in PLUMBING]
         log_call("GeGraph", {"dynamic": bool(self.is_dynamic), "operators": operators})
-        self.eager = aot_gm
+        self.eager = aot_gm or self.fx_graph  # older releases pass none
 
     # There is no registry of graph operators to ask, so each one counts as installed.
     import_module("torchair.core")._torchair.check_cann_compat = lambda *_: ""
@@ -23,7 +23,7 @@ def run_without_engine(converter):
 def _run_eagerly(graph, *inputs):
     """The engine gives a tensor for every traced one, also where the eager binding leaves an output out."""
     outputs = graph.eager(*inputs)
-    [traced] = graph.eager.graph.output_node().args
+    [traced] = next(node.args for node in graph.eager.graph.nodes if node.op == "output")
     some = next(output for output in outputs if hasattr(output, "new_empty"))
     return [
         some.new_empty(0) if output is None and node is not None else output
