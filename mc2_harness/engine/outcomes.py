@@ -11,7 +11,8 @@ from mc2_harness.results.files import writing
 from mc2_harness.results.record import Margin, Result, Status
 
 _STATUSES = {"error": Status.ERROR, "timeout": Status.TIMEOUT, "crash": Status.CRASH}
-_NO_KERNEL = "561003"
+# CANN lacks the kernel, or this release of torch_npu lacks one of its arguments.
+_NO_KERNEL = re.compile(r"561003|Unknown keyword argument \S+ for operator \S+npu::")
 # dynamo puts a kernel's refusal behind a long list of its arguments.
 _RAISED_IN_TRACING = re.compile(r"Dynamo failed to run FX node.*?: got (\w+\(.*)")
 
@@ -57,7 +58,7 @@ def _failure(outcome: Outcome, skip_reasons: Sequence[str]) -> Result:
     text = (
         "" if outcome.kind == "crash" else next(filter(None, (r.exception_text for r in culprits_first)), "")
     )
-    if skip_reasons and outcome.kind == "error" and (is_refusal(text) or _NO_KERNEL in text):
+    if skip_reasons and outcome.kind == "error" and (is_refusal(text) or _NO_KERNEL.search(text)):
         message = f"{'; '.join(skip_reasons)}. The kernel refused it: {summarize(text)}"
         return Result(status=Status.SKIP, message=message)
     message = outcome.message + meaning(text)

@@ -51,7 +51,8 @@ def test_each_batch_has_its_own_block_scales_or_shares_the_first(mode, factors):
     single = kernels()["npu_quant_matmul"](own.x1, own.x2, **keywords)
     scales = [own.scales[0] * f if mode == "block" else own.scales[0] + (f - 1) for f in factors]
     keywords["pertoken_scale"] = torch.stack(scales).squeeze(0)
-    batched = kernels()["npu_quant_matmul"](torch.stack([own.x1, own.x1]), own.x2, **keywords)
+    twice = torch.stack([own.x1.view(torch.uint8)] * 2).view(own.x1.dtype)  # torch 2.1 stacks no fp8
+    batched = kernels()["npu_quant_matmul"](twice, own.x2, **keywords)
     torch.testing.assert_close(batched, torch.stack([single, single * factors[-1]]), rtol=0, atol=1e-3)
 
 

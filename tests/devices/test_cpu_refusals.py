@@ -146,7 +146,7 @@ UNDOCUMENTED = {
     "a multiple of 32 below k, not 256": weight(antiquant_scale=h(1, 8), antiquant_group_size=256),
     "per-block scales take no bias": block(bias=f(8)),
     "MX scales need a transposed x2": mx(_1=f8(256, 8)),
-    "local experts must lie in [1, 32]": routed(_0=h(66, 8), _1=h(33, 8, 6), _4=[1] * 66, _5=[1] * 66),
+    "local experts must lie in [1, 48]": routed(_0=h(98, 8), _1=h(49, 8, 6), _4=[1] * 98, _5=[1] * 98),
     "top-k must lie in [2, 8]": routed(mm_x=h(4, 8), mm_weight=h(8, 2)),
     "the EP and TP groups must differ": bmm(_4="g"),
     "groups must lie in [1, 64]": grouped(_1=[h(8, 6)] * 65, group_list=[4] * 65),

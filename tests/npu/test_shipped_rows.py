@@ -4,6 +4,7 @@ The stand-in's refusals are written apart from the operators' limits, so here ea
 A chip takes one launch, with the operators that are selected: `-k "910C and AlltoAll"` runs only those.
 """
 
+import re
 from collections import Counter
 from functools import cache
 
@@ -15,6 +16,7 @@ from mc2_harness.op_interface.loading import CANN_DEFECTS
 from mc2_harness.tools.generate.shipped import FOLDERS
 from op_class.registry import operators
 from tests.npu.sweeps import sweep
+from tests.standin import build
 from tests.standin.machine import StandIn
 from tests.tool import ROOT
 
@@ -26,7 +28,6 @@ WORKBOOKS = {
     for chip in chips
     for path in sorted((ROOT / folder).glob("*.xlsx"))
 }
-UNRELEASED = "aclnnAllGatherQuantBatchMatMul"
 # The operators whose kernels have a defect in the stand-in, as they have in CANN.
 DEFECTIVE = {
     ("910B", "aclnnGroupedMatMulAllReduce"),
@@ -66,17 +67,28 @@ def on(tmp_path_factory, request):
     return swept
 
 
+@cache
+def _entries_of_the_wheel():
+    schemas = build.wheel() / "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
+    return set(re.findall(r"func: (\w+)", schemas.read_text()))
+
+
 def outcome_of(record):
-    if record.status == "SKIP" and record.op == UNRELEASED:
-        return "SKIP" if "needs the package torch_npu" in record.message else "unexplained"
-    if record.status == "SKIP":
-        # A gap in the stand-in is no reason to skip.
-        is_refused = "The kernel refused it" in record.message and "stand-in" not in record.message
-        return "SKIP" if is_refused else "unexplained"
-    return "PASS" if record.status == "PASS" else "defect" if record.waiver else "unexplained"
+    if record.status != "SKIP":
+        return "PASS" if record.status == "PASS" else "defect" if record.waiver else "unexplained"
+    entry, lacks_entry, _ = record.message.partition(" needs the package torch_npu")
+    if lacks_entry and entry not in _entries_of_the_wheel():
+        return "no entry"
+    # A gap in the stand-in is no reason to skip.
+    is_refused = "The kernel refused it" in record.message and "stand-in" not in record.message
+    return "refused" if is_refused else "unexplained"
 
 
-@pytest.mark.parametrize(("chip", "op"), WORKBOOKS)
+# Old releases of torch_npu do not know 910D.
+@pytest.mark.parametrize(
+    ("chip", "op"),
+    [pytest.param(chip, op, marks=pytest.mark.compat if chip == "910B" else ()) for chip, op in WORKBOOKS],
+)
 def test_each_row_passes_or_is_refused_or_meets_a_listed_defect(on, chip, op):
     swept = on(chip)
     records = [record for record in swept.run.records if record.op == op]
@@ -84,8 +96,9 @@ def test_each_row_passes_or_is_refused_or_meets_a_listed_defect(on, chip, op):
     print(chip, op, dict(counts))
     assert [(r.case_name, r.message) for r in records if outcome_of(r) == "unexplained"] == []
     assert len(records) == len(read_rows(WORKBOOKS[chip, op], "Sheet1"))
-    assert bool(counts["defect"]) == ((chip, op) in DEFECTIVE)
-    assert bool(counts["PASS"]) == (chip in operators()[op].chips and op != UNRELEASED)
+    if not counts["no entry"]:
+        assert bool(counts["defect"]) == ((chip, op) in DEFECTIVE)
+        assert bool(counts["PASS"]) == (chip in operators()[op].chips)
     for record in records:
         if record.status == "PASS":
             assert swept.calls(record.case_name, record.symbol, f"aclnn{record.symbol}"), record

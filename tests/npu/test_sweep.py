@@ -82,13 +82,17 @@ def test_one_wrong_element_fails_its_rank(on_910b, name):
     [
         ("missing", [0, 1], f"does not implement {ALL_REDUCE}"),
         ("refused_alone", [1], "161002"),
-        ("short_k", [0, 1], "[256, 65535)"),
     ],
 )
 def test_a_call_that_cann_rejects_is_an_error(on_910b, name, ranks, cause):
     record = on_910b.record(name)
     assert (record.status, record.ranks) == ("ERROR", ranks)
     assert cause in record.message
+
+
+def test_a_refused_row_that_breaks_a_known_limit_is_skipped(on_910b):
+    record = on_910b.record("short_k")
+    assert record.status == "SKIP" and "[256, 65535)" in record.message
 
 
 def test_the_record_names_the_detected_chip_and_the_versions(on_910b):

@@ -47,6 +47,7 @@ def compiled_on_910d(tmp_path_factory):
     return sweep(StandIn(tmp_path_factory.mktemp("graph"), "910D", packages=True), rows, "--scene", "graph")
 
 
+@pytest.mark.compat
 @pytest.mark.parametrize(
     ("name", "operator", "dynamic"),
     [

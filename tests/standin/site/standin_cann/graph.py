@@ -1,5 +1,6 @@
 """Lets torchair convert a graph for real, logs the result, and then runs the FX graph eagerly."""
 
+import inspect
 from importlib import import_module
 
 from standin_cann.process import log_call
@@ -11,7 +12,7 @@ def run_without_engine(converter):
     def log_conversion(self, *_, aot_gm=None, **__):
         operators = [_described(operator) for operator in self.graph.op if operator.type not in PLUMBING]
         log_call("GeGraph", {"dynamic": bool(self.is_dynamic), "operators": operators})
-        self.eager = aot_gm or self.fx_graph  # older releases pass none
+        self.eager = aot_gm or inspect.currentframe().f_back.f_locals["gm"]  # older releases pass none
 
     # There is no registry of graph operators to ask, so each one counts as installed.
     import_module("torchair.core")._torchair.check_cann_compat = lambda *_: ""
