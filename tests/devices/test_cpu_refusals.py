@@ -145,7 +145,7 @@ UNDOCUMENTED = {
     "quantised inputs cannot be empty": int8(_0=i8(0, 256)),
     "a multiple of 32 below k, not 256": weight(antiquant_scale=h(1, 8), antiquant_group_size=256),
     "per-block scales take no bias": block(bias=f(8)),
-    "MX scales need a transposed x2": mx(_1=f8(256, 8)),
+    "fp4 needs a transposed x2": mx(_0=u8(4, 128), _1=u8(256, 4), x1_dtype=296, x2_dtype=296),
     "local experts must lie in [1, 48]": routed(_0=h(98, 8), _1=h(49, 8, 6), _4=[1] * 98, _5=[1] * 98),
     "top-k must lie in [2, 8]": routed(mm_x=h(4, 8), mm_weight=h(8, 2)),
     "the EP and TP groups must differ": bmm(_4="g"),
