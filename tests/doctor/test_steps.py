@@ -11,6 +11,7 @@ from mc2_harness.cli import doctor_run
 from mc2_harness.engine.config import RunConfig
 from mc2_harness.errors import InputError
 from mc2_harness.scenes.table import SCENES
+from mc2_harness.tools.doctor import cards
 from mc2_harness.tools.doctor.checkup import Suspect
 from mc2_harness.tools.doctor.runner import Step
 from mc2_harness.tools.doctor.steps import all_steps, chosen_steps
@@ -89,6 +90,30 @@ def test_an_interrupt_still_gives_the_table_and_the_archive(examine, tmp_path):
 
 def test_only_steps_that_all_worked_give_status_0(examine):
     assert examine(works)[0] == 0
+
+
+class Card:
+    model, chip = None, "910B"
+
+    def __init__(self, number):
+        {1: crashes, 2: lambda _: time.sleep(600)}.get(number, id)(None)
+
+
+@pytest.mark.slow
+def test_a_card_that_ends_or_hangs_its_process_costs_no_other_card(examine, monkeypatch):
+    def four_cards(checkup):
+        checkup.known.cards, checkup.known.versions = 4, {"cann": "8.5.0"}
+        cards.check_cards(checkup)
+
+    monkeypatch.setattr(cards, "Npu", Card)
+    monkeypatch.delenv("ASCEND_RT_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("HCCL_NPU_SOCKET_PORT_RANGE", "auto")
+    monkeypatch.setenv("MC2_START_TIMEOUT", "600")
+    output = examine(four_cards, timeout=3)[1]
+    assert "SIGSEGV" in row_with(output, "card 1 does not work").problem
+    assert "did not open within 3 s" in row_with(output, "card 2 does not work").problem
+    assert "2 of 4 work" in output and "ran with ASCEND_RT_VISIBLE_DEVICES=0,3" in output
+    assert row_with(output, "which CANN 8.5.0 forbids").status == "WARN"
 
 
 def test_every_scene_has_a_step():

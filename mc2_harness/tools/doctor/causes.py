@@ -58,7 +58,7 @@ def problems_of(records: Sequence[CaseRecord]) -> Iterator[Problem]:
 
 def _judged(record: CaseRecord, are_all_wrong: bool) -> tuple[Level, Suspect, str]:
     if record.waiver:
-        return "KNOWN", Suspect.KERNEL, f"Nothing. It is a listed defect of CANN: {record.waiver}"
+        return "KNOWN", Suspect.KERNEL, f"Nothing: it is already known. {record.waiver}"
     if record.status is Status.SKIP:
         return "WARN", Suspect.INSTALL, "It was not tested. Install what it needs, if you want to test it."
     if record.status is Status.FAIL and are_all_wrong:

@@ -102,7 +102,8 @@ def _note(checkup: Checkup, records: Sequence[CaseRecord], planned: int) -> None
     unsound = {record.op for record in records if record.status is not Status.PASS}
     if checkup.step.name == OPERATORS:
         checkup.known.unsound_operators = unsound
-    counts, ops = Counter(record.status.value for record in records), sorted({each.op for each in records})
+    counts = Counter("KNOWN" if record.waiver else record.status.value for record in records)
+    ops = sorted({record.op for record in records})
     which = ", ".join(ops) if len(ops) <= _OPERATORS_IN_A_SCENE else f"{len(ops)} operators"
     statuses = ", ".join(f"{count} {status}" for status, count in counts.items())
     checkup.conclude(f"{statuses} of {which}" if ops else "", is_usable=not (unsound or missing))
