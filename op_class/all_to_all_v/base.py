@@ -1,7 +1,7 @@
 """What the two all-to-all-v operators share: their columns, the shared expert, and each rank's route."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from math import prod
@@ -22,7 +22,7 @@ from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.saved_form import Argument, OutputFiles, SavedForm
 from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.specs import Role, TensorSpec
-from op_class.all_to_all_v.routing import ROUTINGS, Counts, Route
+from op_class.all_to_all_v.routing import ROUTINGS, Counts, Route, dealt_again
 from op_class.common import HALF, MB, MC2_OP, ONLY_950DT, no_fp32, require
 from op_class.parts.expert_checks import MAX_AXIS, require_axes, require_one_dtype
 from op_class.parts.saved_forms import (
@@ -42,6 +42,7 @@ class RoutedMatmul(MC2_OP):
     """Each rank holds some tokens and hosts some experts. Every EP group runs by itself."""
 
     uses_groups = True
+    changes_routing = True
     sizes: ClassVar = {
         "m": Size(high=52428799),
         "e": Size(high=32),
@@ -66,11 +67,7 @@ class RoutedMatmul(MC2_OP):
         ),
         Limit(
             "each rank sends each rank 2 to 100 MB",
-            lambda op: all(
-                2 * MB <= rows * op.sent_row_bytes <= 100 * MB
-                for each in op.routes
-                for rows in each.held_by_peer
-            ),
+            lambda op: all(_suit_old_links(op, each.held_by_peer) for each in op.routes),
             ["910C"],
             before="9.0",
         ),
@@ -198,7 +195,7 @@ class RoutedMatmul(MC2_OP):
         return {"mm_out": ops.matmul(x.mm_x, x.mm_weight)} if self.mm_out_flag else {}
 
     def prepare(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> tuple[list[int], list[int]]:
-        return x.prepared or self.counts(group.rank)
+        return self.counts(group.rank)
 
     def call(self, kernel: Any, x: Inputs[Tensor], group: Group, **keywords: object) -> tuple[Tensor, ...]:
         """Both entries take a transposed weight as it is stored, with a flag."""
@@ -296,7 +293,17 @@ def _counts(row: RoutedMatmul, members: tuple[int, ...]) -> Counts:
     for group in layout_of(row).ep or [members]:
         require(not set(group) <= set(excluded), column, f"one of the ranks {list(group)} must receive rows")
     receivers = [place for place, rank in enumerate(members) if rank not in excluded]
-    return row.draw_counts(len(members), receivers, np.random.default_rng([row.seed or 0, members[0]]))
+    seed, turn = [row.seed or 0, members[0]], row.routing_round
+    counts = row.draw_counts(len(members), receivers, np.random.default_rng(seed))
+    if not turn:
+        return counts
+    again = dealt_again(counts, turn, np.random.default_rng([*seed, turn]))
+    is_spoiled = _suit_old_links(row, counts.sum(2).flat) and not _suit_old_links(row, again.sum(2).flat)
+    return np.roll(counts, turn, axis=2) if is_spoiled else again
+
+
+def _suit_old_links(row: RoutedMatmul, rows_by_peer: Iterable[int]) -> bool:
+    return all(2 * MB <= rows * row.sent_row_bytes <= 100 * MB for rows in rows_by_peer)
 
 
 def _check_product(x: TensorSpec, x_axes: str, weight: TensorSpec, weight_axes: str, flag: str) -> None:

@@ -12,6 +12,8 @@ Counts = NDArray[np.int64]
 """Tokens by [rank that holds them, rank of their expert, local expert], within one EP group."""
 
 ROUTINGS = ("random", "even", "skewed", "empty_experts", "empty_ranks")
+# numpy deals from fewer tokens than this.
+_LARGEST_URN = 10**9
 
 
 def routed(
@@ -33,19 +35,34 @@ def routed(
     return counts.reshape(len(tokens), len(tokens), experts)
 
 
+def dealt_again(counts: Counts, turn: int, random: np.random.Generator) -> Counts:
+    """Each rank's experts trade their loads, and the tokens come from other ranks.
+
+    Every rank still sends and receives as many rows, so shapes and limits are as before.
+    """
+    room = np.roll(counts.sum(0), turn, axis=1).flatten()
+    if room.sum() >= _LARGEST_URN:
+        return np.roll(counts, turn, axis=2)
+    return _deal(room, counts.sum((1, 2)).tolist(), random).reshape(counts.shape)
+
+
+def _deal(room: Counts, tokens: Sequence[int], random: np.random.Generator) -> Counts:
+    """Rank r takes tokens[r] of the places that the experts have."""
+    counts = np.zeros((len(tokens), len(room)), np.int64)
+    for rank, held in enumerate(tokens):
+        counts[rank] = random.multivariate_hypergeometric(room, held)
+        room = room - counts[rank]
+    return counts
+
+
 def can_balance(tokens: int, ranks: int, experts: int) -> bool:
-    # numpy deals from an urn of fewer than 10^9.
-    return tokens % experts == 0 and tokens // experts >= ranks and tokens * ranks < 10**9
+    return tokens % experts == 0 and tokens // experts >= ranks and tokens * ranks < _LARGEST_URN
 
 
 def balanced(tokens: int, ranks: int, experts: int, random: np.random.Generator) -> Counts:
     """Every rank sends `tokens`; every expert receives tokens / experts, at least one from each rank."""
     room = np.full(ranks * experts, tokens // experts - ranks)
-    counts = np.ones((ranks, ranks * experts), np.int64)
-    for own in counts:
-        drawn = random.multivariate_hypergeometric(room, tokens - ranks * experts)
-        own += drawn
-        room -= drawn
+    counts = 1 + _deal(room, [tokens - ranks * experts] * ranks, random)
     return counts.reshape(ranks, ranks, experts)
 
 

@@ -36,6 +36,11 @@ def draw_ids(pattern: str, tokens: Sequence[int], entries: int, random: np.rando
     return np.split(ids, np.cumsum(tokens)[:-1])
 
 
+def shifted(ids: Ids, step: int, rows: int) -> Ids:
+    """Ids that a workbook lists, for a later round. Those beyond the table stay there."""
+    return np.where(ids < rows, (ids + step) % max(rows, 1), ids)
+
+
 class Lookup:
     """One rank's part in a fetch. Ids beyond the table stay at home."""
 

@@ -22,7 +22,7 @@ from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.formats import INT32
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.common import MC2_OP, require, world_sizes
-from op_class.engram.lookups import ID_PATTERNS, Ids, Lookup, draw_ids
+from op_class.engram.lookups import ID_PATTERNS, Ids, Lookup, draw_ids, shifted
 from op_class.parts.expert_checks import require_axes, require_one_dtype
 from op_class.parts.model_layers import DECODE_TOKENS, PREFILL_TOKENS, RANKS
 from op_class.parts.saved_forms import (
@@ -42,6 +42,7 @@ class _Engram(MC2_OP):
     """Global id g is row g % E of rank g // E."""
 
     entry = "ElasticBuffer"
+    changes_routing = True
     chips: ClassVar = {"910D": world_sizes(2, 1024)}
     sizes: ClassVar = {"entries": Size(0), "hidden": Size(128, multiple=128), "tokens": Size(0)}
     options: ClassVar = {"dtype": ("bf16", "fp16", "fp32"), "ids": ID_PATTERNS, "idle_rank": (False, True)}
@@ -272,7 +273,7 @@ def _ids(row: _Engram) -> list[Ids]:
         require(len(row.indices) == row.ranks, "indices", f"expected one list for each of {row.ranks} ranks")
         largest = max(max(own, default=0) for own in row.indices)
         require(largest <= INT32.largest, "indices", f"{largest} is not an int32")
-        return [np.array(own, np.int64) for own in row.indices]
+        return [shifted(np.array(own, np.int64), row.routing_round, rows) for own in row.indices]
     for rank in row.idle_rank_list:
         require(0 <= rank < row.ranks, "idle_rank_list", f"there is no rank {rank} among {row.ranks}")
     wanted = prod(row.listed(1, "indices", Role.INDEX).shape)
@@ -280,9 +281,11 @@ def _ids(row: _Engram) -> list[Ids]:
         wanted * row.ranks <= _MOST_IDS, "input_tensor_shape", f"T={wanted} ids a rank are too many to draw"
     )
     tokens = [0 if rank in row.idle_rank_list else wanted for rank in range(row.ranks)]
-    return draw_ids(row.id_pattern, tokens, row.entries, np.random.default_rng(row.seed or 0))
+    return draw_ids(
+        row.id_pattern, tokens, row.entries, np.random.default_rng([row.seed or 0, row.routing_round])
+    )
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=4)
 def _lookup(row: _Engram, rank: int) -> Lookup:
     return Lookup(_ids(row), row.entries, rank)

@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 from math import prod
 from typing import Annotated, ClassVar, TypeVar
 
+import numpy as np
 from pydantic import Field
 from torch import Tensor
 
@@ -115,6 +116,22 @@ class GroupedMatMulAllReduce(Operator, Extras):
         return self.split_item in (1, 3)
 
     @property
+    def changes_routing(self) -> bool:  # type: ignore[override]
+        return self.cuts_x1
+
+    @property
+    def group_ends(self) -> Sequence[int]:
+        """group_list in this round. The groups trade their sizes, and the largest gives rows to the next."""
+        if not (turn := self.routing_round):
+            return self.group_list
+        sizes = np.roll(np.diff([0, *self.group_list]), turn)
+        largest = int(sizes.argmax())
+        given = sizes[largest] * turn // 3
+        sizes[largest] -= given
+        sizes[(largest + 1) % len(sizes)] += given
+        return list(accumulate(sizes.tolist()))
+
+    @property
     def stacks_outputs(self) -> bool:
         return self.split_item in (2, 3)
 
@@ -151,7 +168,7 @@ class GroupedMatMulAllReduce(Operator, Extras):
     @property
     def group_rows(self) -> list[int]:
         if self.cuts_x1:
-            return [stop - start for start, stop in pairwise((0, *self.group_list))]
+            return [stop - start for start, stop in pairwise((0, *self.group_ends))]
         return [prod(shape[:-1]) for shape in self.x1_shape]
 
     def check(self) -> None:
@@ -207,12 +224,12 @@ class GroupedMatMulAllReduce(Operator, Extras):
         x1s = [x[f"x1_{index}"] for index in range(len(self.x1_shape))]
         x2s = [x[f"x2_{index}"] for index in range(len(self.x2_shape))]
         biases = [x[f"bias_{index}"] for index in range(len(self.bias_shape) if self.is_bias else 0)]
-        settings = {"bias": biases, "group_list": list(self.group_list), "split_item": self.split_item}
+        settings = {"bias": biases, "group_list": list(self.group_ends), "split_item": self.split_item}
         keywords = {name: value for name, value in settings.items() if value}
         return self._named(kernels.npu_grouped_mat_mul_all_reduce(x1s, x2s, group.hcom, **keywords))
 
     def _cut(self, x1: Value, index: int) -> Value:
-        start, stop = (0, *self.group_list)[index : index + 2]
+        start, stop = (0, *self.group_ends)[index : index + 2]
         return x1.map(lambda rows: rows[start:stop])
 
     def _named(self, outputs: Sequence[_T]) -> dict[str, _T]:
