@@ -13,9 +13,10 @@ from mc2_harness.devices import collectives
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.device import Device
 from mc2_harness.golden import applying, codes, lossy, quantised_cascade
+from mc2_harness.golden import applying, lossy, quantised_cascade, quantising
 from mc2_harness.golden.small_ops import ACTIVATIONS, SmallOps, column_blocks
 from mc2_harness.golden.values import Index, Value
-from mc2_harness.tensors.formats import INT8, PACKED_SCALE, Dtype, Format, as_format
+from mc2_harness.tensors.formats import BF16, INT8, PACKED_SCALE, Dtype, Format, as_format
 from mc2_harness.tensors.specs import spread
 
 
@@ -64,6 +65,14 @@ class Cascade(SmallOps):
         out = as_format(out)
         values, scales = (quantised_cascade.widened(each, torch.float32) for each in (x, scale))
         return Value((values * spread(scales, scale.block, values.shape)).to(out.stored), out)
+
+    def fake_quantize(self, x: Value, codes: Dtype) -> Value:
+        values = quantising.there_and_back(x.data.float(), as_format(codes))
+        return Value(values.to(x.format.stored), x.format)
+
+    def from_mx(self, codes: Value, scales: Value) -> Value:
+        values, factors = (quantised_cascade.widened(each, BF16.stored) for each in (codes, scales))
+        return Value(values * quantising.per_element(factors, values.shape[-1]), BF16)
 
     def grouped_matmul(self, left: Value, right: Value, ends: Index) -> Value:
         grouped_matmul = self._device.find_kernel("npu_grouped_matmul")

@@ -32,6 +32,8 @@ class Extras(BaseModel):
     """Which columns its established performance files have."""
     fewest_shipped_cases: ClassVar[int] = 20
     """Sheet1 of its shipped workbooks is filled up to this many cases."""
+    least_budget_mb: ClassVar[float] = 0
+    """Generated cases may be this large under any budget, since the limits allow no useful smaller one."""
 
     @classmethod
     def first_declarations(cls) -> dict[str, Any]:

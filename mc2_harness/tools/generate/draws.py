@@ -53,7 +53,7 @@ def generated(op: type[Operator], scope: Scope, seed: int = 0) -> Iterator[Cells
     by_turns = zip_longest(chain(first, pairs, draws.limits()), chain(triggers.tall(), triggers.small()))
     yield from filter(None, chain.from_iterable(by_turns))
     for cells, data in zip(draws.endless(), cycle(DATA_KINDS)):
-        yield cells | {"data": data}
+        yield cells | {"data": data} if legal(op, cells | {"data": data}, WORLD_SIZES[-1]) else cells
 
 
 def named_apart(cases: Iterable[Cells]) -> list[Cells]:

@@ -119,7 +119,8 @@ class Triggers:
         )
         if not found or not self._scope.affords(found[0]):
             return None
-        return self._named(found[0], found[1] | {"data": data}, data)
+        cells = found[1] | {"data": data}
+        return self._named(found[0], cells, data) if legal(self._op, cells, found[0].ranks) else None
 
     def with_rows(self, options: Point, lengths: Lengths, rows: int) -> tuple[Operator, Cells] | None:
         """A case with more than so many rows."""
