@@ -33,7 +33,7 @@ def there_and_back(values: Tensor, codes: Format) -> Tensor:
 
 
 def truth_of(x: Value, codes: Format, with_noise: bool) -> Value:
-    """The MX codes of an input are certain. Other codes depend on a kernel's roundings, and count as noise."""
+    """The MX codes of an input are certain. Others depend on a kernel's roundings, and count as noise."""
     if x.is_copy and codes is not INT8:
         return replace(x, data=x.format.round(there_and_back(x.data.float(), codes)))
     x = replace(noise.lifted(x, with_noise), lossy=True)

@@ -10,6 +10,7 @@ from op_class.parts.expert_routing import ROUTINGS
 OLDER_CHIPS, MX_CHIPS = ("910B", "910C"), ("910D",)
 
 LIMITS = (
+    Limit("the mode is a16w16, a8w8 or a8w4", lambda case: not case.formats.is_mx, OLDER_CHIPS),
     Limit("HIDDEN is a multiple of 512", lambda case: case.hidden % 512 == 0, OLDER_CHIPS),
     Limit(
         "INTERMEDIATE is a multiple of 512, and 3072 at most",
@@ -26,11 +27,12 @@ LIMITS = (
     Limit("the activation is swiglu", lambda case: case.activation == "swiglu", OLDER_CHIPS),
     Limit("combine is not quantised", lambda case: case.combine_dtype == "bf16", OLDER_CHIPS),
     Limit("there is no shared expert", lambda case: not case.shared_experts, OLDER_CHIPS),
+    Limit("the mode is one of MX", lambda case: case.formats.is_mx, MX_CHIPS),
     Limit("there are 2048 experts at most", lambda case: case.e * case.ranks <= 2048, MX_CHIPS),
     Limit("there is no mask", lambda case: not case.has_mask, MX_CHIPS),
     Limit(
         "with fp4, HIDDEN is a multiple of 64",
-        lambda case: not MODES[case.mode].has_fp4 or case.hidden % 64 == 0,
+        lambda case: not case.formats.has_fp4 or case.hidden % 64 == 0,
         MX_CHIPS,
     ),
 )
@@ -49,6 +51,8 @@ EXAMPLES = (
     ),
     Example("top_8", _OLDER | {"mode": "a8w8", "e": 4, "top_k": 8, "m": 9}),
     Example("top_8", _MX | {"e": 4, "top_k": 8, "m": 9}),
+    Example("edges", _OLDER, {"data": "edges"}),
+    *(Example("129_tokens", small | {"m": 129, "e": 1, "top_k": 1}) for small in (_OLDER, _MX)),
     Example("room_to_spare", _OLDER, {"max_tokens": 64}),
     Example("room_to_spare", _MX | {"hidden": 1056, "intermediate": 384}, {"max_tokens": 64}),
 )

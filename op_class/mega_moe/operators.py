@@ -1,6 +1,6 @@
 """aclnnMegaMoe: its columns, inputs, golden and call."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Annotated, Any, ClassVar
@@ -16,14 +16,15 @@ from op_class.common import require, world_sizes
 from op_class.mega_moe import cases
 from op_class.mega_moe.activations import ACTIVATIONS, OTHER_PARAMETERS, activate
 from op_class.mega_moe.modes import COMBINE_MODES, MODES, SCALE_SHARE, Mode, integer_lists, mx_lists
-from op_class.mega_moe.pairs import Pairs
-from op_class.parts.expert_routing import Ids, RoutedTokens
+from op_class.mega_moe.traffic import Traffic
+from op_class.parts.expert_routing import RoutedTokens, Routing
 
 _OLDER_WORLD_SIZES = (2, 4, 8, 16, 32, 48, 64, 96, 128)
 # The largest weight that is drawn, for formats that are not scaled to their size.
 _PEAK_CODES = {"int8": 127, "int4": 7, "fp4_e2m1": 6, "fp8_e4m3fn": 448, "fp8_e5m2": 57344}
 # A weight times its scale is about this over sqrt(K). Then h is about 2, where every activation bends.
 _GAIN = 6
+_SMALL_CASE = {"m": 16, "e": 2, "top_k": 4, "hidden": 800, "intermediate": 256}
 
 
 @mc2.register("aclnnMegaMoe")
@@ -34,9 +35,11 @@ class MegaMoe(RoutedTokens, Extras):
     own_communicator = True
     chips: ClassVar = {"910B": _OLDER_WORLD_SIZES, "910C": _OLDER_WORLD_SIZES, "910D": world_sizes(2, 1024)}
     limits = cases.LIMITS
-    least_budget_mb = 7
+    least_budget_mb = 8
+    most_pair_cases = 10
+    cpu_selftest_sizes: ClassVar = {"hidden": 128, "intermediate": 64}
     examples, illegal, models = cases.EXAMPLES, cases.ILLEGAL, tuple(cases.models())
-    options: ClassVar = {"mode": tuple(MODES), **RoutedTokens.options, "clamp": (0, 2)}
+    options: ClassVar = {"mode": tuple(MODES), **RoutedTokens.options, "clamp": (0, 1.5)}
 
     m: int = mc2.size(1, 4096, doc="Tokens on each rank.")
     e: int = mc2.size(1, 1024, doc="Experts on each rank.")
@@ -69,9 +72,6 @@ class MegaMoe(RoutedTokens, Extras):
     def parameters(self) -> dict[str, float]:
         return OTHER_PARAMETERS.get(self.activation, {}) if self.tuned else {}
 
-    def runs_on(self, chip: str) -> bool:
-        return self.formats.is_mx == (chip in cases.MX_CHIPS)
-
     def check(self) -> None:
         for name in self.sizes:
             require(getattr(self, name) > 0, name, "must be 1 or more")
@@ -90,16 +90,17 @@ class MegaMoe(RoutedTokens, Extras):
         )
 
     def inputs(self, rank: int) -> Iterator[Any]:
-        ids, active = _choices(self)
-        yield mc2.left("x", (len(ids[rank]), self.hidden), "bf16")
-        yield mc2.given("topk_ids", ids[rank])
+        routing, active = _choices(self)
+        ids = routing.ids_of(rank)
+        yield mc2.left("x", (len(ids), self.hidden), "bf16")
+        yield mc2.given("topk_ids", ids)
         for prefix, experts in (("", self.e), ("shared_", self.shared_experts)):
             if experts or not prefix:
                 yield from self._layer(f"{prefix}l1", experts, self.hidden, 2 * self.intermediate)
                 yield from self._layer(f"{prefix}l2", experts, self.intermediate, self.hidden)
-        yield mc2.factor("topk_weights", ids[rank].shape, self.topk_dtype, range=(0.1, 0.9))
+        yield mc2.factor("topk_weights", ids.shape, self.topk_dtype, range=(0.1, 0.9))
         if self.has_mask:
-            yield mc2.given("x_active_mask", np.arange(len(ids[rank])) < active[rank], "int8")
+            yield mc2.given("x_active_mask", np.arange(len(ids)) < active[rank], "int8")
 
     def _layer(self, name: str, experts: int, k: int, n: int) -> Iterator[Any]:
         mode, size = self.formats, _GAIN / max(k, 1) ** 0.5
@@ -114,14 +115,14 @@ class MegaMoe(RoutedTokens, Extras):
             yield mc2.factor(f"{name}_scale", (experts, n), "fp16", range=(scale / 2, 1.5 * scale))
 
     def golden(self, x: Any, ops: Any) -> dict[str, Any]:
-        pairs = _pairs(self, ops.group.rank)
+        traffic = _traffic(self, ops.group.rank)
         tokens = _quantised(ops, x.x, self.formats.tokens)
-        arrived = ops.all_to_all_v(ops.take(tokens, pairs.token_of_sent), pairs.sent, pairs.received)
-        results = self._experts(x, ops, "", ops.take(arrived, pairs.by_expert), pairs.counts)
-        results = ops.take(_quantised(ops, results, self.combine_dtype), pairs.by_source)
-        returned = ops.take(ops.all_to_all_v(results, pairs.received, pairs.sent), pairs.by_token)
+        arrived = ops.all_to_all_v(ops.take(tokens, traffic.token_of_sent), traffic.sent, traffic.received)
+        results = self._experts(x, ops, "", ops.take(arrived, traffic.by_expert), traffic.counts)
+        results = ops.take(_quantised(ops, results, self.combine_dtype), traffic.by_source)
+        returned = ops.take(ops.all_to_all_v(results, traffic.received, traffic.sent), traffic.by_token)
 
-        active = pairs.tokens
+        active = traffic.tokens
         terms = ops.cast(returned, "fp32").map(lambda rows: rows.reshape(active, self.top_k, self.hidden))
         weights = ops.cast(x.topk_weights, "fp32").map(lambda rows: rows[:active, None])
         y = ops.matmul(weights, terms).map(lambda rows: rows[:, 0])
@@ -130,7 +131,7 @@ class MegaMoe(RoutedTokens, Extras):
         y = ops.cast(y, "bf16")
         return {
             "y": ops.prefix(y, x.x.shape[0]) if self.has_mask else y,
-            "expert_token_nums": ops.given(pairs.counts),
+            "expert_token_nums": ops.given(traffic.counts),
         }
 
     def _experts(self, x: Any, ops: Any, prefix: str, rows: Any, counts: Any) -> Any:
@@ -217,27 +218,51 @@ class MegaMoe(RoutedTokens, Extras):
         cells["top_k"] = min(point["top_k"], point["e"] * point["ranks"])
         return super().cells(cells)
 
+    @classmethod
+    def fitted(cls, point: Any, budget_bytes: float) -> Any:
+        """Halves the size that is furthest above a small case's, again and again."""
+        point = dict(point)
+        while cls.model_construct(**cls.cells(point))._rough_bytes() > budget_bytes:
+            halves = {
+                name: max(-(-point[name] // (2 * size.multiple)) * size.multiple, size.low)
+                for name, size in cls.sizes.items()
+            }
+            reducible = [name for name, half in halves.items() if half < point[name]]
+            if not reducible:
+                break
+            largest = max(reducible, key=lambda name: point[name] / _SMALL_CASE[name])
+            point[largest] = halves[largest]
+        # So that it is legal on two ranks too.
+        return point | {"top_k": min(point["top_k"], 2 * point["e"])}
+
+    def _rough_bytes(self) -> int:
+        """Of one rank's inputs and products, on the host."""
+        weights = (self.e + self.shared_experts) * 3 * self.hidden * self.intermediate
+        products = self.m * (self.top_k + self.shared_experts) * 2 * (self.hidden + self.intermediate)
+        return weights * (1 if self.formats.is_integer else 2) + 2 * (self.m * self.hidden + products)
+
 
 def _quantised(ops: Any, rows: Any, dtype: str) -> Any:
     return rows if dtype == "bf16" else ops.fake_quantize(rows, dtype)
 
 
 @lru_cache(maxsize=8)
-def _choices(case: MegaMoe) -> tuple[Sequence[Ids], list[int]]:
-    """Each rank's ids, and how many of its tokens are active. Those come first."""
+def _choices(case: MegaMoe) -> tuple[Routing, list[int]]:
+    """With how many of each rank's tokens are active. Those come first."""
     random = np.random.default_rng([case.seed or 0, case.routing_round, case.m])
     fewer = partial(random.integers, 1, endpoint=True)
     tokens = np.full(case.ranks, case.m)
     if case.uneven and case.m:
         tokens = np.where(np.arange(case.ranks) == case.routing_round % case.ranks, tokens, fewer(tokens))
-    ids, masked_rank = case.route(tokens.tolist(), case.top_k, case.e * case.ranks, case.ranks)
+    routing = case.route(tokens.tolist(), case.top_k, case.e * case.ranks, case.ranks)
     active = (fewer(tokens) if case.masked and case.m else tokens).tolist()
     # On one rank, that would leave nothing to check.
-    if masked_rank is not None and case.ranks > 1:
-        active[masked_rank] = 0
-    return ids, active
+    if routing.masked_rank is not None and case.ranks > 1:
+        active[routing.masked_rank] = 0
+    return routing, active
 
 
 @lru_cache(maxsize=8)
-def _pairs(case: MegaMoe, rank: int) -> Pairs:
-    return Pairs([ids[:active] for ids, active in zip(*_choices(case), strict=True)], case.e, rank)
+def _traffic(case: MegaMoe, rank: int) -> Traffic:
+    routing, active = _choices(case)
+    return Traffic([ids[:count] for ids, count in zip(routing.ids, active, strict=True)], case.e, rank)

@@ -1,8 +1,7 @@
 """The experts that each token chooses: drawn in one of several kinds, or read from a model's file."""
 
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,11 +20,19 @@ _MOST_SCORES = 2**28
 _CERTAIN = 1000
 
 
-class Routing(NamedTuple):
-    ids: list[Ids]
-    """For each rank, [tokens, top_k]. No id is twice in a row."""
-    masked_rank: int | None
-    """The rank whose tokens the operator must all mask."""
+class Routing:
+    """A rank's ids are drawn when they are first asked for, since planning needs only a few ranks'."""
+
+    def __init__(self, ranks: int, draw: Callable[[int], Ids], masked_rank: int | None = None) -> None:
+        self._ranks = ranks
+        self.ids_of = cache(draw)
+        """Takes a rank, and gives [tokens, top_k]. No id is twice in a row."""
+        self.masked_rank = masked_rank
+        """The rank whose tokens the operator must all mask."""
+
+    @property
+    def ids(self) -> list[Ids]:
+        return [self.ids_of(rank) for rank in range(self._ranks)]
 
 
 class RoutedTokens(Operator):
@@ -93,17 +100,20 @@ def _route(
     seed, number = case.seed or 0, case.routing_round
     if case.routing_file:
         require(case.routing == ROUTINGS[0], "routing", "must be empty or uniform beside a routing_file")
-        return Routing(_dealt(read_ids(case.routing_file, top_k, experts + special), tokens, number), None)
+        ids = _dealt(read_ids(case.routing_file, top_k, experts + special), tokens, number)
+        return Routing(len(tokens), ids.__getitem__)
     random = np.random.default_rng([seed, number])
     # The rank or the expert that stands out is another in the next round.
     turn = int(np.random.default_rng(seed).integers(2**30)) + number
     bias = _bias(case.routing, top_k, experts, hosts, special, turn, random)
-    # The highest scores under Gumbel noise are a draw without replacement, with the odds exp(bias).
-    chosen = (
-        (bias + random.gumbel(size=(count, len(bias)))).argsort()[:, ::-1][:, :top_k] for count in tokens
-    )
-    ids = [random.permuted(own, axis=1).astype(np.int32) for own in chosen]
-    return Routing(ids, turn % len(tokens) if case.routing == "masked_rank" else None)
+
+    def draw(rank: int) -> Ids:
+        own = np.random.default_rng([seed, number, 1 + rank])
+        # The highest scores under Gumbel noise are a draw without replacement, with the odds exp(bias).
+        chosen = (bias + own.gumbel(size=(tokens[rank], len(bias)))).argsort()[:, ::-1][:, :top_k]
+        return own.permuted(chosen, axis=1).astype(np.int32)
+
+    return Routing(len(tokens), draw, turn % len(tokens) if case.routing == "masked_rank" else None)
 
 
 def _dealt(rows: Ids, tokens: Sequence[int], number: int) -> list[Ids]:

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from mc2_harness.cases.values import DATA_KINDS
 from mc2_harness.errors import InputError
+from mc2_harness.op_interface.extras import class_extras_of
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.points import (
     WORLD_SIZES,
@@ -153,6 +154,12 @@ class Draws:
         widest = ranks or WORLD_SIZES[-1]
         free = {name: landmarks(size, widest) for name, size in op.sizes.items() if name not in given}
         point = {**given, "ranks": ranks, **{name: self._pick(values) for name, values in free.items()}}
+        point = {
+            **class_extras_of(op).fitted({**point, "ranks": widest}, scope.budget_bytes(op)),
+            "ranks": ranks,
+        }
+        if not given.items() <= point.items():
+            return None
         # The seed may decide the routing, and with it whether a case is legal.
         extras: Cells = {"seed": self._pick(range(10_000)), "graph_type": self._pick((1, 2))}
         while operator := legal(op, cells := extras | cells_of(op, point), widest):

@@ -134,11 +134,8 @@ kernel("input-modified", "writes past its input", lambda injector, upload: _over
 
 def _in_workspace(injector: FaultInjector, upload: Upload) -> Returned:
     outputs = injector.real(upload)
-    return outputs | {
-        injector.main: injector.kept.setdefault("workspace", outputs[injector.main]).copy_(
-            outputs[injector.main]
-        )
-    }
+    main = outputs[injector.main]
+    return outputs | {injector.main: injector.first("workspace", main).copy_(main)}
 
 
 def _last_tile_unwritten(injector: FaultInjector, upload: Upload) -> Returned:
@@ -154,7 +151,7 @@ def _last_tile_unwritten(injector: FaultInjector, upload: Upload) -> Returned:
 
 def _in_two_workspaces(injector: FaultInjector, upload: Upload) -> Returned:
     outputs = injector.real(upload)
-    workspace = injector.kept.setdefault(f"workspace {injector.calls % 2}", outputs[injector.main])
+    workspace = injector.first(f"workspace {injector.calls % 2}", outputs[injector.main])
     return outputs | {injector.main: workspace.copy_(outputs[injector.main])}
 
 
@@ -203,7 +200,7 @@ def _previous_rows(injector: FaultInjector, x: HostInputs) -> HostInputs:
     return taken_from(injector.specs, x, previous, ROWS) if injector.is_sender else x
 
 
-output("stale", "repeats its first result", lambda injector, y: injector.kept.setdefault("first", y).clone())
+output("stale", "repeats its first result", lambda injector, y: injector.first("result", y).clone())
 inputs("stale", "reads one rank's rows of the call before", _previous_rows)
 inputs(
     "missing-rank",

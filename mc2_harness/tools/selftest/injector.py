@@ -100,6 +100,10 @@ class FaultInjector(RankCase):
     def defined_rows(self, output: Tensor, like: Value) -> Tensor:
         return output
 
+    def first(self, name: str, tensor: Tensor) -> Tensor:
+        """The first tensor of this shape that was given under this name."""
+        return self.kept.setdefault(f"{name} {tensor.shape}", tensor)
+
     def real_on(self, inputs: HostInputs) -> Returned:
         return self.real(self.upload(inputs))
 

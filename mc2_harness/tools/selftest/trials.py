@@ -20,13 +20,14 @@ from mc2_harness.op_interface.tracing import traits_of
 from mc2_harness.results.record import Result, Status
 from mc2_harness.tools.selftest.faults import FAULTS
 from mc2_harness.tools.selftest.injector import FaultInjector, Wrapper
+from mc2_harness.tools.selftest.old_routing import OLD_ROUTING
 from mc2_harness.tools.selftest.variants import VARIANTS
 from mc2_harness.verdict.call_checks import check_call
 from mc2_harness.verdict.calls import Method, call_for_verdict
 from mc2_harness.verdict.judge import judge, objection_of
 from mc2_harness.verdict.thresholds import STANDARDS
 
-WRAPPERS = [*VARIANTS, *FAULTS]
+WRAPPERS = [*VARIANTS, *FAULTS, OLD_ROUTING]
 DEFAULT = "default"
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from op_class.parts.expert_routing import Ids
 
 
-class Pairs:
+class Traffic:
     def __init__(self, ids: Sequence[Ids], experts: int, rank: int) -> None:
         """`ids` holds each rank's active tokens. Every rank hosts so many experts."""
         own = ids[rank].ravel()
