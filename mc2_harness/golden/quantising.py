@@ -29,7 +29,7 @@ def there_and_back(values: Tensor, codes: Format) -> Tensor:
     scales = _mx_scales(values, codes)
     scaled = (values / scales).clamp(-codes.largest, codes.largest)
     steps = (_binade(scaled) / 2**codes.mantissa_bits).clamp(min=codes.smallest)
-    return (scaled / steps).round() * steps * scales
+    return torch.round(scaled / steps) * steps * scales
 
 
 def truth_of(x: Value, codes: Format, with_noise: bool) -> Value:

@@ -157,7 +157,7 @@ def mega_moe_layer(
     yield y, counts
 
     def through(rows: Tensor, one: _Matrix, other: _Matrix) -> Tensor:
-        gated = _gated(*one.times(rows).chunk(2, 1), activation, clamp or inf, alpha, beta, linear_beta)
+        gated = _gated(one.times(rows), activation, clamp or inf, alpha, beta, linear_beta)
         return other.times(gated.bfloat16())
 
     is_active = torch.ones(len(x), dtype=torch.bool) if mask is None else mask != 0
@@ -271,10 +271,8 @@ def _mx_rounded(rows: Tensor, codes: Format) -> Tensor:
     return codes.round(rows / scales) * scales
 
 
-def _gated(
-    gate: Tensor, up: Tensor, name: str, limit: float, alpha: float, beta: float, linear_beta: float
-) -> Tensor:
-    gate, up = gate.float(), up.float()
+def _gated(h: Tensor, name: str, limit: float, alpha: float, beta: float, linear_beta: float) -> Tensor:
+    gate, up = h.float().chunk(2, 1)
     match name:
         case "swiglu":
             return F.silu(gate.clamp(max=limit)) * F.hardtanh(up, -limit, limit)

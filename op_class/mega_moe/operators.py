@@ -11,7 +11,6 @@ from torch import Tensor
 
 import mc2_harness as mc2
 from mc2_harness.cases.columns import Integer
-from mc2_harness.op_interface.extras import Extras
 from op_class.common import require, world_sizes
 from op_class.mega_moe import cases
 from op_class.mega_moe.activations import ACTIVATIONS, OTHER_PARAMETERS, activate
@@ -28,7 +27,7 @@ _SMALL_CASE = {"m": 16, "e": 2, "top_k": 4, "hidden": 800, "intermediate": 256}
 
 
 @mc2.register("aclnnMegaMoe")
-class MegaMoe(RoutedTokens, Extras):
+class MegaMoe(RoutedTokens):
     """Sends each token to its experts, runs their two matmuls, and sums the weighted results at home."""
 
     entry = "mega_moe"
@@ -160,7 +159,7 @@ class MegaMoe(RoutedTokens, Extras):
     def prepare(self, x: Any, kernels: Any, group: Any) -> tuple[Any, dict[str, list[Tensor]]]:
         """One buffer serves all calls of the case. The weights are brought into the kernel's form."""
         buffer = x.prepared[0] if x.prepared else self._new_buffer(kernels, group)
-        mode, lists = self.formats, {}
+        mode, lists = self.formats, dict[str, list[Tensor]]()
         for layer, weight in x.given("l1", "l2", "shared_l1", "shared_l2").items():
             if mode.is_mx:
                 rows = mode.tokens if layer.endswith("l1") else mode.activations
@@ -222,7 +221,7 @@ class MegaMoe(RoutedTokens, Extras):
     def fitted(cls, point: Any, budget_bytes: float) -> Any:
         """Halves the size that is furthest above a small case's, again and again."""
         point = dict(point)
-        while cls.model_construct(**cls.cells(point))._rough_bytes() > budget_bytes:
+        while _rough_bytes(cls.cells(point)) > budget_bytes:
             halves = {
                 name: max(-(-point[name] // (2 * size.multiple)) * size.multiple, size.low)
                 for name, size in cls.sizes.items()
@@ -235,11 +234,12 @@ class MegaMoe(RoutedTokens, Extras):
         # So that it is legal on two ranks too.
         return point | {"top_k": min(point["top_k"], 2 * point["e"])}
 
-    def _rough_bytes(self) -> int:
-        """Of one rank's inputs and products, on the host."""
-        weights = (self.e + self.shared_experts) * 3 * self.hidden * self.intermediate
-        products = self.m * (self.top_k + self.shared_experts) * 2 * (self.hidden + self.intermediate)
-        return weights * (1 if self.formats.is_integer else 2) + 2 * (self.m * self.hidden + products)
+
+def _rough_bytes(cells: Any) -> float:
+    """Of one rank's inputs and products, on the host."""
+    m, e, top_k, hidden, inner, shared = itemgetter(*MegaMoe.sizes, "shared_experts")(cells)
+    weights = (e + shared) * 3 * hidden * inner * (1 if MODES[cells["mode"]].is_integer else 2)
+    return float(weights + 2 * m * hidden + 4 * m * (top_k + shared) * (hidden + inner))
 
 
 def _quantised(ops: Any, rows: Any, dtype: str) -> Any:
@@ -255,7 +255,7 @@ def _choices(case: MegaMoe) -> tuple[Routing, list[int]]:
     if case.uneven and case.m:
         tokens = np.where(np.arange(case.ranks) == case.routing_round % case.ranks, tokens, fewer(tokens))
     routing = case.route(tokens.tolist(), case.top_k, case.e * case.ranks, case.ranks)
-    active = (fewer(tokens) if case.masked and case.m else tokens).tolist()
+    active: list[int] = np.array(fewer(tokens) if case.masked and case.m else tokens).tolist()
     # On one rank, that would leave nothing to check.
     if routing.masked_rank is not None and case.ranks > 1:
         active[routing.masked_rank] = 0

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from mc2_harness import ColumnError, Operator, choice
+from mc2_harness.op_interface.extras import Extras
 from op_class.common import require
 
 Ids = NDArray[np.int32]
@@ -35,7 +36,7 @@ class Routing:
         return [self.ids_of(rank) for rank in range(self._ranks)]
 
 
-class RoutedTokens(Operator):
+class RoutedTokens(Operator, Extras):
     """An operator whose tokens choose experts. The choice is another in each round."""
 
     changes_routing = True

@@ -84,6 +84,7 @@ arithmetic("Cumsum", "x dim:int dtype:int32 y:out", lambda a: a.x.cumsum(a.dim))
 arithmetic("IndexAdd", "x dim:int index source alpha:scalar y:out", index_add)
 arithmetic("IndexAddV2", "x dim:int index source alpha:scalar mode:int y:out", index_add)
 
+define("BitwiseAndScalar", "x other:scalar y:out", lambda a: a.x & a.other)
 define("Cast", "x dtype:int32 y:out", lambda a: a.x)
 define("InplaceCopy InplaceFillTensor", "y:out x", lambda a: np.broadcast_to(a.x, a.y.shape))
 define("InplaceFillScalar", "y:out value:scalar", lambda a: np.full(a.y.shape, a.value))
