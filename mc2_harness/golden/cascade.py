@@ -12,8 +12,7 @@ from torch.distributed import ProcessGroup
 from mc2_harness.devices import collectives
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.device import Device
-from mc2_harness.golden import applying, codes, lossy, quantised_cascade
-from mc2_harness.golden import applying, lossy, quantised_cascade, quantising
+from mc2_harness.golden import applying, codes, lossy, quantised_cascade, quantising
 from mc2_harness.golden.small_ops import ACTIVATIONS, SmallOps, column_blocks
 from mc2_harness.golden.values import Index, Value
 from mc2_harness.tensors.formats import BF16, INT8, PACKED_SCALE, Dtype, Format, as_format
@@ -66,7 +65,7 @@ class Cascade(SmallOps):
         values, scales = (quantised_cascade.widened(each, torch.float32) for each in (x, scale))
         return Value((values * spread(scales, scale.block, values.shape)).to(out.stored), out)
 
-    def fake_quantize(self, x: Value, codes: Dtype) -> Value:
+    def fake_quantise(self, x: Value, codes: Dtype) -> Value:
         values = quantising.there_and_back(x.data.float(), as_format(codes))
         return Value(values.to(x.format.stored), x.format)
 

@@ -102,7 +102,7 @@ class SmallOps(ABC):
         """x * scale, for a scale with a block."""
 
     @abstractmethod
-    def fake_quantize(self, x: Value, codes: Dtype) -> Value:
+    def fake_quantise(self, x: Value, codes: Dtype) -> Value:
         """x after a trip through these codes: int8 with one scale a row, or fp8 and fp4 as MX."""
 
     @abstractmethod

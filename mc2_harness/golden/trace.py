@@ -147,10 +147,10 @@ class Trace:
     def dequantize(self, x: Traced, scale: Traced, out: Dtype) -> Traced:
         return self._mixed(_checked(x).shape, as_format(out))
 
-    def fake_quantize(self, x: Traced, codes: Dtype) -> Traced:
+    def fake_quantise(self, x: Traced, codes: Dtype) -> Traced:
         if _checked(x).format not in (FP16, BF16, FP32) or as_format(codes) not in CODE_FORMATS:
             names = ", ".join(each.name for each in CODE_FORMATS)
-            raise TypeError(f"ops.fake_quantize takes fp16, bf16 or fp32 through one of {names}")
+            raise TypeError(f"ops.fake_quantise takes fp16, bf16 or fp32 through one of {names}")
         self._seen.formats.add(as_format(codes))
         self._seen.is_lossy = True
         return self._mixed(x.shape, x.format)

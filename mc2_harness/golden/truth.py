@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2_harness.devices.communicators import Group
-from mc2_harness.golden import applying, codes, lossy, noise
-from mc2_harness.golden import applying, lossy, noise, quantising
+from mc2_harness.golden import applying, codes, lossy, noise, quantising
 from mc2_harness.golden.dequantising import dequantised, dequantised_rows
 from mc2_harness.golden.noise import ACCUMULATOR_ROUNDOFF, Noise
 from mc2_harness.golden.small_ops import ACTIVATIONS, SmallOps, column_blocks
@@ -158,7 +157,7 @@ class Truth(SmallOps):
     def dequantize(self, x: Value, scale: Value, out: Dtype) -> Value:
         return noise.rounded(self._exact(dequantised(x.data, scale)), as_format(out))
 
-    def fake_quantize(self, x: Value, codes: Dtype) -> Value:
+    def fake_quantise(self, x: Value, codes: Dtype) -> Value:
         return quantising.truth_of(x, as_format(codes), self._with_noise)
 
     def from_mx(self, codes: Value, scales: Value) -> Value:

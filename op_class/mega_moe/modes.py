@@ -13,7 +13,7 @@ _FP4_CODE = 296
 _E4M3, _E5M2, _FP4 = "fp8_e4m3fn", "fp8_e5m2", "fp4_e2m1"
 _DTYPES = {"int8": torch.int8, _E4M3: torch.float8_e4m3fn, _E5M2: torch.float8_e5m2, _FP4: _FP4_CODE}
 # For each format of the way back: its combine_quant_mode.
-COMBINE_MODES = {"bf16": 0, _E5M2: 3, _E4M3: 4}
+COMBINE_MODES = {"bf16": 0, _E4M3: 4, _E5M2: 3}
 
 
 class Mode(NamedTuple):
@@ -49,9 +49,9 @@ class Mode(NamedTuple):
 
 MODES = {
     "a16w16": Mode("bf16", "bf16", "bf16"),
+    "mx_e4m3": Mode(_E4M3, _E4M3, _E4M3),
     "a8w8": Mode("int8", "int8", "int8"),
     "a8w4": Mode("int8", "int8", "int4"),
-    "mx_e4m3": Mode(_E4M3, _E4M3, _E4M3),
     "mx_e5m2": Mode(_E5M2, _E5M2, _E5M2),
     "mx_a8w4": Mode(_E4M3, _E4M3, _FP4),
     "mx_a4w4": Mode(_FP4, _E4M3, _FP4),

@@ -71,6 +71,22 @@ class MegaMoe(RoutedTokens):
     def parameters(self) -> dict[str, float]:
         return OTHER_PARAMETERS.get(self.activation, {}) if self.tuned else {}
 
+    def pairs(self, rank: int) -> mc2.Pairs:
+        return mc2.Pairs("topk_ids", weights="topk_weights")
+
+    def buffer_bytes(self, chip: str) -> int:
+        """On 910D the buffer has memory of its own."""
+        ranks, is_quantised, back = self.ranks, self.formats.tokens != "bf16", 2 * self.hidden
+        there = self.hidden + 512 if is_quantised else back
+        sent, received = self.room * self.top_k, self.room * ranks * min(self.top_k, self.e)
+        fixed = 10 * 2**20 + 512 * ranks * (ranks * self.e // 128 + 1)
+        if chip == "910C":
+            return fixed + sent * (there + back + 4 * is_quantised) + max(512 * ranks, 2**19)
+        rows = max(received * there + sent * back, sent * there + received * back)
+        return (
+            fixed + rows + ranks * (576 + 64 * self.e) + 4 * received * is_quantised if chip == "910B" else 0
+        )
+
     def check(self) -> None:
         for name in self.sizes:
             require(getattr(self, name) > 0, name, "must be 1 or more")
@@ -243,7 +259,7 @@ def _rough_bytes(cells: Any) -> float:
 
 
 def _quantised(ops: Any, rows: Any, dtype: str) -> Any:
-    return rows if dtype == "bf16" else ops.fake_quantize(rows, dtype)
+    return rows if dtype == "bf16" else ops.fake_quantise(rows, dtype)
 
 
 @lru_cache(maxsize=8)

@@ -66,4 +66,8 @@ def is_subnormal(values: Tensor, spec: TensorSpec) -> Tensor:
 
 
 def wide_operands(injector: FaultInjector) -> bool:
-    return any(spec.format.bits >= 16 for spec in injector.with_role(Role.LEFT))
+    """Not one that the operator itself quantises before its matmul."""
+    traits = injector.traits
+    keeps_all_wide = traits.headroom.carries_nan
+    lefts = injector.with_role(Role.LEFT)
+    return any(spec.format.bits >= 16 and (keeps_all_wide or spec.name in traits.products) for spec in lefts)

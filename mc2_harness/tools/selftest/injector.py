@@ -101,8 +101,11 @@ class FaultInjector(RankCase):
         return output
 
     def first(self, name: str, tensor: Tensor) -> Tensor:
-        """The first tensor of this shape that was given under this name."""
-        return self.kept.setdefault(f"{name} {tensor.shape}", tensor)
+        """Memory that starts with the first main output that was given under this name, in this one's shape."""
+        if name not in self.kept:
+            self.kept[name] = tensor.new_zeros(max(prod(each[self.main].shape) for each in self._outputs))
+            self.kept[name][: tensor.numel()] = tensor.flatten()
+        return self.kept[name][: tensor.numel()].view(tensor.shape)
 
     def real_on(self, inputs: HostInputs) -> Returned:
         return self.real(self.upload(inputs))

@@ -18,7 +18,11 @@ def _only_values_change(injector: FaultInjector) -> bool:
     rounds = [injector.in_round(number) for number in range(injector.rounds)]
     shapes = {tuple(output.shape for output in each.outputs.values()) for each in rounds}
     fitting = [injector.has_shapes_of(each) for each in rounds[1:]]
-    return bool(fitting) and all(fitting) and not injector.group.anyone(len(shapes) > 1)
+    if not fitting or not all(fitting) or injector.group.anyone(len(shapes) > 1):
+        return False
+    # An even routing from a single rank has no other form.
+    truths = [each.truth(each.probe_inputs(), with_noise=False)[injector.main].data for each in rounds[:2]]
+    return injector.group.anyone(not truths[0].equal(truths[1]))
 
 
 OLD_ROUTING = Wrapper("keeps its first ids and counts", "stale", _with_first_routing, _only_values_change)

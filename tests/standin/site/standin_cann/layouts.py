@@ -8,6 +8,9 @@ from standin_cann.aclnn import define, not_implemented
 from standin_cann.memory import NZ, Tensor, array_at
 from standin_cann.process import log_call
 
+# What each cast made, by address. A package's extension cannot describe a layout itself.
+cast_tensors = {}
+
 
 def nz_storage_shape(source, _format, _dtype, shape_out, rank_out, format_out, *_):
     """NZ cuts a matrix into tiles of 16 rows by 32 bytes, and stores them a column of tiles at a time."""
@@ -33,10 +36,15 @@ def compiled_operator(c_name, _inputs, source, source_data, _outputs, target, ta
     log_call(name, {})
     if name not in ("Identity", "TransData"):
         raise not_implemented(name)
+    note_cast(first_tensor(target, target_data))
     first_tensor(target, target_data).write(first_tensor(source, source_data).read())
 
 
-define("NpuFormatCast", "x y:out", lambda a: a.x)
+def note_cast(target):
+    cast_tensors[target.data] = target
+
+
+define("NpuFormatCast", "x y:out", lambda a: a.x, lambda a: note_cast(a.y))
 FUNCTIONS = {
     "aclnnNpuFormatCastCalculateSizeAndFormat": nz_storage_shape,
     "aclopCompileAndExecute": compiled_operator,

@@ -9,6 +9,7 @@ import numpy as np
 
 from standin_cann.aclnn import Arguments, define
 from standin_cann.hccl import communicator
+from standin_cann.layouts import cast_tensors
 from standin_cann.memory import NZ, widened
 from standin_cann.process import CHIP, CannError, require
 from standin_cann.refusals import MB, PACKED_SCALE, checks, shaped, typed, within
@@ -44,7 +45,7 @@ def times(rows, codes, weight, scale, bias):
     integers, scale = np.rint(rows * factors), scale.astype(np.uint32).view(np.float32)
     if bias is None:
         return widened((integers @ weight.astype(np.float32) * scale).astype(np.float16)) / factors
-    return ((integers - 8) @ nibbles(weight.view(np.int8)).astype(np.float32) * scale + bias) / factors
+    return ((integers - 8) @ nibbles(weight).astype(np.float32) * scale + bias) / factors
 
 
 def gated(h, s):
@@ -164,6 +165,11 @@ def weights_of_the_mode(a):
             for tensor in tensors:
                 typed(name, tensor, *dtypes)
                 shaped(name, tensor, [*stacked, *wanted])
+        if s.layouts == [NZ]:
+            weights[:] = [cast_tensors[weight.data] for weight in weights]
+        if has_fp4 and weights:
+            meets_fp8 = s.codes != str(FP4_CODE) or name.endswith("2")
+            require(weights[0].packed == meets_fp8, "Only an fp4 weight that meets fp8 is cast as fp4.")
 
 
 def window(a):

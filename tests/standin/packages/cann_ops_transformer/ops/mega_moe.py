@@ -5,8 +5,6 @@ import torch_npu
 from standin_cann.extension import call
 from standin_cann.process import log_call
 
-ND = 2
-
 
 class SymmBuffer:
     def __init__(self, group, settings):
@@ -94,14 +92,6 @@ def mega_moe(
     }
     y = torch.empty_like(x)
     counts = topk_ids.new_empty(settings["experts"] // torch.distributed.get_world_size())
-    plain = [tensors and list(map(_in_rows, tensors)) for tensors in weights]
-    lists = [*plain, *others, x_active_mask]
+    lists = [*weights, *others, x_active_mask]
     call("aclnnMegaMoe", x, topk_ids, topk_weights, *lists, sym_buffer.group, json.dumps(settings), y, counts)
     return y, counts
-
-
-def _in_rows(weight):
-    """The stand-in's extension describes no NZ tensor. int4 was cast to NZ as bytes."""
-    if weight.dtype == torch.int32:
-        return _in_rows(weight.view(torch.int8)).view(torch.int32)
-    return weight if torch_npu.get_npu_format(weight) == ND else torch_npu.npu_format_cast(weight, ND)
