@@ -101,7 +101,7 @@ class FaultInjector(RankCase):
         return output
 
     def first(self, name: str, tensor: Tensor) -> Tensor:
-        """Memory that starts with the first main output that was given under this name, in this one's shape."""
+        """Memory that began as the first main output of this name, in the shape of this one."""
         if name not in self.kept:
             self.kept[name] = tensor.new_zeros(max(prod(each[self.main].shape) for each in self._outputs))
             self.kept[name][: tensor.numel()] = tensor.flatten()

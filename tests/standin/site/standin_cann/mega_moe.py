@@ -10,7 +10,7 @@ import numpy as np
 from standin_cann.aclnn import Arguments, define
 from standin_cann.hccl import communicator
 from standin_cann.layouts import cast_tensors
-from standin_cann.memory import NZ, widened
+from standin_cann.memory import widened
 from standin_cann.process import CHIP, CannError, require
 from standin_cann.refusals import MB, PACKED_SCALE, checks, shaped, typed, within
 
@@ -135,7 +135,7 @@ def weights_of_the_mode(a):
     local, has_fp4 = s.experts // communicator(a.group).size, s.weight_types == [FP4_CODE] * 2
     require(has_fp4 or s.codes != str(FP4_CODE), "fp4 tokens need both weight types to be fp4.")
     require(
-        (s.layouts == [NZ]) == (s.quant_mode == 2 or has_fp4),
+        set(s.is_nz) == {s.quant_mode == 2 or has_fp4},
         "Only int and fp4 weights are, and must be, NZ.",
     )
     for name in ("l1", "l2", "shared_l1", "shared_l2"):
@@ -165,7 +165,7 @@ def weights_of_the_mode(a):
             for tensor in tensors:
                 typed(name, tensor, *dtypes)
                 shaped(name, tensor, [*stacked, *wanted])
-        if s.layouts == [NZ]:
+        if all(s.is_nz):
             weights[:] = [cast_tensors[weight.data] for weight in weights]
         if has_fp4 and weights:
             meets_fp8 = s.codes != str(FP4_CODE) or name.endswith("2")

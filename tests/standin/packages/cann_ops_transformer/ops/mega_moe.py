@@ -5,6 +5,8 @@ import torch_npu
 from standin_cann.extension import call
 from standin_cann.process import log_call
 
+NZ_FORMATS = (29, 50)
+
 
 class SymmBuffer:
     def __init__(self, group, settings):
@@ -88,7 +90,7 @@ def mega_moe(
         "clamp": activation_clamp,
         "parameters": activation_params or {},
         "weight_types": [weight1_type, weight2_type],
-        "layouts": sorted({int(torch_npu.get_npu_format(each)) for each in (*l1_weights, *l2_weights)}),
+        "is_nz": [torch_npu.get_npu_format(each) in NZ_FORMATS for each in (*l1_weights, *l2_weights)],
     }
     y = torch.empty_like(x)
     counts = topk_ids.new_empty(settings["experts"] // torch.distributed.get_world_size())
