@@ -28,8 +28,8 @@ def there_and_back(values: Tensor, codes: Format) -> Tensor:
         return (values * factors).round() / factors
     scales = _mx_scales(values, codes)
     scaled = (values / scales).clamp(-codes.largest, codes.largest)
-    steps = (_binade(scaled) / 2**codes.mantissa_bits).clamp(min=codes.smallest)
-    return torch.round(scaled / steps) * steps * scales
+    steps = _binade(scaled).div(2**codes.mantissa_bits).clamp(min=codes.smallest)
+    return (scaled / steps).round().mul(steps).mul(scales)
 
 
 def truth_of(x: Value, codes: Format, with_noise: bool) -> Value:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from mc2_harness.golden.noise import Noise
 from mc2_harness.golden.values import Value
-from mc2_harness.tensors.formats import FP32, INT8
+from mc2_harness.tensors.alterations import narrowed
+from mc2_harness.tensors.formats import BF16, FP16, FP32, INT8
 from mc2_harness.verdict import thresholds
 from mc2_harness.verdict.uploads import as_bytes, same_bytes
 
@@ -91,6 +92,7 @@ def compare_within_noise(
             _spread_objection(errors, cascade_errors, truth)
             or _slope_objection(errors, cascade_errors, truth, unit)
             or _lean_objection(errors, cascade_errors, truth)
+            or _narrowness_objection(actual, cascade, truth)
             or _leaning_codes(errors, truth)
         )
     elif on_the_whole and truth.shares_noise:
@@ -188,6 +190,19 @@ def _lean_objection(errors: Tensor, cascade_errors: Tensor, truth: Value) -> str
         ):
             return f"its errors lean {way}, as if it truncated where it should round"
     return None
+
+
+def _narrowness_objection(actual: Tensor, cascade: Tensor | None, truth: Value) -> str | None:
+    """The noise of 8-bit steps can hide that the result itself was cut to such a format."""
+    if cascade is None or not truth.lossy or truth.format not in (FP16, BF16, FP32):
+        return None
+    bits = thresholds.NARROW_MANTISSA_BITS
+
+    def wide_share(values: Tensor) -> float:
+        return float(((narrowed(values, bits) != values) & values.isfinite()).float().mean())
+
+    is_narrow = not wide_share(actual) and wide_share(cascade) > 0.5 and _is_varied(truth.data)
+    return f"none of its elements has more than {bits} mantissa bits" if is_narrow else None
 
 
 def _leaning_codes(errors: Tensor, truth: Value) -> str | None:

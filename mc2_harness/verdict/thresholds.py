@@ -84,6 +84,8 @@ LEAST_DISTINCT_ROWS = 16
 LEAST_ROWS_OF_SHARED_NOISE = 256
 SHARED_SLOPE_UNITS = 3.0
 LEAST_CODE_LEAN_UNITS = 0.5
+# As many as fp8 has.
+NARROW_MANTISSA_BITS = 3
 # An element counts as unchecked if an error of this share would pass.
 UNCHECKED_ERROR = 0.25
 # One step of the output's format is up to 3.5 units, and two correct results often differ by one.

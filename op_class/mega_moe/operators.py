@@ -19,8 +19,8 @@ from op_class.mega_moe.traffic import Traffic
 from op_class.parts.expert_routing import RoutedTokens, Routing
 
 _OLDER_WORLD_SIZES = (2, 4, 8, 16, 32, 48, 64, 96, 128)
-# The largest weight that is drawn, for formats that are not scaled to their size.
-_PEAK_CODES = {"int8": 127, "int4": 7, "fp4_e2m1": 6, "fp8_e4m3fn": 448, "fp8_e5m2": 57344}
+# The largest code that is drawn. Those of fp8 are small, so that subnormal ones matter.
+_PEAK_CODES = {"int8": 127, "int4": 7, "fp4_e2m1": 6, "fp8_e4m3fn": 1, "fp8_e5m2": 2**-8}
 # A weight times its scale is about this over sqrt(K). Then h is about 2, where every activation bends.
 _GAIN = 6
 _SMALL_CASE = {"m": 16, "e": 2, "top_k": 4, "hidden": 800, "intermediate": 256}

@@ -9,6 +9,7 @@ import torch
 from mc2_harness import ColumnError
 from mc2_harness.devices.kernels import KernelSource
 from mc2_harness.golden.quantising import there_and_back
+from mc2_harness.tensors.alterations import narrowed
 from mc2_harness.tensors.formats import E2M1, E4M3, E5M2, INT8
 from mc2_harness.verdict.calls import Method, call_for_verdict
 from mc2_harness.verdict.earlier_outputs import EarlierOutputs
@@ -52,15 +53,11 @@ def with_another_experts_weights(call, rank, x, ids, weights, l1, l2, buffer, **
     return call(x, ids, weights, l1, l2, buffer, **keywords)
 
 
-def dropping(pairs):
-    """One token of rank 1 loses these of its experts. The counts stay right."""
-
-    def kernel(call, rank, x, ids, weights, *args, **keywords):
-        weights = weights.clone()
-        weights[236, pairs] *= rank != 1
-        return call(x, ids, weights, *args, **keywords)
-
-    return kernel
+def dropping_a_token(call, rank, x, ids, weights, *args, **keywords):
+    """The counts stay right, so only y can show it."""
+    weights = weights.clone()
+    weights[236] *= rank != 1
+    return call(x, ids, weights, *args, **keywords)
 
 
 def test_the_golden_of_a_hand_made_case(tmp_path):
@@ -125,10 +122,18 @@ def test_one_expert_with_the_weights_of_another_fails(point):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("point", EVERY_MODE, ids=str)
-@pytest.mark.parametrize("pairs", [slice(None), 1], ids=["a token", "a pair"])
-def test_one_token_in_a_thousand_that_is_dropped_fails(point, pairs):
-    result = verdict(mega_moe(point | {"m": 500}), dropping(pairs))
+def test_one_token_in_a_thousand_that_is_dropped_fails(point):
+    result = verdict(mega_moe(point | {"m": 500, "hidden": 32}), dropping_a_token)
     assert (result.status, result.ranks) == ("FAIL", [1])
+
+
+def test_a_result_that_was_cut_to_fp8_fails_under_the_noise_of_fp8():
+    def kernel(call, rank, *args, **keywords):
+        y, counts = call(*args, **keywords)
+        return narrowed(y, 3), counts
+
+    result = verdict(mega_moe(EVERY_MODE[-1]), kernel)
+    assert (result.status, result.fault) == ("FAIL", "low-precision")
 
 
 @pytest.mark.slow

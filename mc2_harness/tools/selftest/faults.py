@@ -86,6 +86,9 @@ def _nudge(matrix: Tensor, rows: slice | int, columns: slice | int) -> None:
 
 
 def _of_rank(injector: FaultInjector, values: Tensor, rank: int) -> Tensor:
+    """Values whose shape differs between the ranks stay as they are."""
+    if len(set(map(tuple, injector.group.share(values.shape)))) > 1:
+        return values
     return Truth(injector.group).all_gather(Value(values[None], FP32)).data[rank % injector.group.size]
 
 

@@ -13,7 +13,9 @@ from mc2_harness.tensors.specs import Role
 RANGES = ((0, 1), (0, 10), (-0.001, 0.001))
 
 
-def subjects(op: type[Operator], ranks: int, thorough: bool, on_cpu: bool) -> Iterator[tuple[Operator, Case]]:
+def subjects(
+    op: type[Operator], ranks: int, thorough: bool, on_cpu: bool = False
+) -> Iterator[tuple[Operator, Case]]:
     """The plainest case and one with options; if thorough, every value of every option, range and M = 1."""
     points = _points(op, ranks, on_cpu)
     for cells in _thorough(op, ranks, points) if thorough else (_cells(op, point) for point in points[:2]):

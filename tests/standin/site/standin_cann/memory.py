@@ -78,8 +78,9 @@ class Tensor:
         self._view(elements)[...] = cast(np.asarray(values), self.dtype)
         if self.format == NZ:
             *batch, columns, rows, height, width = self.storage_shape
-            tiles = elements.reshape(*batch, rows * height, columns, width).swapaxes(-2, -3)
-            array_at(self.data, elements.size, self.dtype)[:] = tiles.ravel()
+            elements = elements.reshape(*batch, rows * height, columns, width).swapaxes(-2, -3).ravel()
+        if self.format == NZ and not self.packed:
+            array_at(self.data, elements.size, self.dtype)[:] = elements
         elif self.packed:
             nibbles = elements.view(np.uint8) & 15
             array_at(self.data, elements.size // 2, np.uint8)[:] = nibbles[::2] | nibbles[1::2] << 4
