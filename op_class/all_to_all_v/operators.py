@@ -119,6 +119,7 @@ class GroupedMatMulAlltoAllv(RoutedMatmul):
     chips: ClassVar = {"910C": world_sizes(8, 128), "910D": world_sizes(2, 256)}
     result_stem = "gmm_alltoallv"
     sizes: ClassVar = {**RoutedMatmul.sizes, "m": _GlobalRows(divides_by_ranks=True)}
+    options: ClassVar = {**RoutedMatmul.options, "zero_rank": (False,)}
     limits = (
         *RoutedMatmul.limits,
         Limit("every rank receives a row", lambda op: all(any(each.held) for each in op.routes), late=True),
@@ -146,7 +147,8 @@ class GroupedMatMulAlltoAllv(RoutedMatmul):
 
     @classmethod
     def first_declarations(cls) -> dict[str, Any]:
-        return super().first_declarations() | {"chips": {"910B": world_sizes(2, 8), **cls.chips}}
+        chips = {"910B": world_sizes(2, 8), **cls.chips}
+        return super().first_declarations() | {"chips": chips, "options": RoutedMatmul.options}
 
     @property
     def sent_row_bytes(self) -> int:

@@ -58,11 +58,8 @@ def test_every_value_of_every_option_is_on_some_first_sheet(shipped):
         cases = [case for book in shipped if book.op is op for case in book.sheets["Sheet1"]]
         seen = {item for case in cases for item in placed(op.from_row(Case.of(case)), 8).point().items()}
         missing = {(name, value) for name, values in op.options.items() for value in values} - seen
-        assert all(_no_chip_takes(op, *each) for each in missing), (op.name, missing)
-
-
-def _no_chip_takes(op, option, value):
-    return "e1m2" in str(value) or (op.name, option) == ("aclnnGroupedMatMulAlltoAllv", "zero_rank")
+        # No chip takes fp4_e1m2, which only the cpu device computes.
+        assert all("e1m2" in str(value) for _, value in missing), (op.name, missing)
 
 
 @pytest.mark.parametrize("folder", FOLDERS)

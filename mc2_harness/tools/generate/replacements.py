@@ -69,7 +69,7 @@ def _nearest(op: type[Operator], cells: Cells) -> Iterator[Cells]:
     assert operator is not None
     point = {**operator.point(), "ranks": cells["world_size"]}
     before, options, sizes = cells_of(op, point), _other_options(op, point), _other_sizes(op, point)
-    switches = [each for each in options if all(len(op.options[name]) == 2 for name in each)]
+    switches = [each for each in options if all(len(op.options[name]) <= 2 for name in each)]
     rounded = [each for each in sizes if all(each[name] > point[name] for name in each)]
     both = ({**option, **size} for option, size in product(options, rounded))
     for change in (*rounded, *switches, *options, *both, *sizes):
