@@ -27,7 +27,7 @@ def size_buffers(cases: Sequence[Planned], soc: str | None, listener: Listener) 
         case.layout = case.layout._replace(buffer_mb=size)
     reason = f"the case {largest.given.name} needs {most} MB on {chip}"
     if not given:
-        listener.say(f"{VARIABLE} is set to {size}: {reason}")
+        listener.say(f"{VARIABLE} is set to {size}: {reason if size == most else 'no case needs more'}")
     elif not given.isdecimal() or int(given) < most:
         listener.warn(f"{VARIABLE}={given} is too small: {reason}. Raise it, or unset it")
 

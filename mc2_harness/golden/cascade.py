@@ -110,9 +110,10 @@ class Cascade(SmallOps):
             widened = quantised_cascade.widened(value, dtype)
             return widened.clone() if widened is value.data else widened
 
+        arguments = [as_argument(each) if isinstance(each, Value) else each for each in values]
         # Tensors that the function makes belong beside its arguments.
         with self._device.torch_device:
-            returned = function(*(as_argument(each) if isinstance(each, Value) else each for each in values))
+            returned = function(*arguments)
         results, first = (
             applying.results_of(returned),
             next(each for each in values if isinstance(each, Value)),

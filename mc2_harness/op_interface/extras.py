@@ -35,6 +35,8 @@ class Extras(BaseModel):
     """Sheet1 of its shipped workbooks is filled up to this many cases."""
     most_pair_cases: ClassVar[int] = 32
     """Keeps Sheet1 quick. `mc2-test generate` covers the pairs of options that are left."""
+    has_exclusive_options: ClassVar[bool] = False
+    """Whether few mixtures of its options are legal. After a failed draw, `generate` tries a plainer one."""
     least_budget_mb: ClassVar[float] = 0
     """Generated cases may be this large under any budget, since the limits allow no useful smaller one."""
     cpu_selftest_sizes: ClassVar[Mapping[str, int]] = {}

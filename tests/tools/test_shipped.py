@@ -120,7 +120,8 @@ def test_each_first_sheet_crosses_its_modes_with_each_kind_of_data(shipped):
 
 @pytest.mark.slow
 def test_each_workbook_has_tall_cases_and_passes_2_to_the_31(shipped):
-    for book in shipped:
+    # Dispatch takes at most 512 tokens a rank.
+    for book in (book for book in shipped if "MoeDistribute" not in book.op.name):
         names = [case["case_name"] for sheet in ("Sheet1", "huge") for case in book.sheets[sheet]]
         assert sum("_tall_" in name for name in names) == 3, book.path
         [case] = [case for case in book.sheets["huge"] if "_huge_output_" in case["case_name"]]

@@ -38,6 +38,8 @@ _UNQUANTISED = ("fp16", "bf16", "fp32")
 # A pair of options counts as illegal after this many draws.
 _TRIES = 60
 _RIVALS = 4
+# After so many failed draws, every option that is free has its plainest value.
+_PLAINER_STEPS = 12
 _TRIES_FOR_ANY = 400
 
 
@@ -137,13 +139,16 @@ class Draws:
     def _search(
         self, wanted: Point, tries: int, gain: Callable[[Point], int] = lambda _: 0
     ) -> tuple[Point, Cells] | None:
-        for _ in range(tries):
+        for attempt in range(tries):
             rivals = [
                 {**{name: self._pick(values) for name, values in self._op.options.items()}, **wanted}
                 for _ in range(_RIVALS)
             ]
             # Illegal pairs stay missing, and would win every time.
             given = self._pick([rivals[0], max(rivals, key=gain)])
+            if class_extras_of(self._op).has_exclusive_options:
+                plain = (name for name in self._op.options if self._pick(range(_PLAINER_STEPS)) < attempt)
+                given = {**given, **{name: self._op.options[name][0] for name in plain}, **wanted}
             if given not in self._for_other_chips and (drawn := self._draw(given)):
                 return drawn
         return None

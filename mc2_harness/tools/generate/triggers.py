@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import cycle, product
 from math import ceil, prod
 
+from mc2_harness.op_interface.extras import class_extras_of
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import placed
 from mc2_harness.op_interface.points import (
@@ -42,6 +43,8 @@ _HUGE = {
     "weight": {Axis.ROWS: 1, Axis.DEPTH: 33 * 1024, Axis.COLUMNS: 65472},
 }
 _OTHER_LENGTH = 3
+# A trigger keeps its lengths, and an operator fits only its other sizes to them.
+_ANY_BUDGET = 2.0**60
 # The rows that an operator gathers are counted in a run of the default size.
 _USUAL_RANKS = 8
 # `edges` draws some exponents once for each case.
@@ -209,6 +212,7 @@ class Triggers:
                     length += -length % multiple
                 length += -length % size.step(widest)
                 point[name] = min(max(length, size.least(widest)), size.most(widest))
+            point = {**class_extras_of(op).fitted({**point, "ranks": widest}, _ANY_BUDGET), "ranks": count}
             draw = zlib.crc32(f"{self._seed} {sorted(point.items())}".encode())
             cells = {"seed": draw % 10_000, "graph_type": 1 + draw // 10_000 % 2, **cells_of(op, point)}
             operator = legal(op, cells, widest)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from mc2_harness.op_interface.pairs import Pairs
 from mc2_harness.tensors.formats import BF16, FP16, FP32
 from mc2_harness.tensors.specs import Role, TensorSpec
 from mc2_harness.tools.selftest.injector import FaultInjector
@@ -40,6 +41,20 @@ def interleaves_ranks(injector: FaultInjector) -> bool:
     return bool(injector.with_role(Role.INDEX)) or any(
         len(spec.shape) > 2 for spec in injector.with_role(*batched)
     )
+
+
+def pairs_of(injector: FaultInjector) -> Pairs | None:
+    return injector.operator.pairs(injector.group.rank)
+
+
+def lists_arrivals(injector: FaultInjector) -> bool:
+    pairs = pairs_of(injector)
+    return pairs is not None and pairs.arrivals is not None
+
+
+def sums_pairs(injector: FaultInjector) -> bool:
+    pairs = pairs_of(injector)
+    return pairs is not None and bool(pairs.weights)
 
 
 def gives_floats(injector: FaultInjector) -> bool:
