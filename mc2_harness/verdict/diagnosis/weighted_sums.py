@@ -14,7 +14,7 @@ from mc2_harness.verdict.diagnosis.inquiry import Finding, Inquiry
 from mc2_harness.verdict.rank_case import RankCase
 from mc2_harness.verdict.thresholds import ELEMENT_UNITS
 
-_MOST_ROWS = 16
+_SEVERAL_ROWS, _MOST_ROWS = 3, 16
 # A fit explains a row if it leaves this share of the error.
 _UNEXPLAINED = 0.25
 # Weights are equal within this share of the token's largest.
@@ -27,6 +27,7 @@ _STRANGER = "the result of another expert or token, in place of that of expert"
 
 class _Row(NamedTuple):
     token: str
+    expected: Tensor
     error: Tensor
     noise: float
     """The length of a correct kernel's error."""
@@ -61,57 +62,51 @@ def cause(inquiry: Inquiry, earlier: Sequence[CallCheck]) -> Finding | None:
     if not pairs or not pairs.weights:
         return None
     results = results_of(inquiry.case, inquiry.checked.call, inquiry.name)
-    old = [
-        dict(
-            zip(
-                tokens_of(each.truth[inquiry.name]),
-                results_of(inquiry.case, each.call, inquiry.name),
-                strict=True,
-            )
-        )
-        for each in earlier[::-1][:_STALE_CALLS]
-    ]
-    tokens, errors = (
-        tokens_of(inquiry.checked.truth[inquiry.name]),
-        (inquiry.actual - inquiry.expected).flatten(1),
-    )
-    wrong = inquiry.wrong.flatten(1).any(1)
-    sizes = (results * inquiry.inputs[pairs.weights][tokens][..., None]).abs().sum(1)
-    reach = (
-        2
-        * results.shape[1] ** 0.5
-        * inquiry.format.unit_roundoff
-        * (sizes + inquiry.expected.flatten(1).abs())
-    )
-    is_slight = (errors.abs() <= reach + inquiry.unit.flatten(1)) | ~inquiry.wrong.flatten(1)
-    if wrong.any() and is_slight.all():
-        return (
-            "low-precision",
-            f"{inquiry.name} is off by roundings of its terms, as if it summed the pairs in 16 bits",
-        )
-    findings = []
+    old = [_parts_by_token(inquiry, each) for each in earlier[::-1][:_STALE_CALLS]]
+    tokens, wrong = tokens_of(inquiry.checked.truth[inquiry.name]), inquiry.wrong.flatten(1).any(1)
+    weights = inquiry.inputs[pairs.weights][tokens].double()
+    if wrong.any() and _is_rounding(inquiry, results * weights[..., None]):
+        sentence = f"{inquiry.name} is off by roundings of its terms, as if it summed the pairs in 16 bits"
+        return "low-precision", sentence
+    is_every_row = len(wrong) >= _SEVERAL_ROWS and bool(wrong.all())
+    findings: list[Finding | None] = []
     for place in wrong.nonzero().flatten()[:_MOST_ROWS].tolist():
-        token, counts = tokens[place], results[place].any(1)
+        token, counts, expected = tokens[place], results[place].any(1), inquiry.expected[place].flatten()
         row = _Row(
             f"token {token} of rank {inquiry.group.rank}",
-            errors[place].where(inquiry.expected[place].flatten().isfinite(), 0),
+            expected.nan_to_num(0, 0, 0),
+            (inquiry.actual[place].flatten() - expected).where(expected.isfinite(), 0),
             float(inquiry.unit[place].nan_to_num(0, 0).norm()),
             results[place][counts],
-            inquiry.inputs[pairs.weights][token][counts].double(),
+            weights[place][counts],
             inquiry.inputs[pairs.ids][token][counts].tolist(),
         )
-        if row.experts and row.error.isfinite().all():
-            findings.append(
-                _by_old_results(row, [each.get(token) for each in old])
-                or _by_weights(row, is_every_row=bool(wrong.all()))
-                or _by_a_stranger(row)
-            )
-        else:
+        if not row.error.isfinite().all():
             findings.append(None)
+        elif (stale := _by_old_results(row, [each.get(token) for each in old])) or not row.experts:
+            findings.append(stale)
+        else:
+            findings.append(_by_weights(row, is_every_row) or _by_a_stranger(row))
     explained = [finding for finding in findings if finding]
     faults = [fault for fault, _ in explained]
     is_most = 2 * len(explained) > len(findings)
     return max(explained, key=lambda finding: faults.count(finding[0])) if is_most else None
+
+
+def _parts_by_token(inquiry: Inquiry, checked: CallCheck) -> dict[int, Tensor]:
+    """Each pair's result in another call, and the whole row, which also holds what has no weight."""
+    truth, results = checked.truth[inquiry.name], results_of(inquiry.case, checked.call, inquiry.name)
+    rows = truth.data.double().flatten(1).nan_to_num(0, 0, 0)
+    return dict(zip(tokens_of(truth), torch.cat([results, rows[:, None]], 1), strict=True))
+
+
+def _is_rounding(inquiry: Inquiry, terms: Tensor) -> bool:
+    """Whether rounding each term and each partial sum can explain every wrong element."""
+    actual, expected, unit, wrong = (
+        each.flatten(1) for each in (inquiry.actual, inquiry.expected, inquiry.unit, inquiry.wrong)
+    )
+    reach = 2 * terms.shape[1] ** 0.5 * inquiry.format.unit_roundoff * (terms.abs().sum(1) + expected.abs())
+    return bool(((actual - expected).abs() <= reach + unit)[wrong].all())
 
 
 def _fit(terms: Tensor, error: Tensor) -> tuple[Tensor, float]:
@@ -153,20 +148,16 @@ def _by_weights(row: _Row, is_every_row: bool) -> Finding | None:
 
 
 def _by_old_results(row: _Row, old: Sequence[Tensor | None]) -> Finding | None:
-    changes, unexplained = _fit(row.terms, row.error)
+    parts = torch.cat([row.terms, row.expected[None]])
+    unexplained = _fit(parts, row.error)[1]
     if unexplained <= ELEMENT_UNITS * row.noise:
         return None
-    expert = row.experts[int((changes / row.weights).argmin())]
-    for calls_ago, terms in enumerate(old, 1):
+    for calls_ago, old_parts in enumerate(old, 1):
         if (
-            terms is not None
-            and _fit(torch.cat([row.terms, terms]), row.error)[1] < _UNEXPLAINED * unexplained
+            old_parts is not None
+            and _fit(torch.cat([parts, old_parts]), row.error)[1] < _UNEXPLAINED * unexplained
         ):
-            return (
-                "stale",
-                f"{row.token} got a result from {name_earlier(calls_ago)}, "
-                f"in place of that of expert {expert}",
-            )
+            return "stale", f"{row.token} got a result from {name_earlier(calls_ago)}"
     return None
 
 
