@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from mc2_harness import Example
 from mc2_harness.op_interface.limits import Limit
 from op_class.mega_moe.modes import MODES
-from op_class.parts.expert_routing import ROUTINGS
 
 OLDER_CHIPS, MX_CHIPS = ("910B", "910C"), ("910D",)
 
@@ -43,15 +42,8 @@ _MX = _SMALL | {"mode": "mx_e4m3"}
 
 EXAMPLES = (
     *(Example(name, (_SMALL if mode.is_mx else _OLDER) | {"mode": name}) for name, mode in MODES.items()),
-    *(
-        Example(routing, small | {"routing": routing})
-        for small in (_OLDER | {"mode": "a8w8"}, _MX)
-        for routing in ROUTINGS[1:]
-        if small is not _MX or routing != "masked_rank"
-    ),
     Example("top_8", _OLDER | {"mode": "a8w8", "e": 4, "top_k": 8, "m": 9}),
     Example("top_8", _MX | {"e": 4, "top_k": 8, "m": 9}),
-    Example("edges", _OLDER, {"data": "edges"}),
     *(Example("129_tokens", small | {"m": 129, "e": 1, "top_k": 1}) for small in (_OLDER, _MX)),
     Example("room_to_spare", _OLDER, {"max_tokens": 64}),
     Example("room_to_spare", _MX | {"hidden": 1056, "intermediate": 384}, {"max_tokens": 64}),

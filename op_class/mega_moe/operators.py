@@ -248,13 +248,15 @@ class MegaMoe(RoutedTokens):
             largest = max(reducible, key=lambda name: point[name] / _SMALL_CASE[name])
             point[largest] = halves[largest]
         # So that it is legal on two ranks too.
-        return point | {"top_k": min(point["top_k"], 2 * point["e"])}
+        hosts = 1 if point["routing"] in ("idle_rank", "empty_experts") else 2
+        return point | {"top_k": min(point["top_k"], hosts * point["e"])}
 
 
 def _rough_bytes(cells: Any) -> float:
     """Of one rank's inputs and products, on the host."""
     m, e, top_k, hidden, inner, shared = itemgetter(*MegaMoe.sizes, "shared_experts")(cells)
-    weights = (e + shared) * 3 * hidden * inner * (1 if MODES[cells["mode"]].is_integer else 2)
+    # Beside each weight lies a share of a scale.
+    weights = (e + shared) * 3 * hidden * inner * (1.01 if MODES[cells["mode"]].is_integer else 2.07)
     return float(weights + 2 * m * hidden + 4 * m * (top_k + shared) * (hidden + inner))
 
 
