@@ -217,7 +217,8 @@ class Triggers:
                 length += -length % size.step(widest)
                 point[name] = min(max(length, size.least(widest)), size.most(widest))
             # Where the least legal case nearly fills the budget, a small trigger's lengths give way too.
-            budget = scope.budget_bytes(op) if fit and class_extras_of(op).least_budget_mb else _ANY_BUDGET
+            is_tight = fit and class_extras_of(op).least_budget_mb >= scope.budget_mb
+            budget = scope.budget_bytes(op) if is_tight else _ANY_BUDGET
             point = {**class_extras_of(op).fitted({**point, "ranks": widest}, budget), "ranks": count}
             draw = zlib.crc32(f"{self._seed} {sorted(point.items())}".encode())
             cells = {"seed": draw % 10_000, "graph_type": 1 + draw // 10_000 % 2, **cells_of(op, point)}
