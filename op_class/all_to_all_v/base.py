@@ -299,7 +299,7 @@ def _counts(row: RoutedMatmul, members: tuple[int, ...]) -> Counts:
         return counts
     again = dealt_again(counts, turn, np.random.default_rng([*seed, turn]))
     is_spoiled = _suit_old_links(row, counts.sum(2).flat) and not _suit_old_links(row, again.sum(2).flat)
-    return np.roll(counts, turn, axis=2) if is_spoiled else again
+    return np.roll(counts, turn, axis=2) if is_spoiled or row.routing == "even" else again
 
 
 def _suit_old_links(row: RoutedMatmul, rows_by_peer: Iterable[int]) -> bool:

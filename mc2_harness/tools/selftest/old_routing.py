@@ -20,7 +20,7 @@ def _only_values_change(injector: FaultInjector) -> bool:
     fitting = [injector.has_shapes_of(each) for each in rounds[1:]]
     if not fitting or not all(fitting) or injector.group.anyone(len(shapes) > 1):
         return False
-    # An even routing from a single rank has no other form.
+    # An even routing may have no other form.
     truths = [each.truth(each.probe_inputs(), with_noise=False)[injector.main].data for each in rounds[:2]]
     return injector.group.anyone(not truths[0].equal(truths[1]))
 
