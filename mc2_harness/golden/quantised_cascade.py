@@ -54,9 +54,11 @@ def _block_matmul(
     keywords = _codes(x1=left, x2=right, scale=right_scale, pertoken_scale=left_scale)
     keywords |= {"output_dtype": out.stored, "group_sizes": [height, width, depth]}
     multiply = device.find_kernel("npu_quant_matmul")
+    # It wants the scales to lie as their weight does, and MX scales are always drawn transposed.
+    columns = right_scale.data.contiguous() if right.data.is_contiguous() else right_scale.data
 
     def product(rows: Tensor, scales: Tensor) -> Tensor:
-        result: Tensor = multiply(rows, right.data, right_scale.data, pertoken_scale=scales, **keywords)
+        result: Tensor = multiply(rows, right.data, columns, pertoken_scale=scales, **keywords)
         return result
 
     if left.data.ndim == 2:
