@@ -48,9 +48,9 @@ def aot_eager_backend() -> Callable[..., Any]:
     return torch._dynamo.backends.registry.lookup_backend("aot_eager")
 
 
-def graph_break() -> type[Exception]:
-    """What dynamo raises for code that it cannot trace."""
-    return torch._dynamo.exc.Unsupported
+def graph_break() -> tuple[type[Exception], ...]:
+    """What dynamo raises for code that it cannot trace. A process group's methods give the second."""
+    return torch._dynamo.exc.Unsupported, torch._dynamo.exc.InternalTorchDynamoError
 
 
 def tracing_with_constant_ints() -> AbstractContextManager[Any]:
