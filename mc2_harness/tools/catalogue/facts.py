@@ -1,6 +1,7 @@
 """Describes the operators from their declarations, for `mc2-test ops` and the manual."""
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from mc2_harness.cases.columns import DTYPES, ColumnInfo, Columns, list_columns
 from mc2_harness.op_interface.extras import class_extras_of
@@ -27,7 +28,7 @@ def summary(op: type[Operator]) -> str:
 def facts(op: type[Operator]) -> dict[str, str]:
     return {
         "Entry": op.entry or "the kernels that its `fused` calls",
-        "Chips": "; ".join(f"{chip} on {_listed(ranks)} ranks" for chip, ranks in op.chips.items()) or "any",
+        "Chips": "; ".join(f"{chip} on {_spans(ranks)} ranks" for chip, ranks in op.chips.items()) or "any",
         "Sizes": "; ".join(f"{name} {_limits(size)}" for name, size in op.sizes.items()),
         **({"Limits": "; ".join(map(str, limits))} if (limits := class_extras_of(op).limits) else {}),
         "Options": "; ".join(f"{name}: {_listed(values)}" for name, values in op.options.items()) or "none",
@@ -61,6 +62,12 @@ def manual_page(operators: Operators) -> str:
 
 def _listed(values: Iterable[object]) -> str:
     return ", ".join(str(int(value) if isinstance(value, bool) else value) for value in values)
+
+
+def _spans(numbers: Sequence[int]) -> str:
+    """Such as "2 to 8, 16"."""
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda at: at[1] - at[0]))
+    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 2 else _listed(run) for run in runs)
 
 
 def _limits(size: Size) -> str:
