@@ -56,7 +56,7 @@ def cause(inquiry: Inquiry, earlier: Sequence[CallCheck]) -> Finding | None:
 
 
 def _silent_rank(inquiry: Inquiry, wanted: Sequence[_Token], wrong_rows: list[int]) -> Finding | None:
-    if len(wrong_rows) < 2 or inquiry.actual[wrong_rows].any():
+    if not wrong_rows or inquiry.actual[wrong_rows].any():
         return None
     rank = wanted[wrong_rows[0]].rank
     is_all = wrong_rows == [row for row, token in enumerate(wanted) if token.rank == rank]
