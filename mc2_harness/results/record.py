@@ -26,7 +26,6 @@ Fault = Literal[
     "missing-rank",
     "duplicated-rank",
     "rank-order",
-    "routing",
     "bias",
     "scale",
     "inner-tail",

@@ -68,9 +68,9 @@ def compare(case: RankCase, call: Call, view: View, truth: Outputs, exact: bool)
             checked.comparisons[name] = checks.compare_exactly(view(call.outputs[name]), expected)
         else:
             checked.comparisons[name] = checks.compare_within_noise(
-                view(checks.decoded(call.outputs[name], expected)),
+                view(call.outputs[name]),
                 expected,
-                None if cascade is None else view(checks.decoded(cascade, expected)),
+                None if cascade is None else view(cascade),
                 case.device.saturates,
                 on_the_whole,
                 call.is_probe,
