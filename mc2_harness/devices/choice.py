@@ -45,6 +45,8 @@ def import_torch(device: str, reason: str) -> None:
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     # Threads that spin while they wait make a rank many times slower on a server that others use too.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # With Triton installed, some releases start a compiler's thread on import, which rules out a fork.
+    os.environ.setdefault("TORCH_WARM_POOL", "0")
     # A process that has computed on several threads cannot fork. Each worker sets its own number.
     importlib.import_module("torch").set_num_threads(1)
     if device == "npu":

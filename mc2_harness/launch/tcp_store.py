@@ -8,11 +8,16 @@ import os
 import signal
 import socket
 from datetime import timedelta
+from typing import Any
 
+import torch
 from torch.distributed import TCPStore
 
 from mc2_harness.launch.processes import Child
 from mc2_harness.launch.topology import LOOPBACK
+
+# libuv is the default since torch 2.4, but at first it could not take over a listening socket.
+_BACKEND: dict[str, Any] = {"use_libuv": False} if "2.4" <= torch.__version__ < "2.13" else {}
 
 
 def fork_store(listener: socket.socket) -> Child:
@@ -24,7 +29,7 @@ def fork_store(listener: socket.socket) -> Child:
         for descriptor in (1, 2):
             _silence(descriptor)
         _server = TCPStore(
-            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach(), **_BACKEND
         )
         signal.pause()
 
