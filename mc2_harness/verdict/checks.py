@@ -195,7 +195,8 @@ def _narrowness_objection(actual: Tensor, cascade: Tensor | None, truth: Value) 
     def wide_share(values: Tensor) -> float:
         return float(((narrowed(values, bits) != values) & values.isfinite()).float().mean())
 
-    is_narrow = not wide_share(actual) and wide_share(cascade) > 0.5 and _is_varied(truth.data)
+    is_narrow = not wide_share(actual) and wide_share(cascade) > 0.5
+    is_narrow = is_narrow and _is_varied(truth.data) and _is_varied(actual, thresholds.LEAST_DISTINCT_ROWS)
     return f"none of its elements has more than {bits} mantissa bits" if is_narrow else None
 
 

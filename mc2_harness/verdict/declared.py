@@ -26,6 +26,8 @@ _NOT_ARITHMETIC = ("shape-or-dtype", "input-modified", "aliased", "stale", "nond
 def explanation(case: RankCase, calls: Sequence[Call], method: Method, failure: Result) -> str:
     """A clause that names the fewest words with which these calls pass. Empty if there are none."""
     words = [word for word in ALLOWANCES if word not in case.arithmetic]
+    if failure.fault == "input-values":  # splitting K errs on any values, though its allowance may hide this
+        words = [word for word in words if word != SPLIT_K]
     calls = [call for call in calls if adds_something(case, call)]
     if failure.fault in _NOT_ARITHMETIC or not words or not _passes(case, words, calls, method):
         return ""

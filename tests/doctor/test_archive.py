@@ -8,10 +8,13 @@ from mc2_harness.tools.doctor.archive import write_archive
 from mc2_harness.tools.doctor.redaction import Redactor
 from tests.doctor.outputs import archive_in
 
+ESCAPED = 'hunter2\\q"密码'
 ENVIRONMENT = {
     "MC2_DB_URL": "mysql://ci:s3cr%40t@db.invalid/results",
     "INNOCENT_NAME": 'hünter2-"quoted"',
     "DB_PASS": "pw42",
+    "PIN_CODE": "48213",
+    "DB_PASSWORD": ESCAPED,
     "HCCL_PIN": "123",
     "HCCL_BUFFSIZE": "2000000000",
     "PYTHONPATH": "https://ci:hunter2@host.invalid",
@@ -27,6 +30,10 @@ ENVIRONMENT = {
         ("access denied with s3cr@t", "s3cr"),
         ('got hünter2-"quoted"', "nter2"),
         ("login pw42 failed", "pw42"),
+        ("code 48213 failed", "48213"),
+        (f"bad {ESCAPED!r}", "hunter2"),
+        (f"bad {ESCAPED.encode()}", "hunter2"),
+        (json.dumps(f"bad {ESCAPED!r}"), "hunter2"),
         ("--db postgresql://me:a/b@c:hunter2@host.invalid/x", "hunter2"),
         ("git+https://hunter2@host.invalid/x", "hunter2"),
         ("mysql://host.invalid/x?password=hunter2&ssl=1", "hunter2"),

@@ -141,6 +141,18 @@ def test_bad_flags_are_refused_in_one_line(capsys, tmp_path, words, message):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_a_kernels_file_is_tested_for_the_operators_that_are_named(tmp_path):
+    (tmp_path / "kernels.py").write_text(
+        "def npu_mm_all_reduce_base(x1, x2, hcom, **_):\n    return x1 @ x2\n"
+    )
+    words = ("--device", "cpu", "--kernels", "kernels.py", "--steps", "operators")
+    assert "needs the names" in launch(tmp_path, "doctor", *words).output
+    run = launch(tmp_path, "doctor", "aclnnMatmulAllReduce", *words, **WIDE)
+    assert (run.status, statuses_in(run.stdout)["operators"]) == (1, "FAIL")
+    assert "the kernel" in run.stdout
+
+
 def test_an_unknown_operator_is_refused(tmp_path):
     run = launch(tmp_path, "doctor", "aclnnMatmulAllReduc", "--device", "cpu")
     assert (run.status, list(tmp_path.iterdir())) == (2, [])

@@ -1,6 +1,7 @@
 import fnmatch
 import re
 from collections import Counter
+from math import prod
 
 import openpyxl
 import pytest
@@ -122,12 +123,25 @@ def test_each_first_sheet_crosses_its_modes_with_each_kind_of_data(shipped):
 def test_each_workbook_has_tall_cases_and_passes_2_to_the_31(shipped):
     for book in shipped:
         names = [case["case_name"] for sheet in ("Sheet1", "huge") for case in book.sheets[sheet]]
-        assert sum("_tall_" in name for name in names) == 3, book.path
+        assert sum("_tall_" in name for name in names) >= 3, book.path
         [case] = [case for case in book.sheets["huge"] if "_huge_output_" in case["case_name"]]
         # A 910D takes a product of at most 2^31 elements, of which each of two ranks gets half.
         is_limited = "aclnnMatmulReduceScatter" in book.op.name and book.path.parent.name == "david_excel"
         elements = traits_of(book.op.from_row(Case.of(case))).workload.output_elements
         assert (2**28 if is_limited else 2**31) < elements < 2**33, book.path
+
+
+@pytest.mark.parametrize(
+    ("op", "name"),
+    [("aclnnMatmulReduceScatterV2", "x1scale"), ("aclnnWeightQuantMatmulAllReduce", "x3")],
+)
+def test_an_input_with_a_value_for_each_row_is_in_a_case_of_2_to_the_16_rows(op, name):
+    cases = (placed(OPERATORS[op].from_row(row), 2) for row in read_rows(ROOT / f"excel/{op}.xlsx", "Sheet1"))
+    assert any(
+        spec.name == name and prod(spec.shape[:2]) > 2**16 and "_tall_" in case.case_name
+        for case in cases
+        for spec in case.inputs(0)
+    )
 
 
 @pytest.mark.slow
@@ -182,7 +196,6 @@ def test_ops_lists_operators_and_columns(capsys):
     assert call(capsys, "ops", "nothing")[0] == 2
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_the_case_that_established_commands_run_alone_has_finite_inputs():
     thirds = [case for path in ROOT.glob("*excel/*.xlsx") for case in read_rows(path, None, 3, 3)]

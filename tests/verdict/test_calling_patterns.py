@@ -147,6 +147,20 @@ def test_a_fault_of_some_codes_is_named_by_them(dot, says):
     assert says in result.message
 
 
+def test_a_fault_of_one_code_is_not_explained_as_a_design():
+    def dot(a, w):
+        return torch.where(a == -128, -127, a).float() @ w.float()
+
+    def run(case):
+        kernels = KernelSource(case.device, {"dot": dot})
+        case.rank = replace(case.rank, kernels=kernels, earlier_outputs=EarlierOutputs())
+        return check_precision(case, CONFIG, None)[0]
+
+    result = on_ranks(case_of(Int8, k=1024), run)[0]
+    assert result.fault == "input-values"
+    assert "split-k" not in result.message
+
+
 def test_a_range_that_is_too_narrow_is_named_by_the_values_that_pass_it():
     result = plain(
         lambda x1, x2, hcom: summed_product(x1.half(), x2, hcom).bfloat16(), reach=1e6, dtype="bf16"

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=budget,
     )
     flags.add_plugin_flag(parser)
-    flags.add_rank_flags(parser, kernels=False, timeout=TIMEOUT_SECONDS)
+    flags.add_rank_flags(parser, timeout=TIMEOUT_SECONDS)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -34,6 +34,8 @@ def run(args: argparse.Namespace) -> int:
     config = flags.config_of(args)
     if config.topology.fixed_world_size:
         raise InputError("doctor starts its own ranks on one server: use no torchrun and no --server_num")
+    if config.kernels and not args.names:
+        raise InputError("--kernels needs the names of the operators that call those kernels")
     return examine(
         config, tuple(dict.fromkeys(args.names)), chosen_steps(args.steps, config.device), args.budget
     )

@@ -1,9 +1,10 @@
 """Takes secrets out of text that leaves the server."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 HIDDEN = "***"
 # The values of all other variables are treated as secrets.
@@ -34,6 +35,9 @@ class Redactor:
         self.allowed = {name: environment[name] for name in sorted(ALLOWED_VARIABLES & environment.keys())}
         self._hidden_names = environment.keys() - ALLOWED_VARIABLES
         secrets = {each for name in self._hidden_names for each in _secrets_in(name, environment[name])}
+        # A message may quote a value, and a log may quote the message.
+        for _ in range(2):
+            secrets |= {spelling for each in secrets for spelling in _quoted(each)}
         self._secrets = sorted(secrets, key=len, reverse=True)
 
     def text(self, text: str) -> str:
@@ -50,13 +54,23 @@ class Redactor:
         return self.text(value) if isinstance(value, str) else value
 
 
+def _quoted(value: str) -> list[str]:
+    """As Python, JSON and URLs write it."""
+    inside_quotes = [repr(value), ascii(value), json.dumps(value), json.dumps(value, ensure_ascii=False)]
+    return [
+        *(each[1:-1] for each in inside_quotes),
+        repr(os.fsencode(value))[2:-1],
+        quote(os.fsencode(value), ""),
+    ]
+
+
 def _secrets_in(name: str, value: str) -> list[str]:
     """A path is left alone, since tracebacks need it."""
     passwords = [login.partition(":")[2] or login for login in _LOGIN.findall(value)]
     passwords += map(unquote, passwords.copy())
     if os.path.isabs(value) and os.path.lexists(value):  # noqa: PTH117 (Path raises for a long name)
         return []
-    if re.search(rf"{_SECRET_NAME}|(?i:pass|pwd|key|auth)", name):
+    if re.search(rf"{_SECRET_NAME}|(?i:pass|pwd|key|auth|\bpin_|_pin\b)", name):
         passwords.append(value)
     values = [each for each in (value, *value.splitlines()) if len(each.strip()) >= _SHORTEST_VALUE]
     return values + [each for each in passwords if len(each) >= _SHORTEST_PASSWORD]

@@ -76,6 +76,7 @@ def _sweep(checkup: Checkup, scene: Scene, cases: Sequence[Case]) -> None:
         checkup.config,
         scene=scene,
         source=_Picked(cases),
+        kernels=checkup.config.kernels if scene.calls_kernel else None,
         world_size=checkup.known.ranks,
         soc=None if scene.on_cpu else checkup.known.target.family,
         out=checkup.folder / checkup.step.name,

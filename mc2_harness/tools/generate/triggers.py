@@ -139,7 +139,27 @@ class Triggers:
         # The tallest has the plainest options, because those cost the least.
         options = cycle([self._plainest, *self.covering(3)])
         found = [self._tall_case(next(options), rows) for rows in reversed(TALL_ROWS)]
-        return list(filter(None, reversed(found)))
+        found = [*reversed(found), *(self._tall_case(each, TALL_ROWS[-1]) for each in self._for_row_inputs())]
+        return list(filter(None, found))
+
+    def _for_row_inputs(self) -> Iterator[Point]:
+        """Options that bring the inputs with a value for each row, since each has an index of its own."""
+        seen = self._row_inputs(self._plainest)
+        candidates = [(self._row_inputs(options), options) for options in self.covering(3)]
+        while candidates := [each for each in candidates if each[0] - seen]:
+            inputs, options = max(candidates, key=lambda each: len(each[0] - seen))
+            seen |= inputs
+            yield options
+
+    def _row_inputs(self, options: Point) -> set[object]:
+        """The inputs that grow with the rows. A scale counts again for each size of block."""
+        ranks = self._ranks_for(options)
+        pair = [self._first_legal(options, {**_THIN, Axis.ROWS: rows}, ranks) for rows in (256, 512)]
+        if not (pair[0] and pair[1]):
+            return set()
+        shapes = {spec.name: spec.shape for spec in pair[0][0].inputs(0)}
+        grown = (spec for spec in pair[1][0].inputs(0) if spec.shape != shapes.get(spec.name))
+        return {(spec.name, spec.block) for spec in grown}
 
     def _tall_case(self, options: Point, rows: int) -> tuple[Operator, Cells] | None:
         """Where ranks share out the experts, a row is larger in a smaller run. It must fit in each."""
