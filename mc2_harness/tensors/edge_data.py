@@ -12,6 +12,7 @@ from mc2_harness.tensors.exponents import (
     LEAST_NORMAL,
     OFFSET_BINADES,
     Plan,
+    Span,
     plan_exponents,
     span_of,
 )
@@ -22,6 +23,8 @@ from mc2_harness.tensors.specs import Role, TensorSpec
 
 # So many lines leave enough ordinary ones beside a special one.
 _LEAST_LINES = 4
+# Times the largest or the smallest scale, such a bias is still a normal fp32 number.
+_BESIDE_A_SCALE = Span(-30, 24)
 _ODD_LINE_SHARE = 1 / 6
 _SMALL_LINE_BINADES = 16
 _ZERO_SHARE = 1 / 32
@@ -174,10 +177,12 @@ def _addend_exponents(number_format: Format, plans: list[Plan], headroom: Headro
         usual, high = plan.sum_level, min(before_scales, number_format.bits - 3)
     else:
         usual = plan.sum_level + min(plan.scale_level, 0)
-        # With opposite scales, the first of them may be large.
-        high = min(room, before_scales, 24) if plan.scale_level else room
-    usual = min(floor(usual), high)
-    return usual, span_of(number_format).low, high if headroom.linear else usual
+        high = min(room, before_scales, _BESIDE_A_SCALE.high) if plan.scale_level else room
+    span = Span(span_of(number_format).low, high)
+    if any(each.has_opposite_scales for each in plans) and number_format.is_float:
+        span = span.within(_BESIDE_A_SCALE)
+    usual = min(floor(usual), span.high)
+    return usual, span.low, span.high if headroom.linear else usual
 
 
 def _place_nans(drawn: _Drawn, seeds: Seeds, headroom: Headroom) -> None:

@@ -57,6 +57,8 @@ class Plan:
     """The exponent of all the scales together."""
     spare: int
     """How many binades a line of a scale may rise."""
+    has_opposite_scales: bool = False
+    """Whether one scale is huge where the other is tiny."""
 
 
 def span_of(number_format: Format) -> Span:
@@ -101,7 +103,7 @@ def plan_exponents(product: Product, headroom: Headroom, stream: np.random.Gener
         step = min(lcm(*(factor.k_step for factor in carriers)) or channels, channels)
         positions = _positions(-(-channels // step), stream).repeat(step)[:channels]
         by_channel |= _opposite(carriers, scale_level, positions)
-        return Plan(by_channel, sum_level, scale_level, 0)
+        return Plan(by_channel, sum_level, scale_level, 0, has_opposite_scales=True)
     scale_level = min(scale_level, *(span.high for span in carriers.values()))
     by_channel |= {factor: np.full(channels, scale_level // len(carriers)) for factor in carriers}
     spare = min(floor(log2(headroom.largest / FP16.largest)), _WIDEST_GAIN) if headroom.linear else 0

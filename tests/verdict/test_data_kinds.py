@@ -55,6 +55,21 @@ def verdict(operator, kernels):
     return on_ranks(operator, run)[0]
 
 
+@pytest.mark.parametrize(
+    ("seed", "point"),
+    [
+        (3957, {"m": 1, "k": 3103, "n": 8, "batch": 3, "x3": True}),
+        (6975, {"m": 32, "k": 63, "n": 17, "x3": True}),
+        (8847, {"m": 4, "k": 1601, "n": 128}),
+    ],
+)
+def test_a_bias_times_either_of_two_opposite_scales_stays_within_fp32(seed, point):
+    mode = Mode.of(dtype="fp8_e4m3fn", out="fp32", bias=True, **PER_TOKEN)
+    cells = cells_of(QUANT, {"ranks": 1, "mode": mode, **point}) | {"data": "edges", "seed": seed}
+    result = verdict(legal(QUANT, cells, 1), {})
+    assert result.status is Status.PASS, result.message
+
+
 @pytest.mark.skipif(not hasattr(torch, "_weight_int4pack_mm_for_cpu"), reason="needs torch 2.6")
 @pytest.mark.parametrize(("op", "point"), PYTORCH_CASES.values(), ids=PYTORCH_CASES)
 def test_pytorchs_own_matmuls_pass(op, point):
