@@ -99,7 +99,7 @@ class QuantMatmulAllReduceV4(QuantAllReduceOp):
         ),
     )
     options: ClassVar = {
-        "mode": _MODES,
+        "mode": tuple(mode for mode in _MODES if mode != _E1M2),
         **ANY_MODE,
     }
     examples = (
@@ -143,6 +143,10 @@ class QuantMatmulAllReduceV4(QuantAllReduceOp):
         description="per_block or mxfp: pertoken_scale and dequant_scale cover blocks of x1 and x2. "
         "per_tile: communicate in x1's fp8 type. Anything else: neither. x3_dtype names the output's dtype.",
     )
+
+    @classmethod
+    def first_declarations(cls) -> dict[str, Any]:
+        return super().first_declarations() | {"options": {**cls.options, "mode": _MODES}}
 
     @cached_property
     def scaling(self) -> Scaling:

@@ -17,6 +17,7 @@ from mc2_harness.op_interface.space import Point
 from mc2_harness.tensors.formats import FORMATS, FP16, INT32, PACKED_SCALE, Format
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.common import HALF, PLAIN, MatmulOp, require, world_sizes
+from op_class.gather_scatter.v2_cases import E1M2_INPUTS
 from op_class.parts.modes import folded, unfolded
 from op_class.parts.named_tensors import (
     SpareDtype,
@@ -103,6 +104,11 @@ class TwoScaleOp(MatmulOp):
 
     _bias_moved: bool = PrivateAttr(False)
     _scales_apart: bool = PrivateAttr(False)
+
+    @classmethod
+    def first_declarations(cls) -> dict[str, Any]:
+        modes = (*cls.options["mode"], E1M2_INPUTS.point["mode"])
+        return super().first_declarations() | {"options": {**cls.options, "mode": modes}}
 
     @property
     def bias(self) -> TensorSpec | None:

@@ -30,7 +30,6 @@ FLOAT_MODES = (
     Mode.of(dtype=E4M3, dtype2=E5M2, out="fp32", blocking="mx", transposed=True),
     Mode.of(dtype=E5M2, dtype2=E4M3, out="fp16", blocking="mx", bias=True, transposed=True),
     Mode.of(dtype="fp4_e2m1", out="bf16", blocking="mx", transposed=True),
-    _E1M2,
 )
 MX = Mode.of(dtype=E4M3, out="bf16", blocking="mx", transposed=True)
 PER_BLOCK = Mode.of(dtype=E4M3, out="bf16", blocking="per_block", transposed=True)

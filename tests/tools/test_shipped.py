@@ -59,8 +59,7 @@ def test_every_value_of_every_option_is_on_some_first_sheet(shipped):
         cases = [case for book in shipped if book.op is op for case in book.sheets["Sheet1"]]
         seen = {item for case in cases for item in placed(op.from_row(Case.of(case)), 8).point().items()}
         missing = {(name, value) for name, values in op.options.items() for value in values} - seen
-        # No chip takes fp4_e1m2, which only the cpu device computes.
-        assert all("e1m2" in str(value) for _, value in missing), (op.name, missing)
+        assert not missing, (op.name, missing)
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
