@@ -29,6 +29,6 @@ def test_it_runs_unchanged_in_a_checkout(tmp_path):
     status, output = launch(tmp_path, *flags, program="mc2_test.py").status_and_output
     assert status == 0, output
     records = load_run("latest", tmp_path).records
-    assert [record.status for record in records] == ["PASS"] * 31
+    assert [record.status for record in records] == ["PASS"] * 32
     assert any("residual" in record.case_name for record in records)
     assert "`is_residual`" in (tmp_path / "docs/operators.md").read_text()
