@@ -10,6 +10,7 @@ _MODULES = {
     "ColumnError": "cases.columns",
     "Example": "op_interface.space",
     "Operator": "op_interface.operator",
+    "Pairs": "op_interface.pairs",
     "addend": "op_interface.inputs",
     "choice": "op_interface.parameters",
     "data": "op_interface.inputs",
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from mc2_harness.op_interface.inputs import right as right
     from mc2_harness.op_interface.loading import register as register
     from mc2_harness.op_interface.operator import Operator as Operator
+    from mc2_harness.op_interface.pairs import Pairs as Pairs
     from mc2_harness.op_interface.parameters import choice as choice
     from mc2_harness.op_interface.parameters import size as size
     from mc2_harness.op_interface.space import Example as Example

@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from mc2_harness.cases.cells import Raw, raw_cell
+from mc2_harness.cases.files import ROUTING_FILE, digest_of
 from mc2_harness.cases.names import column_name
 
 
@@ -73,8 +74,10 @@ class Case(BaseModel):
 
     @property
     def fingerprint(self) -> str:
-        """Changes when a cell does, but not when rows or columns move."""
+        """Changes when a cell or the routing file does, but not when rows or columns move."""
         content = sorted(item for item in self.cells.items() if item[1] is not None)
+        if path := self.text(ROUTING_FILE):
+            content.append((ROUTING_FILE, digest_of(path)))
         return hashlib.sha256(json.dumps([*content, *sorted(self.problems)]).encode()).hexdigest()[:16]
 
     def text(self, column: str) -> str | None:

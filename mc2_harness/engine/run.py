@@ -18,6 +18,7 @@ def run_sweep(config: RunConfig, listener: Listener) -> int:
             # One process of each server reads the cases, so that the servers can compare them.
             given = config.source.cases(config, listener.warn) if topology.is_server_head else []
             config.import_torch()
+            from mc2_harness.engine.hccl_buffer import size_buffers
             from mc2_harness.engine.plan_record import write_plan
             from mc2_harness.engine.planning import Plan, plan_cases
             from mc2_harness.engine.run_case import runner_for
@@ -27,6 +28,7 @@ def run_sweep(config: RunConfig, listener: Listener) -> int:
             plan = plan_cases(given, config, listener.warn) if given else Plan([], [], 0)
             runner, sweep_class = runner_for(config), sweep_for(config)
         if opened:
+            size_buffers(plan.cases, config.soc, listener)
             write_plan(opened[0], plan, config)
         with open_ranks(config, runner, agreement(config, [case.given for case in plan.cases])) as cluster:
             if opened is None:

@@ -12,6 +12,7 @@ from mc2_harness.devices.host_memory import keep_freed_memory
 from mc2_harness.devices.kernels import KernelSource, read_replacements
 from mc2_harness.devices.npu import Npu
 from mc2_harness.engine.config import RunConfig
+from mc2_harness.engine.hccl_buffer import apply_buffer_size
 from mc2_harness.launch.channel import Json
 from mc2_harness.launch.cluster import Cluster
 from mc2_harness.launch.rank_context import RankContext
@@ -74,11 +75,12 @@ def open_device(name: str, local_rank: int) -> Device:
 
 def _join(context: RankContext, layout: Layout, config: RunConfig) -> Rank:
     keep_freed_memory()
+    size, ep, tp, subgroups, owner, buffer_mb = layout
+    apply_buffer_size(buffer_mb)
     context.phase("opening the device")
     device = open_device(config.device, context.local_rank)
     context.phase("connecting")
     carrier = Cpu() if config.scene.reads_files else device
-    size, ep, tp, subgroups, owner = layout
     kernel_group = Group.connect(carrier, context.store, context.rank, size, ep, tp, subgroups)
     # Some kernels use the default communicator whichever they are given, so it is the cascade that moves.
     group = kernel_group.twin(ep, tp) if owner else kernel_group

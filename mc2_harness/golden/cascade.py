@@ -12,10 +12,10 @@ from torch.distributed import ProcessGroup
 from mc2_harness.devices import collectives
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.device import Device
-from mc2_harness.golden import applying, lossy, quantised_cascade
+from mc2_harness.golden import applying, codes, lossy, quantised_cascade, quantising
 from mc2_harness.golden.small_ops import ACTIVATIONS, SmallOps, column_blocks
 from mc2_harness.golden.values import Index, Value
-from mc2_harness.tensors.formats import INT8, PACKED_SCALE, Dtype, Format, as_format
+from mc2_harness.tensors.formats import BF16, INT8, PACKED_SCALE, Dtype, Format, as_format
 from mc2_harness.tensors.specs import spread
 
 
@@ -65,6 +65,14 @@ class Cascade(SmallOps):
         values, scales = (quantised_cascade.widened(each, torch.float32) for each in (x, scale))
         return Value((values * spread(scales, scale.block, values.shape)).to(out.stored), out)
 
+    def fake_quantise(self, x: Value, codes: Dtype) -> Value:
+        values = quantising.there_and_back(x.data.float(), as_format(codes))
+        return Value(values.to(x.format.stored), x.format)
+
+    def from_mx(self, codes: Value, scales: Value) -> Value:
+        values, factors = (quantised_cascade.widened(each, BF16.stored) for each in (codes, scales))
+        return Value(values * quantising.per_element(factors, values.shape[-1]), BF16)
+
     def grouped_matmul(self, left: Value, right: Value, ends: Index) -> Value:
         grouped_matmul = self._device.find_kernel("npu_grouped_matmul")
         groups = {"group_list": ends.to_device_of(left.data), "split_item": 3, "group_type": 0}
@@ -89,15 +97,23 @@ class Cascade(SmallOps):
         plain = x if x.format.code is None else replace(x, data=quantised_cascade.widened(x, torch.float32))
         return replace(plain.map(lambda tensor: applying.within(tensor, to).to(to.stored)), format=to)
 
+    def quantise(self, x: Value, out: Dtype) -> Value:
+        to, values = as_format(out), quantised_cascade.widened(x, torch.float32)
+        if to.code is None:
+            return Value(applying.within(values, to).to(to.stored), to)
+        # torch has no cast to these formats, so the host looks their codes up.
+        return Value(to.encode(codes.nearest(values.cpu(), to)).to(values.device), to)
+
     def apply(self, function: applying.Function, *values: object, out: applying.Out = None) -> Any:
         def as_argument(value: Value) -> Tensor:
             dtype = torch.int64 if applying.is_index(value.format) else torch.float32
             widened = quantised_cascade.widened(value, dtype)
             return widened.clone() if widened is value.data else widened
 
+        arguments = [as_argument(each) if isinstance(each, Value) else each for each in values]
         # Tensors that the function makes belong beside its arguments.
         with self._device.torch_device:
-            returned = function(*(as_argument(each) if isinstance(each, Value) else each for each in values))
+            returned = function(*arguments)
         results, first = (
             applying.results_of(returned),
             next(each for each in values if isinstance(each, Value)),
@@ -132,10 +148,10 @@ class Cascade(SmallOps):
         return Value((total.float() * second).to(x.format.stored).view(x.data.shape), x.format)
 
     def fp8_all_reduce(self, x: Value, element: Format, out: Format) -> Value:
-        codes, factors = map(self._own_share, lossy.to_fp8(x.data.flatten(0, -2), element))
-        share = (codes.float() / factors).sum(0).flatten(-2)
-        codes, factors = (self._all_shares(each, x) for each in lossy.to_fp8(share, element))
-        total = (codes.float() / factors).flatten(-2)[:, : x.data.shape[-1]]
+        elements, factors = map(self._own_share, lossy.to_fp8(x.data.flatten(0, -2), element))
+        share = (elements.float() / factors).sum(0).flatten(-2)
+        elements, factors = (self._all_shares(each, x) for each in lossy.to_fp8(share, element))
+        total = (elements.float() / factors).flatten(-2)[:, : x.data.shape[-1]]
         return Value(total.to(out.stored).reshape(x.data.shape), out)
 
     def _own_share(self, rows: Tensor) -> Tensor:

@@ -94,7 +94,9 @@ def widened(x: Value, dtype: torch.dtype) -> Tensor:
         return x.data.to(dtype)
     codes = x.data.view(torch.uint8)
     values = _values_of_each_byte(x.format, dtype, codes.device).index_select(0, codes.flatten().int())
-    return values.view(*codes.shape[: -2 if x.format is E8M0 else -1], -1)
+    # An input keeps its MX scales in pairs, on an axis of their own.
+    is_paired = x.format is E8M0 and codes.ndim > 2 and codes.shape[-1] == 2
+    return values.view(*codes.shape, values.shape[-1]).flatten(-3 if is_paired else -2)
 
 
 def _as_int8(x: Value) -> Value:

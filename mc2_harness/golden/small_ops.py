@@ -102,11 +102,23 @@ class SmallOps(ABC):
         """x * scale, for a scale with a block."""
 
     @abstractmethod
+    def fake_quantise(self, x: Value, codes: Dtype) -> Value:
+        """x after a trip through these codes: int8 with one scale a row, or fp8 and fp4 as MX."""
+
+    @abstractmethod
+    def from_mx(self, codes: Value, scales: Value) -> Value:
+        """The exact bf16 values of an MX input. Each e8m0 scale serves 32 codes of the last axis."""
+
+    @abstractmethod
     def add(self, x: Value, addend: Value | None) -> Value:
         """x plus the addend, if there is one, in x's format."""
 
     @abstractmethod
     def cast(self, x: Value, out: Dtype) -> Value: ...
+
+    @abstractmethod
+    def quantise(self, x: Value, out: Dtype) -> Value:
+        """The nearest codes of a float format of 8 bits or fewer. A kernel must give the same ones."""
 
     @abstractmethod
     def apply(self, function: Function, *values: object, out: Out = None) -> Any:

@@ -11,9 +11,21 @@ from numpy.typing import ArrayLike
 
 from mc2_harness.golden import applying
 from mc2_harness.golden.moves import Rearrange, keeps_columns, moved_shape, stand_in
+from mc2_harness.golden.quantising import CODE_FORMATS
 from mc2_harness.golden.small_ops import ACTIVATIONS
 from mc2_harness.golden.values import Index, as_index
-from mc2_harness.tensors.formats import BF16, FP16, FP32, INT8, PACKED_SCALE, Dtype, Format, as_format
+from mc2_harness.tensors.formats import (
+    BF16,
+    E8M0,
+    FP16,
+    FP32,
+    INT8,
+    MX_BLOCK,
+    PACKED_SCALE,
+    Dtype,
+    Format,
+    as_format,
+)
 
 Shape = tuple[int, ...]
 # Up to so many elements, running a function is quicker than loading the meta device.
@@ -135,6 +147,27 @@ class Trace:
     def dequantize(self, x: Traced, scale: Traced, out: Dtype) -> Traced:
         return self._mixed(_checked(x).shape, as_format(out))
 
+    def fake_quantise(self, x: Traced, codes: Dtype) -> Traced:
+        if _checked(x).format not in (FP16, BF16, FP32) or as_format(codes) not in CODE_FORMATS:
+            names = ", ".join(each.name for each in CODE_FORMATS)
+            raise TypeError(f"ops.fake_quantise takes fp16, bf16 or fp32 through one of {names}")
+        self._seen.formats.add(as_format(codes))
+        self._seen.is_lossy = True
+        return self._mixed(x.shape, x.format)
+
+    def from_mx(self, codes: Traced, scales: Traced) -> Traced:
+        *lines, width = _checked(codes).shape
+        expected = (*lines, 2 * -(-width // (2 * MX_BLOCK)))
+        is_small_float = codes.format.is_float and codes.format.bits <= 8
+        if (
+            is_computed(codes)
+            or not is_small_float
+            or (_checked(scales).format, scales.shape) != (E8M0, expected)
+        ):
+            raise TypeError(f"ops.from_mx takes an fp8 or fp4 input, and {list(expected)} scales of fp8_e8m0")
+        self._seen.mixes_columns = True
+        return codes._reshaped(codes.shape, BF16)
+
     def add(self, x: Traced, addend: Traced | None) -> Traced:
         if addend is None:
             return _checked(x)
@@ -149,6 +182,12 @@ class Trace:
         if _checked(x)._inputs is None and number_format.bits == 8:
             self._seen.mixes_columns = self._seen.is_lossy = True
         return x._reshaped(x.shape, number_format)
+
+    def quantise(self, x: Traced, out: Dtype) -> Traced:
+        if not (number_format := as_format(out)).is_float or number_format.bits > 8:
+            raise TypeError(f"ops.quantise gives a float of 8 bits or fewer, not {number_format.name}")
+        self._seen.is_lossy = True
+        return self._mixed(_checked(x).shape, number_format)
 
     def activation(self, x: Traced, name: str) -> Traced:
         if name not in ACTIVATIONS:

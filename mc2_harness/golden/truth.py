@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2_harness.devices.communicators import Group
-from mc2_harness.golden import applying, lossy, noise
+from mc2_harness.golden import applying, codes, lossy, noise, quantising
 from mc2_harness.golden.dequantising import dequantised, dequantised_rows
 from mc2_harness.golden.noise import ACCUMULATOR_ROUNDOFF, Noise
 from mc2_harness.golden.small_ops import ACTIVATIONS, SmallOps, column_blocks
 from mc2_harness.golden.values import Index, Value
 from mc2_harness.golden.views import EVERYTHING, Selection, View, in_float64, thin_product
-from mc2_harness.tensors.formats import FP32, PACKED_SCALE, Dtype, Format, as_format
+from mc2_harness.tensors.formats import BF16, FP32, PACKED_SCALE, Dtype, Format, as_format
 from mc2_harness.tensors.specs import row_pieces
 
 # No activation of ours is steeper.
@@ -157,6 +157,12 @@ class Truth(SmallOps):
     def dequantize(self, x: Value, scale: Value, out: Dtype) -> Value:
         return noise.rounded(self._exact(dequantised(x.data, scale)), as_format(out))
 
+    def fake_quantise(self, x: Value, codes: Dtype) -> Value:
+        return quantising.truth_of(x, as_format(codes), self._with_noise)
+
+    def from_mx(self, codes: Value, scales: Value) -> Value:
+        return Value(codes.data * quantising.per_element(scales.data, codes.shape[-1]), BF16)
+
     def add(self, x: Value, addend: Value | None) -> Value:
         if addend is None:
             return x
@@ -191,6 +197,9 @@ class Truth(SmallOps):
             return noise.rounded(x, to)
         saturated = x.data.clamp(-to.largest - (not to.is_float), to.largest)
         return noise.rounded(replace(x, data=saturated, lossy=True), to)
+
+    def quantise(self, x: Value, out: Dtype) -> Value:
+        return codes.quantised(noise.lifted(x, self._with_noise), as_format(out))
 
     def activation(self, x: Value, name: str) -> Value:
         x = self._lifted(x)

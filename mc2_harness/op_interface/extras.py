@@ -1,6 +1,6 @@
 """Private hooks of the shipped operators: CANN's limits, established files, and the verdict's tuning."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -10,6 +10,7 @@ from mc2_harness.golden.values import Inputs, Value
 from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.saved_form import SavedForm
+from mc2_harness.op_interface.space import Point
 from mc2_harness.tensors.probe import DEVIATION
 from mc2_harness.tensors.specs import HostInputs
 
@@ -32,6 +33,19 @@ class Extras(BaseModel):
     """Which columns its established performance files have."""
     fewest_shipped_cases: ClassVar[int] = 20
     """Sheet1 of its shipped workbooks is filled up to this many cases."""
+    most_pair_cases: ClassVar[int] = 32
+    """Keeps Sheet1 quick. `mc2-test generate` covers the pairs of options that are left."""
+    has_exclusive_options: ClassVar[bool] = False
+    """Whether few mixtures of its options are legal. After a failed draw, `generate` tries a plainer one."""
+    least_budget_mb: ClassVar[float] = 0
+    """Generated cases may be this large under any budget, since the limits allow no useful smaller one."""
+    cpu_selftest_sizes: ClassVar[Mapping[str, int]] = {}
+    """Below CANN's limits, where those would make the selftest slow on the cpu device."""
+
+    @classmethod
+    def fitted(cls, point: Point, budget_bytes: float) -> Point:
+        """Sizes that are about within the budget, where it is slow to try larger ones."""
+        return point
 
     @classmethod
     def first_declarations(cls) -> dict[str, Any]:

@@ -22,6 +22,8 @@ class Layout(NamedTuple):
     subgroups: int = 1
     owner: str = ""
     """The operator whose kernels have the default communicator to themselves."""
+    buffer_mb: int = 0
+    """The HCCL_BUFFSIZE that its workers get, unless the user has set one."""
 
     @classmethod
     def of(cls, row: Columns) -> "Layout":

@@ -46,6 +46,8 @@ class Limit:
     """Whether only graph scenes have it."""
     refuses: bool = True
     """Whether CANN checks it. If not, a case that breaks it is a SKIP without being tried."""
+    counts_ranks: bool = False
+    """Whether it is about the number of ranks, which a row may leave to the run."""
     late: bool = False
     """Whether it is younger than the operator's shipped workbooks. See `Extras.first_declarations`."""
 

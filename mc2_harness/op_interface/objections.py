@@ -36,7 +36,7 @@ def of_chip(operator: Operator, target: Target, any_ranks: bool = False) -> Iter
             yield f"{operator.name} in this mode is not documented for {chip}"
         if not any_ranks and (ranks := len(layout_of(operator).ep_group(0))) not in operator.chips[chip]:
             yield f"{operator.name} is not documented for {ranks} ranks on {chip}"
-    yield from _broken(operator, target, lambda limit: limit.chips)
+    yield from _broken(operator, target, lambda limit: limit.chips and not (any_ranks and limit.counts_ranks))
 
 
 def why_absent(op: type[Operator], target: Target) -> str | None:

@@ -12,6 +12,7 @@ from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
+from mc2_harness.op_interface.pairs import Pairs
 from mc2_harness.op_interface.parameters import Choice
 from mc2_harness.op_interface.space import Example, Point, Size
 from mc2_harness.tensors.specs import TensorSpec
@@ -65,6 +66,14 @@ class Operator(Columns):
         Here `x.prepared` is what this gave for the case's previous inputs, or None.
         """
         return None
+
+    def pairs(self, rank: int) -> Pairs | None:
+        """If its tokens choose experts: with this, a failure names them, and the selftest misroutes them."""
+        return None
+
+    def buffer_bytes(self, chip: str) -> int:
+        """What HCCL_BUFFSIZE must cover on a chip of `chips`. The sizes may be illegal, as in `inputs`."""
+        return 0
 
     def runs_on(self, chip: str) -> bool:
         """Whether this case's mode is documented for a chip of `chips`."""

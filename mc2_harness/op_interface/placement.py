@@ -1,9 +1,10 @@
 """Gives a case its ranks, and checks that it can run on them."""
 
-from math import isfinite
+from math import ceil, isfinite
 from typing import TypeVar
 
 from mc2_harness.cases.columns import ColumnError
+from mc2_harness.devices.choice import CHIPS
 from mc2_harness.golden.values import Inputs
 from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.op_interface.layout import Layout
@@ -14,6 +15,8 @@ from mc2_harness.tensors.specs import TensorSpec
 _Operator = TypeVar("_Operator", bound=Operator)
 # With three, a call differs from both of the two before it, which share the halves of a double buffer.
 ROUNDS = 3
+# What HCCL takes if HCCL_BUFFSIZE is unset.
+DEFAULT_BUFFER_MB = 200
 _RESERVED_INPUT_NAMES = frozenset(dir(Inputs({})))
 
 
@@ -43,7 +46,20 @@ def placed(operator: _Operator, world_size: int, ep: int = 0, tp: int = 0) -> _O
 def layout_of(operator: Operator) -> Layout:
     whole = Layout(operator.ranks * operator.subgroups, subgroups=operator.subgroups)
     layout = Layout.of(operator) if operator.uses_groups else whole
-    return layout._replace(owner=operator.name) if operator.own_communicator else layout
+    needed = buffer_need(operator)[0]
+    return layout._replace(
+        owner=operator.name if operator.own_communicator else "",
+        buffer_mb=needed and max(needed, DEFAULT_BUFFER_MB),
+    )
+
+
+def buffer_need(operator: Operator, chip: str | None = None) -> tuple[int, str]:
+    """The MB of HCCL_BUFFSIZE on this chip, or else on the one that needs the most, and that chip."""
+    chips = list(operator.chips or CHIPS)
+    with blaming(type(operator), "buffer_bytes"):
+        return max(
+            (ceil(operator.buffer_bytes(each) / 2**20), each) for each in ([chip] if chip in chips else chips)
+        )
 
 
 def rounds_of(operator: _Operator) -> list[_Operator]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from mc2_harness.cases.case import Case
 from mc2_harness.errors import InputError
+from mc2_harness.op_interface.extras import class_extras_of
 from mc2_harness.op_interface.mistakes import OperatorError
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of, placed, validate
@@ -30,7 +31,8 @@ def filled(op: type[Operator], point: Point) -> Point:
 def modest_point(op: type[Operator], ranks: int) -> Point:
     """A small case that is still large enough to show a fault."""
     sizes = {name: _modest(name, size, ranks) for name, size in op.sizes.items()}
-    return filled(op, {"ranks": ranks, **sizes})
+    extras = class_extras_of(op)
+    return extras.fitted(filled(op, {"ranks": ranks, **sizes}), extras.least_budget_mb * 2**20)
 
 
 def _modest(name: str, size: Size, ranks: int) -> int:

@@ -13,7 +13,18 @@ from mc2_harness.op_interface.points import WORLD_SIZES, cells_of, legal, modest
 from mc2_harness.op_interface.space import Example
 from mc2_harness.op_interface.tracing import traits_of
 
-_HOOKS = ("inputs", "golden", "fused", "check", "prepare", "runs_on", "warnings", "point")
+_HOOKS = (
+    "inputs",
+    "golden",
+    "fused",
+    "check",
+    "prepare",
+    "pairs",
+    "buffer_bytes",
+    "runs_on",
+    "warnings",
+    "point",
+)
 
 
 def first_mistake(op: type, name: str) -> str | None:

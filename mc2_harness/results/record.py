@@ -26,6 +26,7 @@ Fault = Literal[
     "missing-rank",
     "duplicated-rank",
     "rank-order",
+    "routing",
     "bias",
     "scale",
     "inner-tail",

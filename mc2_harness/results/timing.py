@@ -66,6 +66,9 @@ class Timing(Stored):
     # The cascade's two phases.
     communication_us: float | None = None
     compute_us: float | None = None
+    # If the fused call has several kernels: the median of each, and of their sum, on the slowest rank.
+    kernels_us: dict[str, float] = {}
+    kernels_together_us: float | None = None
     # False when the result was wrong.
     valid: bool = True
     noisy: bool = False

@@ -68,9 +68,9 @@ def compare(case: RankCase, call: Call, view: View, truth: Outputs, exact: bool)
             checked.comparisons[name] = checks.compare_exactly(view(call.outputs[name]), expected)
         else:
             checked.comparisons[name] = checks.compare_within_noise(
-                view(call.outputs[name]),
+                view(checks.decoded(call.outputs[name], expected)),
                 expected,
-                None if cascade is None else view(cascade),
+                None if cascade is None else view(checks.decoded(cascade, expected)),
                 case.device.saturates,
                 on_the_whole,
                 call.is_probe,

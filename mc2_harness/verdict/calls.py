@@ -180,8 +180,20 @@ def _read(case: RankCase, launched: Sequence[Call], forms: Mapping[int, Outputs]
         call.outputs = {
             name: case.defined_rows(each.cpu(), like[name]) for name, each in call.on_device.items()
         }
+        call.outputs |= _in_order(case.in_round(call.routing_round), call.outputs, like)
         call.aliased = _overlapping(call.on_device, [later.on_device for later in launched[index + 1 :]])
     return list(launched)
+
+
+def _in_order(case: RankCase, outputs: Mapping[str, Tensor], like: Outputs) -> dict[str, Tensor]:
+    """Where a kernel may order the rows of an expert freely. Outputs of the wrong length stay as they are."""
+    pairs = case.operator.pairs(case.group.rank)
+    if not pairs or not pairs.sorted_by:
+        return {}
+    rows = (len(pairs.arrivals or ()),)
+    return pairs.in_order(
+        {name: each for name, each in outputs.items() if like[name].part and each.shape[:1] == rows}
+    )
 
 
 def _add_inputs(call: Call, upload: Upload) -> None:

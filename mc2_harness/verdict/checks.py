@@ -47,6 +47,11 @@ def malformation(name: str, actual: Tensor | None, truth: Value) -> str | None:
     return None
 
 
+def decoded(output: Tensor, truth: Value) -> Tensor:
+    """The values of an output, also in a format that torch holds only as bytes."""
+    return output if truth.format.code is None else truth.format.decode(output.contiguous())
+
+
 def compare_bits(actual: Tensor, truth: Value, cascade: Tensor | None) -> Comparison:
     stored = truth.format.encode(truth.data.contiguous())
     unusable = None if cascade is None or same_bytes(cascade, stored) else "its copy of the data differs"
@@ -88,6 +93,7 @@ def compare_within_noise(
             or _slope_objection(errors, cascade_errors, truth, unit)
             or _lean_objection(errors, cascade_errors, truth)
             or _narrowness_objection(actual, cascade, truth)
+            or _leaning_codes(errors, truth)
         )
     elif on_the_whole and truth.shares_noise:
         objection = _slope_objection(errors, cascade_errors, truth, unit) or _leaning_codes(errors, truth)
@@ -201,7 +207,7 @@ def _narrowness_objection(actual: Tensor, cascade: Tensor | None, truth: Value) 
 
 
 def _leaning_codes(errors: Tensor, truth: Value) -> str | None:
-    """Each quantised code may be off by one, but on the probe most of them must be right."""
+    """Each quantised code may be off by one, but most of them must be right."""
     if truth.format is not INT8 or not _is_varied(truth.data, thresholds.LEAST_DISTINCT_ROWS):
         return None
     allowed = thresholds.LEAST_CODE_LEAN_UNITS + thresholds.SHARED_SLOPE_UNITS / _rows(errors) ** 0.5

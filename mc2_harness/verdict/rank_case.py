@@ -122,7 +122,7 @@ class RankCase:
     def load_entry(self) -> None:
         """Raises MissingEntry now, and not in the middle of the case, if the main kernel is missing."""
         if self.operator.entry:
-            self._find_kernel(self.operator.entry)
+            self.find_kernel(self.operator.entry)
 
     def draw_ahead(self, executor: Executor) -> None:
         """Starts on the first call's inputs. It does not communicate."""
@@ -157,7 +157,7 @@ class RankCase:
         history = self._history
         if not history.prepared_for or history.prepared_for() is not upload:
             given = Inputs(upload.tensors, history.prepared)
-            history.prepared = self.operator.prepare(given, self._kernels, self.rank.kernel_group)
+            history.prepared = self.operator.prepare(given, self.eager_kernels, self.rank.kernel_group)
             history.prepared_for = weakref.ref(upload)
         return Inputs(upload.tensors, history.prepared)
 
@@ -165,9 +165,9 @@ class RankCase:
         """Launches the kernel, and does not wait for it."""
         inputs = self.arguments(upload)
         if not self.rank.graph:
-            return self.operator.fused(inputs, self._kernels, self.rank.kernel_group)
+            return self.operator.fused(inputs, self.eager_kernels, self.rank.kernel_group)
         with self._graph.required(nz=[upload.tensors[name] for name in self.specs if self.specs[name].nz]):
-            kernels = Kernels(self._find_kernel, self.device.chip, self._graph.compiled)
+            kernels = Kernels(self.find_kernel, self.device.chip, self._graph.compiled)
             try:
                 return self.operator.fused(inputs, kernels, self.rank.kernel_group)
             except torch_compat.graph_break() as error:
@@ -223,10 +223,10 @@ class RankCase:
         self.rank.phase("checking")
 
     @cached_property
-    def _kernels(self) -> Kernels:
-        return Kernels(self._find_kernel, self.device.chip)
+    def eager_kernels(self) -> Kernels:
+        return Kernels(self.find_kernel, self.device.chip)
 
-    def _find_kernel(self, name: str) -> Kernel:
+    def find_kernel(self, name: str) -> Kernel:
         """A server may lack a shipped operator's package. A plug-in's user has asked for its kernel."""
         try:
             kernel = self.rank.kernels.find(name)

@@ -8,7 +8,8 @@ from mc2_harness.golden.trace import Trace
 from tests.tool import ROOT
 
 NAMES = (
-    "ColumnError Example Operator addend choice data factor given left process_group register right run size"
+    "ColumnError Example Operator Pairs addend choice data factor given left process_group register "
+    "right run size"
 )
 HOOKS = {
     "inputs": "self rank",
@@ -16,6 +17,8 @@ HOOKS = {
     "fused": "self x kernels group",
     "prepare": "self x kernels group",
     "check": "self",
+    "pairs": "self rank",
+    "buffer_bytes": "self chip",
     "runs_on": "self chip",
     "warnings": "self",
     "cells": "point",

@@ -84,11 +84,12 @@ def outcome_of(record):
     return "refused" if is_refused else "unexplained"
 
 
-# Old releases of torch_npu do not know 910D.
-@pytest.mark.parametrize(
-    ("chip", "op"),
-    [pytest.param(chip, op, marks=pytest.mark.compat if chip == "910B" else ()) for chip, op in WORKBOOKS],
-)
+def _marks(chip, op):
+    """Old releases of torch_npu do not know 910D, and for MoE they call symbols that the stand-in lacks."""
+    return pytest.mark.compat if chip == "910B" and "Moe" not in op else ()
+
+
+@pytest.mark.parametrize(("chip", "op"), [pytest.param(*key, marks=_marks(*key)) for key in WORKBOOKS])
 def test_each_row_passes_or_is_refused_or_meets_a_listed_defect(on, chip, op):
     swept = on(chip)
     records = [record for record in swept.run.records if record.op == op]

@@ -7,6 +7,7 @@ import pytest
 from mc2_harness.cases.case import Case
 from mc2_harness.cases.values import DATA_KINDS
 from mc2_harness.cases.workbook import read_rows
+from mc2_harness.op_interface.extras import class_extras_of
 from mc2_harness.op_interface.limits import Target
 from mc2_harness.op_interface.objections import objections
 from mc2_harness.op_interface.placement import placed, ranks_wanted, validate
@@ -68,13 +69,14 @@ def test_the_draws_are_frozen_and_follow_the_seed():
 @pytest.mark.slow
 def test_generated_rows_fit_the_limits_and_the_budget_on_any_ranks(op):
     cases = generate(op, 20, Scope(budget_mb=2), seed=5)
+    budget = max(2, class_extras_of(op).least_budget_mb) * 2**20
     assert len({case["case_name"] for case in cases}) == 20
     for case in cases:
         row = op.from_row(Case.of(case))
         for ranks in [ranks_wanted(row)] if ranks_wanted(row) else WORLD_SIZES:
             operator = placed(row, ranks)
             validate(operator)
-            assert not objections(operator, Target()) and traits_of(operator).workload.input_bytes <= 2 << 20
+            assert not objections(operator, Target()) and traits_of(operator).workload.input_bytes <= budget
 
 
 def test_the_command_writes_a_workbook_and_spares_an_existing_one(tmp_path, monkeypatch, capsys):

@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         tally = Tally()
         for op in chosen:
             before = tally.faults + tally.correct
-            for operator, row in subjects(op, ranks, args.thorough):
+            for operator, row in subjects(op, ranks, args.thorough, config.device == "cpu"):
                 for trial in trials(cluster, operator, row, args.sampled, config.timeout):
                     _show(trial, args.verbose)
                     if trial.result.status is not Status.SKIP:

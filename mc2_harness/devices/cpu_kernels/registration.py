@@ -22,6 +22,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     list[Tensor]: "Tensor[]",
     int: "int",
     list[int]: "int[]",
+    float: "float",
     bool: "bool",
     str: "str",
     torch.dtype: "ScalarType",

@@ -44,10 +44,12 @@ class CpuTimer:
         gc.disable()
         try:
             for contender in contest.interleaved(pairs):
+                contender.clocked_us.clear()
                 dist.barrier()
                 start = time.perf_counter()
                 contender.call()
                 contender.readings.samples_us.append((time.perf_counter() - start) * 1e6)
+                contender.readings.kernels_us.append(dict(contender.clocked_us))
         finally:
             gc.enable()
         return time.perf_counter() - began

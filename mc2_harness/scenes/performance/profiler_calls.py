@@ -25,6 +25,12 @@ def find_calls(tasks: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(found, columns=["device", "call", "total_us", "communication_us", "compute_us"])
 
 
+def fused_kernel_times(call: pd.DataFrame) -> dict[str, float]:
+    """The microseconds of each type of kernel that communicates by itself."""
+    fused = call[~call["communicates"] & call["name"].str.contains(COMMUNICATING_NAMES)]
+    return {str(kind): call_time(tasks).total_us for kind, tasks in fused.groupby("op_type", sort=False)}
+
+
 def _without_bystanders(tasks: pd.DataFrame) -> pd.DataFrame:
     """A kernel that runs in a collective's shadow is other work, which the application overlaps with it."""
     collectives = tasks[tasks["communicates"]]

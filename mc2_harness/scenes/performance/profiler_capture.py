@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mc2_harness.errors import InputError
+from mc2_harness.scenes.performance.profiler_calls import fused_kernel_times
 from mc2_harness.scenes.performance.profiler_csv import call_time, read_profile, read_rows, without_ai_cpu
 from mc2_harness.scenes.performance.timer import Readings, trace_name
 
@@ -55,6 +56,7 @@ def split_capture(capture: Path, calls: Sequence[TimedCall]) -> None:
                 time = call_time(without_ai_cpu(tasks))
                 call.readings.samples_us.append(time.total_us)
                 call.readings.profiled.append(time)
+                call.readings.kernels_us.append(fused_kernel_times(without_ai_cpu(tasks)))
                 call.readings.warning = profile.warning
     for path in details.parent.glob("memory_record*.csv"):
         rows = read_rows(path)

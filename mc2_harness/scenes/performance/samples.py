@@ -86,11 +86,14 @@ class CaseSamples:
         compute_share = float(np.median(computing.max(axis=1) / calls.max(axis=1)))
         slow_ranks = (steadily_slow_rank(computing, calls), steadily_slow_rank(*self._profiled(_fused)))
         assert self.case.operator is not None
+        kernels = self._kernel_times()
         return Timing(
             fused=fused,
             cascade=cascade,
             communication_us=(1 - compute_share) * cascade.median_us,
             compute_us=compute_share * cascade.median_us,
+            kernels_us={name: _median_of_slowest(times) for name, times in kernels.items()},
+            kernels_together_us=_median_of_slowest(np.sum([*kernels.values()], 0)) if kernels else None,
             valid=self.result.status is Status.PASS,
             noisy=not (is_settled(fused) and is_settled(cascade)),
             slow_rank=next((rank for rank in slow_ranks if rank is not None), None),
@@ -108,6 +111,15 @@ class CaseSamples:
         memory_mb = max(side(turn).memory_mb for turn in first)
         return measurement(self._table(lambda turn: side(turn).samples_us), memory_mb, work)
 
+    def _kernel_times(self) -> dict[str, Times]:
+        """Empty unless the fused call has several kernels."""
+
+        def table(name: str) -> Times:
+            return self._table(lambda turn: [sample.get(name, 0) for sample in turn.fused.kernels_us])
+
+        names = self.rounds[0][0].fused.kernels_us[0]
+        return {name: table(name) for name in names} if len(names) > 1 else {}
+
     def _profiled(self, side: Side) -> tuple[Times, Times]:
         """The time outside collectives, and the whole time."""
         return (
@@ -117,6 +129,10 @@ class CaseSamples:
 
     def _table(self, times: Callable[[Turn], list[float]]) -> Times:
         return np.concatenate([np.array([times(turn) for turn in turns]).T for turns in self.rounds])
+
+
+def _median_of_slowest(times: Times) -> float:
+    return float(np.median(times.max(axis=1)))
 
 
 def _input_cells(case: Planned) -> list[str]:

@@ -12,6 +12,9 @@ NOTHING_TO_COMPARE = "nothing to compare: no case has valid timings of the same 
 
 def describe_timing(timing: Timing) -> Iterator[str]:
     yield f"fused   {_describe_measurement(timing.fused)}"
+    if timing.kernels_together_us:
+        parts = {**timing.kernels_us, "together": timing.kernels_together_us}
+        yield " " * 8 + ", ".join(f"{name} {time:,.1f} us" for name, time in parts.items())
     yield f"cascade {_describe_measurement(timing.cascade)}"
     samples = len(timing.fused.samples_us)
     if not timing.valid:

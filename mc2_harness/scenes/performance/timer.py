@@ -22,6 +22,8 @@ class Readings:
     samples_us: list[float] = field(default_factory=list)
     # Calls that a profiler split into phases: the samples themselves on an NPU, extra calls on the CPU.
     profiled: list[CallTime] = field(default_factory=list)
+    # For each sample, the time of each kernel in it.
+    kernels_us: list[dict[str, float]] = field(default_factory=list)
     memory_mb: float = 0.0
     warning: str | None = None
 
@@ -30,6 +32,8 @@ class Readings:
 class Contender:
     call: Callable[[], object]
     readings: Readings
+    # What the host's clock has counted in each kernel since this was last cleared.
+    clocked_us: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass

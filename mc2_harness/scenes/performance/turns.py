@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from mc2_harness.devices.device import Device
+from mc2_harness.devices.device import Device, Kernel
+from mc2_harness.devices.kernels import Kernels
 from mc2_harness.results.timing_statistics import Work
 from mc2_harness.scenes.performance.cpu_timer import CpuTimer
 from mc2_harness.scenes.performance.timer import Contender, Contest, Readings, Timer
@@ -44,8 +45,10 @@ def take_turn(
     The inputs are made anew for each turn, so a round of any size holds only one case's on the device.
     """
     upload = Upload(case.specs, case.random_inputs(), case.device, guard=None)
+    clocked_us: dict[str, float] = {}
+    case.eager_kernels = Kernels(partial(_clocked, case, clocked_us), case.device.chip)
     contest = Contest(
-        fused=Contender(partial(case.fused, upload), Readings(traces[0])),
+        fused=Contender(partial(case.fused, upload), Readings(traces[0]), clocked_us),
         cascade=Contender(partial(case.cascade, upload, timed=True), Readings(traces[1])),
     )
     with case.on_device("cascade"):
@@ -57,6 +60,18 @@ def take_turn(
     case.rank.phase("timing")
     taken = timer.sample(contest, max(FEWEST_PAIRS, min(pairs, affordable)))
     return Turn(contest.fused.readings, contest.cascade.readings, work, taken)
+
+
+def _clocked(case: RankCase, totals_us: dict[str, float], name: str) -> Kernel:
+    kernel = case.find_kernel(name)
+
+    def call(*arguments: object, **keywords: object) -> object:
+        start = time.perf_counter()
+        outputs = kernel(*arguments, **keywords)
+        totals_us[name] = totals_us.get(name, 0) + (time.perf_counter() - start) * 1e6
+        return outputs
+
+    return kernel if isinstance(kernel, type) else call
 
 
 def _warm_up(case: RankCase, contest: Contest, seconds: float) -> float:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from mc2_harness.cases.files import ROUTING_FILE, digest_of
 from mc2_harness.cases.names import folder_name
 from mc2_harness.engine.config import RunConfig
 from mc2_harness.golden.values import Outputs, Value
@@ -42,6 +43,8 @@ class CaseFolder:
             ),
             sort_keys=True,
         )
+        if path := getattr(operator, ROUTING_FILE, None):
+            cells += digest_of(path)
         fingerprint = hashlib.sha256(f"{operator.name} {cells}".encode()).hexdigest()[:16]
         self._identity = Line.of(
             "case",

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from mc2_harness.cases.values import DATA_KINDS
 from mc2_harness.errors import InputError
+from mc2_harness.op_interface.extras import class_extras_of
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.points import (
     WORLD_SIZES,
@@ -37,6 +38,8 @@ _UNQUANTISED = ("fp16", "bf16", "fp32")
 # A pair of options counts as illegal after this many draws.
 _TRIES = 60
 _RIVALS = 4
+# After so many failed draws, every option that is free has its plainest value.
+_PLAINER_STEPS = 12
 _TRIES_FOR_ANY = 400
 
 
@@ -53,7 +56,7 @@ def generated(op: type[Operator], scope: Scope, seed: int = 0) -> Iterator[Cells
     by_turns = zip_longest(chain(first, pairs, draws.limits()), chain(triggers.tall(), triggers.small()))
     yield from filter(None, chain.from_iterable(by_turns))
     for cells, data in zip(draws.endless(), cycle(DATA_KINDS)):
-        yield cells | {"data": data}
+        yield cells | {"data": data} if legal(op, cells | {"data": data}, WORLD_SIZES[-1]) else cells
 
 
 def named_apart(cases: Iterable[Cells]) -> list[Cells]:
@@ -136,13 +139,16 @@ class Draws:
     def _search(
         self, wanted: Point, tries: int, gain: Callable[[Point], int] = lambda _: 0
     ) -> tuple[Point, Cells] | None:
-        for _ in range(tries):
+        for attempt in range(tries):
             rivals = [
                 {**{name: self._pick(values) for name, values in self._op.options.items()}, **wanted}
                 for _ in range(_RIVALS)
             ]
             # Illegal pairs stay missing, and would win every time.
             given = self._pick([rivals[0], max(rivals, key=gain)])
+            if class_extras_of(self._op).has_exclusive_options:
+                plain = (name for name in self._op.options if self._pick(range(_PLAINER_STEPS)) < attempt)
+                given = {**given, **{name: self._op.options[name][0] for name in plain}, **wanted}
             if given not in self._for_other_chips and (drawn := self._draw(given)):
                 return drawn
         return None
@@ -153,6 +159,12 @@ class Draws:
         widest = ranks or WORLD_SIZES[-1]
         free = {name: landmarks(size, widest) for name, size in op.sizes.items() if name not in given}
         point = {**given, "ranks": ranks, **{name: self._pick(values) for name, values in free.items()}}
+        point = {
+            **class_extras_of(op).fitted({**point, "ranks": widest}, scope.budget_bytes(op)),
+            "ranks": ranks,
+        }
+        if not given.items() <= point.items():
+            return None
         # The seed may decide the routing, and with it whether a case is legal.
         extras: Cells = {"seed": self._pick(range(10_000)), "graph_type": self._pick((1, 2))}
         while operator := legal(op, cells := extras | cells_of(op, point), widest):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from mc2_harness.op_interface.extras import class_extras_of
 from mc2_harness.op_interface.limits import Target
 from mc2_harness.op_interface.objections import of_chip, of_every_chip
 from mc2_harness.op_interface.operator import Operator
@@ -32,9 +33,12 @@ class Scope:
     def for_tall(self) -> "Scope":
         return replace(self, budget_mb=self.tall_budget_mb or self.budget_mb)
 
+    def budget_bytes(self, op: type[Operator]) -> float:
+        return max(self.budget_mb, class_extras_of(op).least_budget_mb) * 2**20
+
     def affords(self, operator: Operator) -> bool:
         input_bytes, outputs, _ = traits_of(operator).workload
-        return input_bytes + _OUTPUT_BYTES * outputs <= self.budget_mb * 2**20
+        return input_bytes + _OUTPUT_BYTES * outputs <= self.budget_bytes(type(operator))
 
     def affords_tall(self, operator: Operator) -> bool:
         input_bytes, outputs, _ = traits_of(operator).workload

@@ -23,8 +23,6 @@ from mc2_harness.tools.generate.triggers import Triggers
 FOLDERS = {"excel": ("910B", "910C"), "david_excel": ("910D",)}
 SMALL_CASE_MB = 1
 TRIGGER_CASE_MB = 8
-# Keeps Sheet1 quick. `mc2-test generate` covers the pairs of options that are left.
-MOST_PAIR_CASES = 32
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,10 @@ def shipped_workbooks(operators: Mapping[str, type[Operator]], root: Path) -> It
 def sheets_of(op: type[Operator], chips: Sequence[str] = ()) -> Sheets:
     first, scope = as_first_shipped(op), Scope(SMALL_CASE_MB, chips=chips)
     draws = Draws(first, scope)
-    small = [*declared_cases(first, op.examples, scope), *islice(draws.pairs(), MOST_PAIR_CASES)]
+    small = [
+        *declared_cases(first, op.examples, scope),
+        *islice(draws.pairs(), class_extras_of(op).most_pair_cases),
+    ]
     small += islice(draws.endless(), max(class_extras_of(op).fewest_shipped_cases - len(small), 0))
     roomy = Scope(TRIGGER_CASE_MB, chips=chips, tall_budget_mb=TALL_CASE_MB)
     triggers = Triggers(first, roomy, small)

@@ -3,9 +3,10 @@
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import cycle, product
+from itertools import cycle, islice, product
 from math import ceil, prod
 
+from mc2_harness.op_interface.extras import class_extras_of
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import placed
 from mc2_harness.op_interface.points import (
@@ -42,6 +43,8 @@ _HUGE = {
     "weight": {Axis.ROWS: 1, Axis.DEPTH: 33 * 1024, Axis.COLUMNS: 65472},
 }
 _OTHER_LENGTH = 3
+# A trigger keeps its lengths, and an operator fits only its other sizes to them.
+_ANY_BUDGET = 2.0**60
 # The rows that an operator gathers are counted in a run of the default size.
 _USUAL_RANKS = 8
 # `edges` draws some exponents once for each case.
@@ -112,14 +115,19 @@ class Triggers:
 
     def sized(self, options: Point, lengths: Lengths, data: str) -> Cells | None:
         """The legal case nearest to these lengths, if it is within the budget."""
-        tries = (self._first_legal(options, lengths, [count]) for count in self._ranks_for(options))
+        tries = (self._first_legal(options, lengths, [count], fit=True) for count in self._ranks_for(options))
         # An option may need more ranks to take effect, as tp=4 does.
         found = max(
             filter(None, tries), key=lambda each: options.items() <= each[0].point().items(), default=None
         )
         if not found or not self._scope.affords(found[0]):
             return None
-        return self._named(found[0], found[1] | {"data": data}, data)
+        cells = found[1] | {"data": data}
+        if legal(self._op, cells, found[0].ranks):
+            return self._named(found[0], cells, data)
+        # The first option is the mode. If it cannot take this data, the other options still meet it.
+        plainer = {**options, **dict(islice(self._plainest.items(), 1))}
+        return None if plainer == options else self.sized(plainer, lengths, data)
 
     def with_rows(self, options: Point, lengths: Lengths, rows: int) -> tuple[Operator, Cells] | None:
         """A case with more than so many rows."""
@@ -210,7 +218,7 @@ class Triggers:
         return None
 
     def _first_legal(
-        self, given: Point, lengths: Lengths, ranks: Sequence[int | None]
+        self, given: Point, lengths: Lengths, ranks: Sequence[int | None], fit: bool = False
     ) -> tuple[Operator, Cells] | None:
         """Tries more rows, and lengths that are multiples of 64. None among `ranks` means any number."""
         op, scope = self._op, self._scope
@@ -228,6 +236,10 @@ class Triggers:
                     length += -length % multiple
                 length += -length % size.step(widest)
                 point[name] = min(max(length, size.least(widest)), size.most(widest))
+            # Where the least legal case nearly fills the budget, a small trigger's lengths give way too.
+            is_tight = fit and class_extras_of(op).least_budget_mb >= scope.budget_mb
+            budget = scope.budget_bytes(op) if is_tight else _ANY_BUDGET
+            point = {**class_extras_of(op).fitted({**point, "ranks": widest}, budget), "ranks": count}
             draw = zlib.crc32(f"{self._seed} {sorted(point.items())}".encode())
             cells = {"seed": draw % 10_000, "graph_type": 1 + draw // 10_000 % 2, **cells_of(op, point)}
             operator = legal(op, cells, widest)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from mc2_harness.op_interface.pairs import Pairs
 from mc2_harness.tensors.formats import BF16, FP16, FP32
 from mc2_harness.tensors.specs import Role, TensorSpec
 from mc2_harness.tools.selftest.injector import FaultInjector
@@ -42,6 +43,20 @@ def interleaves_ranks(injector: FaultInjector) -> bool:
     )
 
 
+def pairs_of(injector: FaultInjector) -> Pairs | None:
+    return injector.operator.pairs(injector.group.rank)
+
+
+def lists_arrivals(injector: FaultInjector) -> bool:
+    pairs = pairs_of(injector)
+    return pairs is not None and pairs.arrivals is not None
+
+
+def sums_pairs(injector: FaultInjector) -> bool:
+    pairs = pairs_of(injector)
+    return pairs is not None and bool(pairs.weights)
+
+
 def gives_floats(injector: FaultInjector) -> bool:
     return injector.format in (FP16, BF16, FP32)
 
@@ -66,4 +81,8 @@ def is_subnormal(values: Tensor, spec: TensorSpec) -> Tensor:
 
 
 def wide_operands(injector: FaultInjector) -> bool:
-    return any(spec.format.bits >= 16 for spec in injector.with_role(Role.LEFT))
+    """Not one that the operator itself quantises before its matmul."""
+    traits = injector.traits
+    keeps_all_wide = traits.headroom.carries_nan
+    lefts = injector.with_role(Role.LEFT)
+    return any(spec.format.bits >= 16 and (keeps_all_wide or spec.name in traits.products) for spec in lefts)

@@ -1,6 +1,5 @@
 """The seeded faults. They know inputs by role alone, so they fit every operator."""
 
-from collections.abc import Callable
 from copy import copy
 
 import torch
@@ -8,15 +7,12 @@ from torch import Tensor
 
 from mc2_harness.golden.truth import Truth
 from mc2_harness.golden.values import Value
-from mc2_harness.results.record import Fault
 from mc2_harness.tensors import alterations
 from mc2_harness.tensors.alterations import ROWS, TERMS, altered, narrowed, taken_from, without_inner, zeroed
 from mc2_harness.tensors.formats import FP32
 from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec
 from mc2_harness.tools.selftest.conditions import (
     OPERANDS,
-    Applies,
-    always,
     gathers_plain_rows,
     gives_floats,
     has,
@@ -24,60 +20,18 @@ from mc2_harness.tools.selftest.conditions import (
     interleaves_ranks,
     is_lowest_code,
     is_subnormal,
+    lists_arrivals,
+    pairs_of,
     several_ranks,
     several_rows,
     wide_operands,
 )
-from mc2_harness.tools.selftest.injector import FaultInjector, Returned, Wrapper
+from mc2_harness.tools.selftest.injector import FaultInjector, Returned
+from mc2_harness.tools.selftest.routing_faults import ROUTING_FAULTS
+from mc2_harness.tools.selftest.seeding import SEEDED, by_role, inputs, kernel, output
 from mc2_harness.verdict.uploads import Upload, as_bytes
 
-FAULTS: list[Wrapper] = []
-
 _TILE = 16
-
-
-def kernel(
-    fault: Fault,
-    description: str,
-    wrap: Callable[[FaultInjector, Upload], Returned],
-    applies: Applies = always,
-) -> None:
-    FAULTS.append(Wrapper(description, fault, wrap, applies))
-
-
-def output(
-    fault: Fault,
-    description: str,
-    edit: Callable[[FaultInjector, Tensor], Tensor | None],
-    applies: Applies = always,
-) -> None:
-    kernel(
-        fault,
-        description,
-        lambda injector, upload: injector.edited(upload, lambda matrix: edit(injector, matrix)),
-        applies,
-    )
-
-
-def inputs(
-    fault: Fault,
-    description: str,
-    alter: Callable[[FaultInjector, HostInputs], HostInputs],
-    applies: Applies = always,
-) -> None:
-    kernel(
-        fault, description, lambda injector, upload: injector.real_on(alter(injector, upload.host)), applies
-    )
-
-
-def by_role(
-    fault: Fault,
-    description: str,
-    roles: tuple[Role, ...],
-    alter: Callable[[Tensor, TensorSpec], Tensor],
-    applies: Applies,
-) -> None:
-    inputs(fault, description, lambda injector, x: altered(injector.specs, x, roles, alter), applies)
 
 
 def _nudge(matrix: Tensor, rows: slice | int, columns: slice | int) -> None:
@@ -220,7 +174,12 @@ inputs(
         TERMS if injector.is_sender else (),
         lambda t, spec: spec.format.round(2 * t.float()),
     ),
-    lambda injector: several_ranks(injector) and injector.is_computed and not injector.traits.gathers_rows,
+    lambda injector: (
+        several_ranks(injector)
+        and injector.is_computed
+        and not injector.traits.gathers_rows
+        and not pairs_of(injector)
+    ),
 )
 inputs(
     "duplicated-rank",
@@ -389,7 +348,12 @@ output(
     "gets a tile wrong on one rank",
     lambda injector, y: _nudge(y, slice(8), slice(8, 24)) if injector.is_receiver else y,
 )
-output("region", "repeats a row", lambda _, y: torch.cat([y[:1], y[:1], y[2:]])[: len(y)], several_rows)
+output(
+    "region",
+    "repeats a row",
+    lambda _, y: torch.cat([y[:1], y[:1], y[2:]])[: len(y)],
+    lambda injector: several_rows(injector) and not lists_arrivals(injector),
+)
 output(
     "isolated",
     "gets one element wrong on one rank",
@@ -406,3 +370,5 @@ kernel(
     lambda injector, upload: injector.edited(upload, lambda y: _nudge(y, -1, -1), [*injector.outputs][-1]),
     lambda injector: injector.traits.applies and [*injector.outputs][-1] != injector.main,
 )
+
+FAULTS = [*SEEDED, *ROUTING_FAULTS]

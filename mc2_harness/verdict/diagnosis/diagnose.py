@@ -10,6 +10,7 @@ from mc2_harness.verdict.diagnosis import (
     operands,
     order,
     other_calls,
+    pairs,
     patterns,
     precision,
     terms,
@@ -45,9 +46,12 @@ def diagnose(case: RankCase, call_checks: Sequence[CallCheck]) -> Finding:
     inquiries = filter(None, found)
     first = next(inquiries)
     exact = all(checked.exact for checked in call_checks if checked.call.is_probe)
-    return (
-        other_calls.depends_on_storage_offset(first, inquiries)
-        or patterns.poison(first)
+    if finding := other_calls.depends_on_storage_offset(first, inquiries) or pairs.misrouted(
+        first, call_checks
+    ):
+        return finding
+    fault, sentence = (
+        patterns.poison(first)
         or other_calls.depends_on_foreign_memory(first)
         or other_calls.depends_on_refilling(first, call_checks)
         or _by_value(first, call_checks)
@@ -55,6 +59,7 @@ def diagnose(case: RankCase, call_checks: Sequence[CallCheck]) -> Finding:
         or other_calls.depends_on_other_calls(first, call_checks)
         or _on_the_plainest_data(first, call_checks, exact)
     )
+    return fault, sentence + pairs.place_of(first)
 
 
 def _probes_first(call_checks: Sequence[CallCheck]) -> list[CallCheck]:

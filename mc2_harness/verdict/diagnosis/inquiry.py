@@ -117,8 +117,8 @@ class Inquiry:
         output, own = call.outputs.get(self.name), self.checked.call.outputs[self.name]
         if output is None or (output.shape, output.dtype) != (own.shape, own.dtype):
             return torch.full_like(self.actual, torch.nan)
-        is_copy = self.checked.truth[self.name].is_copy
-        return self.format.decode(output.contiguous()).double() if is_copy else self.checked.view(output)
+        values = self.format.decode(output.contiguous())
+        return values.double() if self.checked.truth[self.name].is_copy else self.checked.view(values)
 
     def call_with(self, inputs: HostInputs, guard: int = FINITE_GUARD, with_offset: bool = True) -> Call:
         assert self.checked.call.cascade is not None

@@ -43,7 +43,15 @@ def factor_per_line(inquiry: Inquiry) -> Finding | None:
 
 def rank_factors(inquiry: Inquiry) -> Finding | None:
     if inquiry.checked.truth[inquiry.name].shares_noise:
-        return inquiry.first_reproducing(_miscounts(inquiry))
+        # Where an output depends on one rank's rows alone, any zeros in it would look like that rank's loss.
+        is_partly_blank = (
+            inquiry.is_wrong and not inquiry.actual[inquiry.wrong].any() and inquiry.actual.any()
+        )
+        return (
+            None
+            if inquiry.group.anyone(bool(is_partly_blank))
+            else inquiry.first_reproducing(_miscounts(inquiry))
+        )
     basis = [*inquiry.rank_terms, *inquiry.rank_addends]
     if factors := _fit(inquiry, basis, inquiry.finite):
         return inquiry.agree(_name(inquiry, factors, inquiry.name))

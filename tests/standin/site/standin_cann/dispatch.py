@@ -5,10 +5,10 @@ import traceback
 
 import numpy as np
 
-from standin_cann import aclnn, fused, hccl, layouts, matmuls, small, unbound  # noqa: F401 (they fill the table)
+from standin_cann import aclnn, distribute, fused, hccl, layouts, matmuls, mega_moe, small, unbound  # noqa: F401 (they fill the table)
 from standin_cann.process import INTERNAL, LIBRARY, CannError, log_call, report
 
-WORDS = 24
+WORDS = 49
 DIRECT = hccl.SET_UP | hccl.COLLECTIVES | layouts.FUNCTIONS
 
 

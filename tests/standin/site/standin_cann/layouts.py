@@ -5,8 +5,11 @@ import ctypes
 import numpy as np
 
 from standin_cann.aclnn import define, not_implemented
-from standin_cann.memory import NZ, Tensor, array_at
+from standin_cann.memory import NZ, NZ_32_WIDE, Tensor, array_at
 from standin_cann.process import log_call
+
+# What each cast made, by address. A package's extension cannot describe a layout itself.
+cast_tensors = {}
 
 
 def nz_storage_shape(source, _format, _dtype, shape_out, rank_out, format_out, *_):
@@ -20,7 +23,7 @@ def nz_storage_shape(source, _format, _dtype, shape_out, rank_out, format_out, *
     array_at(address, len(shape), np.int64)[:] = shape
     array_at(shape_out, 1, np.uint64)[0] = address
     array_at(rank_out, 1, np.uint64)[0] = len(shape)
-    array_at(format_out, 1, np.int32)[0] = NZ
+    array_at(format_out, 1, np.int32)[0] = NZ_32_WIDE if "float4" in tensor.dtype.name else NZ
 
 
 def compiled_operator(c_name, _inputs, source, source_data, _outputs, target, target_data, *_):
@@ -33,10 +36,15 @@ def compiled_operator(c_name, _inputs, source, source_data, _outputs, target, ta
     log_call(name, {})
     if name not in ("Identity", "TransData"):
         raise not_implemented(name)
+    note_cast(first_tensor(target, target_data))
     first_tensor(target, target_data).write(first_tensor(source, source_data).read())
 
 
-define("NpuFormatCast", "x y:out", lambda a: a.x)
+def note_cast(target):
+    cast_tensors[target.data] = target
+
+
+define("NpuFormatCast", "x y:out", lambda a: a.x, lambda a: note_cast(a.y))
 FUNCTIONS = {
     "aclnnNpuFormatCastCalculateSizeAndFormat": nz_storage_shape,
     "aclopCompileAndExecute": compiled_operator,

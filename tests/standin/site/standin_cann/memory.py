@@ -6,7 +6,8 @@ import en_dtypes
 import ml_dtypes
 import numpy as np
 
-NZ = 29
+# The second is for fp4 that meets fp8. Its tiles are 32 elements wide, as those of fp8 are.
+NZ, NZ_32_WIDE = 29, 51
 DTYPES = {
     0: np.float32,
     1: np.float16,
@@ -60,6 +61,7 @@ class Tensor:
     def __init__(self, address):
         record = (ctypes.c_int64 * 30).from_address(address)[:]
         code, self.format, self.offset, rank, storage_rank, self.data = record[:6]
+        self.format = NZ if self.format == NZ_32_WIDE else self.format
         self.shape, self.strides = record[6 : 6 + rank], record[14 : 14 + rank]
         self.storage_shape = record[22 : 22 + storage_rank]
         self.dtype, self.packed = np.dtype(DTYPES[code]), code in TWO_PER_BYTE
@@ -76,8 +78,9 @@ class Tensor:
         self._view(elements)[...] = cast(np.asarray(values), self.dtype)
         if self.format == NZ:
             *batch, columns, rows, height, width = self.storage_shape
-            tiles = elements.reshape(*batch, rows * height, columns, width).swapaxes(-2, -3)
-            array_at(self.data, elements.size, self.dtype)[:] = tiles.ravel()
+            elements = elements.reshape(*batch, rows * height, columns, width).swapaxes(-2, -3).ravel()
+        if self.format == NZ and not self.packed:
+            array_at(self.data, elements.size, self.dtype)[:] = elements
         elif self.packed:
             nibbles = elements.view(np.uint8) & 15
             array_at(self.data, elements.size // 2, np.uint8)[:] = nibbles[::2] | nibbles[1::2] << 4

@@ -43,6 +43,8 @@ UNARY = {
     "Floor": np.floor,
     "Exp": np.exp,
     "Exp2": np.exp2,
+    "Log2": np.log2,
+    "Rsqrt": lambda x: 1 / np.sqrt(x),
     "Tanh": np.tanh,
     "Reciprocal": np.reciprocal,
     "IsFinite": np.isfinite,
@@ -80,10 +82,14 @@ arithmetic("SWhere", "condition x other y:out", lambda a: np.where(a.condition, 
 arithmetic("Max", "x y:out", lambda a: a.x.max())
 arithmetic("Amax", "x dims:ints keep:bool y:out", lambda a: a.x.max(axes(a)))
 arithmetic("ReduceSum", "x dims:ints keep:bool dtype:int32 y:out", lambda a: a.x.sum(axes(a)))
+arithmetic("PowTensorScalar", "x exponent:scalar y:out", lambda a: a.x**a.exponent)
+arithmetic("Rsubs", "x other:scalar alpha:scalar y:out", lambda a: a.other - a.alpha * a.x)
+arithmetic("Mean", "x dims:ints keep:bool dtype:int32 y:out", lambda a: a.x.mean(axes(a)))
 arithmetic("Cumsum", "x dim:int dtype:int32 y:out", lambda a: a.x.cumsum(a.dim))
 arithmetic("IndexAdd", "x dim:int index source alpha:scalar y:out", index_add)
 arithmetic("IndexAddV2", "x dim:int index source alpha:scalar mode:int y:out", index_add)
 
+define("BitwiseAndScalar", "x other:scalar y:out", lambda a: a.x & a.other)
 define("Cast", "x dtype:int32 y:out", lambda a: a.x)
 define("InplaceCopy InplaceFillTensor", "y:out x", lambda a: np.broadcast_to(a.x, a.y.shape))
 define("InplaceFillScalar", "y:out value:scalar", lambda a: np.full(a.y.shape, a.value))
@@ -98,7 +104,9 @@ define(
         a.x, np.reshape([*a.pads, *[0, 0] * a.x.ndim], (-1, 2))[: a.x.ndim][::-1], constant_values=a.value
     ),
 )
-define("Cat", "xs:tensors dim:int y:out", lambda a: np.concatenate([x for x in a.xs if x.size], a.dim))
+define(
+    "Cat", "xs:tensors dim:int y:out", lambda a: np.concatenate([x for x in a.xs if x.size] or [a.y], a.dim)
+)
 define("Stack", "xs:tensors dim:int y:out", lambda a: np.stack(a.xs, a.dim))
 define("IndexSelect", "x dim:int index y:out", lambda a: a.x.take(a.index, a.dim))
 define("Repeat", "x repeats:ints y:out", lambda a: np.tile(a.x, a.repeats))
