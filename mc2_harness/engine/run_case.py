@@ -46,11 +46,13 @@ class CaseRunner(ABC):
         except MissingEntry as missing:
             result = Result(status=Status.SKIP, message=str(missing))
         if config.kernels and (called := case.kernels_called):
-            result.used_kernels_file = bool(called & worker.rank.kernels.replaced)
-        if result.used_kernels_file is False:
-            result.notes.append(
-                f"{config.kernels} has no {' or '.join(sorted(called))}, so the device's own ran"
-            )
+            own = called - worker.rank.kernels.replaced
+            result.used_kernels_file = own != called
+            # Kernels that are called together may have to come from one author.
+            if own == called or (own and result.status is Status.FAIL):
+                result.notes.append(
+                    f"{config.kernels} has no {' or '.join(sorted(own))}, so the device's own ran"
+                )
         result.seconds.device = case.device_seconds
         if case.operator.subgroups > 1:
             return answer_of_subgroup(result, case.group)

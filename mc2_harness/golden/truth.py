@@ -26,6 +26,8 @@ _STEEPEST_SLOPE = 1.13
 _APPROXIMATION_ERROR = 2e-4
 # Up to so many elements, sharing out a sum costs more in messages than it saves.
 _SUMMED_BY_ONE_RANK = 1 << 13
+# An operand may hold as few different values.
+_DISTINCT_VALUES = 16
 
 # The variance that quantising some values adds to them.
 _Loss = Callable[[Tensor], Tensor]
@@ -77,12 +79,13 @@ class Truth(SmallOps):
         return self.group.on_host
 
     def matmul(self, left: Value, right: Value) -> Value:
-        product = self._product(left.data, right.data)
         if left.is_copy and right.is_copy:
-            return noise.rounded(product, left.format)
+            return noise.rounded(self._product(left.data, right.data), left.format)
+        weight = right.data.double()
+        product = self._product(left.data, weight)
         left, right = map(self.without_probe_noise, (left, right))
         if left.layers and self._with_noise:
-            variance = _weight_noise(right.data.double().mT, noise.passed_on(left).mT).mT
+            variance = _row_noise(noise.passed_on(left), weight)
             product = noise.widened(product, variance, applying.typical_share([left]))
         if right.layers and self._with_noise:
             variance = _weight_noise(left.data.double(), noise.passed_on(right))
@@ -331,6 +334,9 @@ def _times(x: Value, factor: Tensor) -> Value:
 
 def _weight_noise(left: Tensor, roundings: Tensor) -> Tensor:
     """`roundings` is the right operand's variance. Equal values round alike, so their errors can add up."""
-    independent = left.square() @ roundings
-    distinct_weights = 16
-    return independent + (left @ roundings.sqrt()).square() / distinct_weights
+    return left.square() @ roundings + (left @ roundings.sqrt()).square() / _DISTINCT_VALUES
+
+
+def _row_noise(roundings: Tensor, right: Tensor) -> Tensor:
+    """The same for the left operand's variance."""
+    return roundings @ right.square() + (roundings.sqrt() @ right).square() / _DISTINCT_VALUES

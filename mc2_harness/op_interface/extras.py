@@ -37,6 +37,8 @@ class Extras(BaseModel):
     """Keeps Sheet1 quick. `mc2-test generate` covers the pairs of options that are left."""
     has_exclusive_options: ClassVar[bool] = False
     """Whether few mixtures of its options are legal. After a failed draw, `generate` tries a plainer one."""
+    traffic_options: ClassVar[Sequence[str]] = ()
+    """Options that only decide which rows go where. They need not meet each kind of data."""
     least_budget_mb: ClassVar[float] = 0
     """Generated cases may be this large under any budget, since the limits allow no useful smaller one."""
     cpu_selftest_sizes: ClassVar[Mapping[str, int]] = {}
@@ -62,6 +64,10 @@ class Extras(BaseModel):
     def symbol(self, chip: str | None) -> str | None:
         """The aclnn symbol that this row's arguments reach, if not its operator's. The cpu has no chip."""
         return None
+
+    def adjusted(self, drawn: HostInputs) -> HostInputs:
+        """What replaces some drawn inputs, of any kind of data and of the probe. It does not communicate."""
+        return {}
 
     def calibrate(self, x: Inputs[Value], ops: SmallOps) -> HostInputs:
         """The values of the CALIBRATED inputs. `ops` is the truth, so a Value's data is in float64."""

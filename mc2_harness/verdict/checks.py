@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mc2_harness.golden.noise import Noise
+from mc2_harness.golden.noise import Noise, rounding_variance
 from mc2_harness.golden.values import Value
 from mc2_harness.tensors.alterations import narrowed
 from mc2_harness.tensors.formats import BF16, FP16, FP32, INT8
 from mc2_harness.verdict import thresholds
 from mc2_harness.verdict.uploads import as_bytes, same_bytes
+
+TRUNCATES = "as if it truncated where it should round"
 
 
 @dataclass(frozen=True)
@@ -176,10 +178,10 @@ def _lean_objection(errors: Tensor, cascade_errors: Tensor, truth: Value) -> str
     """Truncating only doubles the RMS error, but the errors all point one way."""
     if truth.format is FP32:  # an accumulator's own drift leans too
         return None
-    if truth.shares_noise and _rows(errors) < thresholds.LEAST_ROWS_OF_SHARED_NOISE:
-        return None
+    has_few_causes = truth.shares_noise and _rows(errors) < thresholds.LEAST_ROWS_OF_SHARED_NOISE
     # A scale that is fitted to a column of few values makes every column round alike.
-    if len(truth.data[..., 0].unique()) < thresholds.LEAST_DISTINCT_ROWS:
+    has_few_causes |= len(truth.data[..., 0].unique()) < thresholds.LEAST_DISTINCT_ROWS
+    if has_few_causes and not _is_rounded_once(truth):
         return None
     least = max(thresholds.LEAST_LEAN * _rms(errors), thresholds.LEAST_LEAN_UNITS)
     for way, direction in (("toward zero", truth.data.nan_to_num(0).sign()), ("down", 1)):
@@ -188,8 +190,14 @@ def _lean_objection(errors: Tensor, cascade_errors: Tensor, truth: Value) -> str
         if lean > max(least, thresholds.TIMES_THE_CASCADE * abs(cascade_lean)) and _is_varied(
             truth.data.to(truth.format.host).float()
         ):
-            return f"its errors lean {way}, as if it truncated where it should round"
+            return f"its errors lean {way}, {TRUNCATES}"
     return None
+
+
+def _is_rounded_once(truth: Value) -> bool:
+    """Whether nearly all of a usual element's noise comes from its last rounding."""
+    shares = rounding_variance(truth.data, truth.format) / Noise(*truth.layers).variance
+    return float(shares.nanmedian()) > thresholds.LAST_ROUNDING_SHARE
 
 
 def _narrowness_objection(actual: Tensor, cascade: Tensor | None, truth: Value) -> str | None:

@@ -141,7 +141,8 @@ class RankCase:
     def probe_inputs(self, call: int = 1, recipe: Recipe | None = None) -> HostInputs:
         self.rank.phase("making inputs")
         recipe = replace(recipe or Recipe(self.probe_deviation), splits_k=SPLIT_K in self.arithmetic)
-        return probe_inputs(self.specs, self.traits.products, self._seeds(call), self.group.size, recipe)
+        seeds = self._seeds(call)
+        return self._adjusted(probe_inputs(self.specs, self.traits.products, seeds, self.group.size, recipe))
 
     def upload(self, inputs: HostInputs, guard: int = FINITE_GUARD, with_offset: bool = True) -> Upload:
         return Upload(self.specs, inputs, self.device, guard, with_offset, self.operator.routing_round)
@@ -257,8 +258,13 @@ class RankCase:
 
     def _draw(self, call: int) -> HostInputs:
         if self.operator.data == "uniform":
-            return random_inputs(self.specs, self._seeds(call))
-        return draw_inputs(self.operator.data, self.specs, self._seeds(call), self.traits.headroom)
+            return self._adjusted(random_inputs(self.specs, self._seeds(call)))
+        return self._adjusted(
+            draw_inputs(self.operator.data, self.specs, self._seeds(call), self.traits.headroom)
+        )
+
+    def _adjusted(self, drawn: HostInputs) -> HostInputs:
+        return drawn | extras_of(self.operator).adjusted(drawn)
 
     def _seeds(self, call: int) -> Seeds:
         # Subgroups get different data, so that it shows if one receives what another has sent.

@@ -82,6 +82,7 @@ LEAST_LEAN_UNITS = 0.15
 LEAST_DISTINCT_ROWS = 16
 # Where a row's errors may have one cause, rows count and not elements.
 LEAST_ROWS_OF_SHARED_NOISE = 256
+LAST_ROUNDING_SHARE = 0.9
 SHARED_SLOPE_UNITS = 3.0
 LEAST_CODE_LEAN_UNITS = 0.5
 # As many as fp8 has.

@@ -27,6 +27,15 @@ def columns_in_view(checked: CallCheck, name: str) -> Tensor:
     return checked.view.columns(truth.shape[-1])
 
 
+def rows_in_output(checked: CallCheck, name: str) -> Tensor:
+    """The place in the whole output of each row of a comparison's matrix. Masked rows are not compared."""
+    part, leading = checked.truth[name].part, checked.comparisons[name].expected.shape[:-1]
+    if not (part and leading):
+        return torch.arange(prod(leading))
+    inner = prod(leading[1:])
+    return (part.rows[:, None] * inner + torch.arange(inner)).flatten()
+
+
 def wrong_outputs(call_checks: Sequence[CallCheck], rank: int) -> Iterator[WrongOutput]:
     """Each wrong output once, from the first call that shows it."""
     for name in call_checks[0].truth:

@@ -35,7 +35,8 @@ class MegaMoe(RoutedTokens):
     chips: ClassVar = {"910B": _OLDER_WORLD_SIZES, "910C": _OLDER_WORLD_SIZES, "910D": world_sizes(2, 1024)}
     limits = cases.LIMITS
     least_budget_mb = 8
-    most_pair_cases = 10
+    most_pair_cases, fewest_shipped_cases = 10, 0
+    traffic_options = ("routing", "masked", "uneven", "shared_experts")
     cpu_selftest_sizes: ClassVar = {"hidden": 128, "intermediate": 64}
     examples, illegal, models = cases.EXAMPLES, cases.ILLEGAL, tuple(cases.models())
     options: ClassVar = {"mode": tuple(MODES), **RoutedTokens.options, "clamp": (0, 1.5)}

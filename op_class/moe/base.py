@@ -43,6 +43,7 @@ class Distribute(RoutedTokens):
     least_budget_mb: ClassVar[float] = 0.5
     cpu_selftest_sizes: ClassVar = {"bs": 12, "h": 128}
     most_pair_cases: ClassVar[int] = 24
+    traffic_options: ClassVar = ("routing", "batches", "expert_token_nums_type")
     chips: ClassVar = CHIPS
     limits: ClassVar[Sequence[Limit]] = LIMITS
 

@@ -17,7 +17,7 @@ from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.limits import Limit
 from mc2_harness.tensors.formats import FP32, as_format
-from mc2_harness.tensors.specs import TensorSpec
+from mc2_harness.tensors.specs import HostInputs, TensorSpec
 from op_class.common import require
 from op_class.moe.base import (
     ALGORITHMS,
@@ -29,7 +29,7 @@ from op_class.moe.base import (
     plain_examples,
 )
 from op_class.moe.limits import A2, A3, CHIPS, LIMITS
-from op_class.moe.quantising import PER_TOKEN, RETURN_GROUP, through_int8, through_mx
+from op_class.moe.quantising import PER_TOKEN, RETURN_GROUP, exact_in_int8, through_int8, through_mx
 from op_class.moe.traffic import Numbers
 
 _SMALL = {"bs": 8, "h": 1024, "local_experts": 4, "k": 4}
@@ -37,6 +37,8 @@ _CONSTANTS = ("const_expert_alpha_1", "const_expert_alpha_2", "const_expert_v")
 _MX_RETURNS = {3: "fp8_e5m2", 4: "fp8_e4m3fn"}
 _DEFAULT_EPS = 1e-6
 _PERIOD = 32
+# A softmax over hundreds of experts gives weights this small.
+_SMALL_WEIGHT, _ROUND_OF_SMALL_WEIGHTS = 2**-7, 2
 
 
 def signs_of(experts: Numbers) -> NDArray[np.int8]:
@@ -71,8 +73,7 @@ class _Pair(Distribute):
         shape = (tokens, self.h)
         yield mc2.data("x", shape, self.dtype)
         yield from self.routing_inputs(rank)
-        # Not drawn by role: the probe's weights would be equal, and would hide their order.
-        yield mc2.given("expert_scales", self.random(1, rank).uniform(0.05, 1, (tokens, self.k)), "fp32")
+        yield mc2.given("expert_scales", self._weights(rank), "fp32")
         if self.shared.startswith("local"):
             yield mc2.addend(
                 "shared_expert_x", (1, *shape) if self.shared == "local_3d" else shape, self.dtype
@@ -84,12 +85,23 @@ class _Pair(Distribute):
             bound = 1 if name == _CONSTANTS[-1] else 2 / max(self.h, 1) ** 0.5
             yield mc2.data(name, (special["const"], self.h), self.dtype, range=(-bound, bound))
 
+    def _weights(self, rank: int) -> NDArray[np.float64]:
+        """Not drawn by role: the probe's weights would be equal, and would hide their order."""
+        random = self.random(1, rank)
+        weights = random.uniform(0.05, 1, (self.tokens(rank), self.k))
+        if self.routing_round == _ROUND_OF_SMALL_WEIGHTS:
+            # A whole token's, so that its pairs can still be told apart.
+            weights[random.integers(max(len(weights), 1)) :][:1] *= _SMALL_WEIGHT
+        return weights
+
+    def adjusted(self, drawn: HostInputs) -> HostInputs:
+        """Dispatch quantises these tokens without loss, so its noise cannot hide a fault of the combine."""
+        return {"x": exact_in_int8(drawn["x"])} if self.quant_mode else {}
+
     def total(self, x: Inputs[Value], ops: SmallOps, residual: Value | None = None) -> Value:
         """Each token's sum in fp32. Signs commute with every step between, so they are applied last."""
         traffic = self.traffic(ops.group.rank)
         own, rows = traffic.own, ops.take(x.x, traffic.leaving_tokens)
-        if self.quant_mode:
-            rows = through_int8(ops, rows, self.h, FP32)
         results = ops.take(self.arrived(rows, ops), traffic.by_source)
         returned = self.compressed(ops.all_to_all_v(results, traffic.received, traffic.sent), ops)
 

@@ -16,6 +16,8 @@ GROUP = 128
 RETURN_GROUP = 8
 # Keeps a peak that is a power of two in its binade under rounding noise. A token has 11 bits at most.
 _PEAK_MARGIN = 1 + 2**-13
+# The inverse of a scale must fit in fp32 too.
+_LEAST_STEP = 2.0**-100
 
 
 class Quant(NamedTuple):
@@ -89,6 +91,17 @@ def quantised(
         stretched, scales = ops.apply(_by_peaks, rows, smoothing, element, width, out=(carrier, FP32))
         scales = scales if quant.mode == PER_GROUP else scales.map(lambda column: column[:, 0])
     return stretched if element is INT8 else ops.quantise(stretched, element), scales
+
+
+def exact_in_int8(rows: Tensor) -> Tensor:
+    """Rows of about the same values, which are int8 codes times a power of two. Each has a code of 127."""
+    values = rows.double().nan_to_num(0, 0, 0)
+    values[:, :1] += ~values.any(1, keepdim=True)  # a row of zeros has no int8 form
+    peaks = F.pad(values, (0, 1)).abs().amax(1, keepdim=True)
+    # Neighbours get different scales, so that one in the wrong row shows.
+    exponents = (peaks / INT8.largest).log2().floor() - torch.arange(len(rows))[:, None] % 3
+    steps = exponents.exp2().clamp(min=max(torch.finfo(rows.dtype).tiny, _LEAST_STEP))
+    return ((values / peaks * INT8.largest).round() * steps).to(rows.dtype)
 
 
 def through_int8(ops: SmallOps, rows: Value, width: int, scale_dtype: Format) -> Value:

@@ -110,9 +110,12 @@ def _route(
 
     def draw(rank: int) -> Ids:
         own = np.random.default_rng([seed, number, 1 + rank])
-        # The highest scores under Gumbel noise are a draw without replacement, with the odds exp(bias).
-        chosen = (bias + own.gumbel(size=(tokens[rank], len(bias)))).argsort()[:, ::-1][:, :top_k]
-        return own.permuted(chosen, axis=1).astype(np.int32)
+        # The winners of a race of exponential waits are a draw without replacement, with the odds exp(bias).
+        waits = own.standard_exponential((tokens[rank], len(bias)), np.float32).clip(min=2**-100)
+        scores = np.log(waits) - bias.astype(np.float32)
+        chosen = scores.argpartition(top_k - 1)[:, :top_k] if top_k else scores[:, :0]
+        # Sorted first, since the order of a partition depends on the processor.
+        return own.permuted(np.sort(chosen), axis=1).astype(np.int32)
 
     return Routing(len(tokens), draw, turn % len(tokens) if case.routing == "masked_rank" else None)
 

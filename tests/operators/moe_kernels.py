@@ -18,6 +18,7 @@ class Kernels:
 
     def __init__(self, fault=None):
         self.fault, self.halves = fault, {"dispatch": [], "combine": []}
+        self.first = {}
 
     def _window(self, kernel, rows):
         """The fault leaves the first row as the call before the last wrote it."""
@@ -32,6 +33,8 @@ class Kernels:
     ):
         local, (tokens, top_k) = experts // ranks, ids.shape
         chosen = _gathered(ids, hcom).flatten()
+        if self.fault == "first_ids":
+            chosen = self.first.setdefault("ids", chosen)
         if self.fault == "swapped_experts":
             chosen = torch.where(chosen < 2, 1 - chosen, chosen)
         pairs = (chosen // local == rank).nonzero().flatten()
@@ -45,11 +48,15 @@ class Kernels:
             rows = (codes.trunc() if self.fault == "truncated" else codes.round()).to(torch.int8)
         weights = scales if expert_scales is None else _gathered(expert_scales, hcom).flatten()[pairs]
         weights = weights.roll(int(self.fault == "rolled_weights"))
+        scales = scales.roll(int(self.fault == "rolled_scales"))
         rows = self._window("dispatch", rows)
         if self.fault == "lost_last_row":
             rows, pairs = rows[:-1], pairs[:-1]
         if self.fault == "running_counts":
             counts = counts.cumsum(0)
+        if self.fault == "first_counts":
+            counts = self.first.setdefault("counts", counts).clone()
+        counts[-1] += self.fault == "one_more"
 
         def padded(defined):
             blank = torch.full((capacity - len(defined), *defined.shape[1:]), torch.nan)
@@ -66,10 +73,20 @@ class Kernels:
             everyone += 0 * rows[-1]
         returned = _gathered(everyone, hcom).sum(0).view(ranks, ids.numel(), -1)[rank]
         terms = self._window("combine", returned).view(*ids.shape, -1)
+        if self.fault == "first_weights":
+            weights = self.first.setdefault("weights", weights.clone())
+        if self.fault == "weights_in_16_bits":
+            weights = weights.to(rows.dtype)
+        if self.fault == "small_weights_skipped":
+            weights = weights * (weights > 0.01)
+        if self.fault == "normalised_weights":
+            weights = weights / weights.sum(1, keepdim=True)
         terms = terms * weights.roll(int(self.fault == "rolled_weights"), 1)[..., None]
         if self.fault == "doubled_pair":
             terms[-1, -1] *= 2
         total = torch.zeros_like(terms[:, 0], dtype=rows.dtype if self.fault == "sum_in_16_bits" else None)
         for term in reversed(terms.unbind(1)):
             total += term
+        if self.fault == "truncated_sum":
+            total = (total.view(torch.int32) & -(1 << 16)).view(torch.float32)
         return total.to(rows.dtype)

@@ -1,5 +1,6 @@
 """MoE dispatch and combine on the cpu device."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -144,6 +145,7 @@ def test_ids_masks_and_weights_change_in_each_round():
         (Dispatch, {"routing": "idle_rank", "quant": "int8"}),
         (Dispatch, {"comm_alg": "hierarchy", "quant": "int8"}),
         (Combine, {"routing": "full_buffer"}),
+        (Combine, {"quant_mode": 2, "data": "edges", "dtype": "fp16"}),
         (Combine, {"comm_alg": "hierarchy", "quant_mode": 2}),
     ],
 )
@@ -161,7 +163,11 @@ def test_kernels_with_their_own_layout_and_nan_in_the_padding_pass(op, cells):
         (Dispatch, "reversed", {}, "routing", "the rows of expert 0 are out of order"),
         (Dispatch, "lost_last_row", {}, "non-finite", "of rank 1, on its way to expert 2"),
         (Dispatch, "stale_dispatch", {}, "stale", "from 2 calls ago"),
-        (Dispatch, "running_counts", {}, None, "expert_token_nums"),
+        (Dispatch, "first_ids", {}, "stale", "expand_x follows the ids or counts of an earlier call"),
+        (Dispatch, "first_counts", {}, "stale", "expert_token_nums follows the ids or counts"),
+        (Dispatch, "running_counts", {}, "routing", "expert_token_nums holds a running sum"),
+        (Dispatch, "one_more", {}, "routing", "for local expert 2 of rank 0, expected"),
+        (Dispatch, "rolled_scales", {"quant": "int8"}, "scale", "with another row's dynamic_scales"),
         (Dispatch, "truncated", {"quant": "int8"}, None, "expand_x"),
         (Dispatch, "rolled_weights", {"expand_scales": 1}, None, "expand_scales"),
         (Dispatch, "rolled_weights", {"comm_alg": "hierarchy"}, None, ""),
@@ -171,7 +177,15 @@ def test_kernels_with_their_own_layout_and_nan_in_the_padding_pass(op, cells):
         (Combine, "rolled_weights", {}, "scale", "has the weight of expert"),
         (Combine, "sum_in_16_bits", {}, "low-precision", "in 16 bits"),
         (Combine, "stale_combine", {}, "stale", "token 0 of rank 0 got a result from 2 calls ago"),
-        (Combine, "stale_dispatch", {}, None, ""),
+        (Combine, "stale_dispatch", {}, "stale", "2 calls ago"),
+        (Combine, "sum_in_16_bits", {"quant_mode": 2}, "low-precision", "in 16 bits"),
+        (Combine, "weights_in_16_bits", {"quant_mode": 2}, "low-precision", "in 16 bits"),
+        (Combine, "rolled_scales", {"quant_mode": 2}, None, ""),
+        (Combine, "truncated_sum", {}, "low-precision", "as if it truncated"),
+        (Combine, "small_weights_skipped", {}, "routing", "a pair is lost"),
+        (Combine, "normalised_weights", {}, "scale", "has the weight"),
+        (Combine, "first_weights", {}, "stale", "y follows the expert_scales of an earlier call"),
+        (Combine, "first_ids", {}, "stale", "is right under the routing of the first call"),
         (Combine, "reads_padding", {}, "non-finite", "which chose the experts"),
     ],
 )
@@ -208,6 +222,21 @@ def test_one_wrong_code_fails(quant, output):
 def test_two_shared_experts_may_have_two_ranks_each(op):
     result = verdict(operator_of(op, 5, shared_expert_num=2, shared_expert_rank_num=4, batches="roomy"))
     assert result.status == "PASS", result.message
+
+
+def test_a_wrong_row_behind_a_masked_token_keeps_its_number():
+    operator = operator_of(Combine, batches="masked_pairs", bs=24)
+
+    def replacements(case):
+        def kernel(*arguments, **keywords):
+            y = case.device.find_kernel(Combine.entry)(*arguments, **keywords)
+            y[-6:] = torch.nan
+            return y
+
+        return {Combine.entry: kernel}
+
+    named = re.search(r"in rows? (\d+).* is token (\d+) of", verdict(operator, replacements).message)
+    assert int(named[1]) == int(named[2]) >= 18
 
 
 def test_the_cpu_combine_refuses_another_dispatch():

@@ -10,6 +10,7 @@ from mc2_harness.cases.case import Case
 from mc2_harness.cases.values import DATA_KINDS
 from mc2_harness.cases.workbook import read_rows
 from mc2_harness.cases.writer import write_workbook
+from mc2_harness.op_interface.extras import class_extras_of
 from mc2_harness.op_interface.loading import CANN_DEFECTS
 from mc2_harness.op_interface.placement import placed
 from mc2_harness.op_interface.tracing import traits_of
@@ -114,7 +115,8 @@ def test_each_first_sheet_crosses_its_modes_with_each_kind_of_data(shipped):
             operator = placed(book.op.from_row(Case.of(case)), 8)
             point, options = operator.point(), book.op.options
             seen[operator.data] |= {(name, point[name]) for name in options if point[name] in options[name]}
-        modes = {(name, value) for name, value in seen["uniform"] if name != "batch"}
+        left_out = "batch", *class_extras_of(book.op).traffic_options
+        modes = {(name, value) for name, value in seen["uniform"] if name not in left_out}
         # The int8 form of a row of zeros is not defined.
         seen["edges"] |= {("mode", "a8w8"), ("mode", "a8w4")} if book.op.name == "aclnnMegaMoe" else set()
         assert all(modes <= each for each in seen.values()), book.path

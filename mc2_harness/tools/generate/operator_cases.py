@@ -74,6 +74,8 @@ def _cells(op: type[Operator], given: Mapping[str, str], ranks: int, warnings: d
         for key, value in operator.point().items():
             if chosen.get(key, value) != value:
                 warnings[f"--set {key}={given[key]} does not fit the other values, which give {value}"] = None
+            if key in op.sizes and key in op.model_fields:  # the name tells the size that runs
+                point[key] = value
     columns = {key: text for key, text in given.items() if key not in chosen}
     label = "_".join([label_of(op, point), *(f"{key}_{text}" for key, text in columns.items())])
     return {"case_name": case_name(op, re.sub(r"\W+", "_", label).strip("_")), **cells, **columns}

@@ -99,7 +99,8 @@ class Triggers:
         """A few settings of the options that hold every value. Another `turn` combines them differently."""
         start = turn * len(self._options) // 4
         rest = [*self._options[start:], *self._options[:start]]
-        missing = {item for options in rest for item in options.items() if item[0] not in (but or {})}
+        left_out = {*(but or {}), *class_extras_of(self._op).traffic_options}
+        missing = {item for options in rest for item in options.items() if item[0] not in left_out}
         chosen: list[Point] = []
         while missing or (rest and not chosen):
             # An option with many values decides how many settings are needed, so it counts most.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mc2_harness.verdict.call_checks import CallCheck
 from mc2_harness.verdict.diagnosis.inquiry import Finding, Inquiry
+from mc2_harness.verdict.thresholds import ELEMENT_UNITS
 
 # Rows are compared by so many random sums. Two tokens are about 1.4 times their length apart.
 _SUMS = 24
@@ -55,6 +56,17 @@ def cause(inquiry: Inquiry, earlier: Sequence[CallCheck]) -> Finding | None:
     return "routing", _mistake(wanted, found, [expert for *_, expert in arrivals], strangers[0][0])
 
 
+def value_of_another_row(inquiry: Inquiry) -> Finding | None:
+    """Of a later output with one value for each arrival, such as a scale: all are there, in other rows."""
+    arrivals, actual, expected = _arrivals(inquiry, inquiry.checked), inquiry.actual, inquiry.expected
+    if not inquiry.wrong.any() or actual.shape != (len(arrivals),):
+        return None
+    if ((actual.sort().values - expected.sort().values).abs() > ELEMENT_UNITS * inquiry.unit.max()).any():
+        return None
+    rank, number, expert = arrivals[int(inquiry.wrong.nonzero()[0])]
+    return "scale", f"{_Token(rank, number)} reached {name_expert(expert)} with another row's {inquiry.name}"
+
+
 def _silent_rank(inquiry: Inquiry, wanted: Sequence[_Token], wrong_rows: list[int]) -> Finding | None:
     if not wrong_rows or inquiry.actual[wrong_rows].any():
         return None
@@ -75,8 +87,9 @@ def _mistake(
         return f"a pair is lost: {wanted[row]} never reached {expert}, and the later rows moved up"
     if token in extra and (token, experts[row]) in chosen:
         return f"a pair is doubled: {expert} got {token} twice"
-    if (token, experts[row]) not in chosen:
-        return f"{token} went to {expert}, which it did not choose, in place of {wanted[row]}"
+    for held, due, host in zip(found, wanted, experts, strict=True):
+        if held and (held, host) not in chosen:
+            return f"{held} went to {name_expert(host)}, which it did not choose, in place of {due}"
     if wanted[row] in missing:
         return f"a pair is lost: {wanted[row]} never reached {expert}"
     return f"the rows of {expert} are out of order: row {row} holds {token}, in place of {wanted[row]}"

@@ -7,6 +7,7 @@ from mc2_harness.tensors.specs import Role
 from mc2_harness.verdict.call_checks import CallCheck
 from mc2_harness.verdict.diagnosis import (
     input_values,
+    old_routing,
     operands,
     order,
     other_calls,
@@ -46,8 +47,10 @@ def diagnose(case: RankCase, call_checks: Sequence[CallCheck]) -> Finding:
     inquiries = filter(None, found)
     first = next(inquiries)
     exact = all(checked.exact for checked in call_checks if checked.call.is_probe)
-    if finding := other_calls.depends_on_storage_offset(first, inquiries) or pairs.misrouted(
-        first, call_checks
+    if finding := (
+        other_calls.depends_on_storage_offset(first, inquiries)
+        or old_routing.reproduced(first)
+        or pairs.misrouted(first, call_checks)
     ):
         return finding
     fault, sentence = (
@@ -57,6 +60,7 @@ def diagnose(case: RankCase, call_checks: Sequence[CallCheck]) -> Finding:
         or _by_value(first, call_checks)
         or (None if _may_overflow(first) else patterns.non_finite(first))
         or other_calls.depends_on_other_calls(first, call_checks)
+        or old_routing.only_first_routing_works(first, call_checks)
         or _on_the_plainest_data(first, call_checks, exact)
     )
     return fault, sentence + pairs.place_of(first)

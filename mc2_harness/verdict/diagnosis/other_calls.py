@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from mc2_harness.devices.device import NAN_BYTE
 from mc2_harness.tensors.alterations import ROWS, taken_from
-from mc2_harness.tensors.random_inputs import given_values
 from mc2_harness.tensors.specs import Role
 from mc2_harness.verdict.call_checks import CallCheck
 from mc2_harness.verdict.calls import Call, call_in_a_row, run_cascade
@@ -53,7 +52,7 @@ def depends_on_refilling(inquiry: Inquiry, call_checks: Sequence[CallCheck]) -> 
         return None
     before, inputs = call_checks[-2].call.inputs, inquiry.inputs
     kept = {"all its inputs": before} | {name: inputs | {name: before[name]} for name in inputs}
-    return _old_routing(inquiry) or inquiry.first_reproducing(
+    return inquiry.first_reproducing(
         (
             ("stale", f"after its tensors were refilled in place, the kernel used the old values of {what}"),
             mixed,
@@ -69,7 +68,7 @@ def depends_on_other_calls(inquiry: Inquiry, call_checks: Sequence[CallCheck]) -
         for which, place in (("previous", index - 1), ("next", index + 1), ("last but one", index - 2))
         if 0 <= place < len(call_checks)
     }
-    if finding := inquiry.agree(_holds_other_output(inquiry, neighbours)) or _old_routing(inquiry):
+    if finding := inquiry.agree(_holds_other_output(inquiry, neighbours)):
         return finding
     repeats = all(inquiry.is_unchanged_by(inquiry.inputs) for _ in range(_REPEATS))
     # A kernel that keeps an input for good repeats itself, but was right the first time.
@@ -79,37 +78,25 @@ def depends_on_other_calls(inquiry: Inquiry, call_checks: Sequence[CallCheck]) -
         return finding
     if repeats:
         return None
-    if "previous" in neighbours and _follows_from(inquiry, neighbours["previous"].call):
-        return inquiry.agree(("stale", f"the previous call's inputs decide {describe(inquiry)}"))
+    for count, whose in ((1, "the previous call's inputs"), (2, "the inputs of 2 calls ago")):
+        if count <= index and _follows_from(
+            inquiry, [each.call for each in call_checks[index - count : index]]
+        ):
+            return inquiry.agree(("stale", f"{whose} decide {describe(inquiry)}"))
     sentence = f"the same inputs give another result each time; this one is wrong in {describe(inquiry)}"
     return inquiry.agree(("nondeterministic", sentence))
 
 
-def _follows_from(inquiry: Inquiry, previous: Call) -> bool:
-    """Whether the same wrong output comes back whenever that call comes first, and only then."""
-    case = inquiry.case.in_round(previous.routing_round)
-    like = previous.cascade or run_cascade(case, case.upload(previous.inputs))
+def _follows_from(inquiry: Inquiry, earlier: Sequence[Call]) -> bool:
+    """Whether the same wrong output comes back whenever these calls come first, and only then."""
     for _ in range(_REPEATS):
-        call_in_a_row(case, [case.upload(previous.inputs)], like)
+        for call in earlier:
+            case = inquiry.case.in_round(call.routing_round)
+            like = call.cascade or run_cascade(case, case.upload(call.inputs))
+            call_in_a_row(case, [case.upload(call.inputs)], like)
         if not inquiry.is_unchanged_by(inquiry.inputs) or inquiry.is_unchanged_by(inquiry.inputs):
             return False
     return True
-
-
-def _old_routing(inquiry: Inquiry) -> Finding | None:
-    """Whether the output is right for this call's data under the routing of another call."""
-    case = inquiry.case
-    for step in range(1, case.rounds):
-        other = case.in_round(case.operator.routing_round - step)
-        if other.has_shapes_of(case):
-            given = {
-                name: given_values(spec) for name, spec in other.specs.items() if spec.role is Role.INDEX
-            }
-            truth = other.truth(inquiry.inputs | given, inquiry.checked.view)[inquiry.name]
-            finding: Finding = "stale", f"{inquiry.name} follows the ids or counts of an earlier call"
-            if agreed := inquiry.agree(finding if inquiry.is_reproduced_by(truth) else None):
-                return agreed
-    return None
 
 
 def _holds_other_output(inquiry: Inquiry, neighbours: dict[str, CallCheck]) -> Finding | None:

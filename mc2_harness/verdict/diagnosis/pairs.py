@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from mc2_harness.golden.applying import is_index
 from mc2_harness.verdict.call_checks import CallCheck
 from mc2_harness.verdict.diagnosis import arrivals, weighted_sums
 from mc2_harness.verdict.diagnosis.inquiry import Finding, Inquiry
@@ -13,6 +14,8 @@ def misrouted(first: Inquiry, call_checks: Sequence[CallCheck]) -> Finding | Non
     if pairs is None:
         return None
     cause = arrivals.cause if pairs.arrivals is not None else weighted_sums.cause
+    if not _is_first_output(first):
+        return first.agree(_wrong_counts(first) or arrivals.value_of_another_row(first))
     findings = []
     for index, checked in enumerate(call_checks):
         inquiry = Inquiry.of_first_wrong_output(first.case, checked)
@@ -38,6 +41,22 @@ def place_of(first: Inquiry) -> str:
             experts = first.inputs[pairs.ids][token].tolist()
             place = f"token {token} of rank {rank}, which chose the experts {experts}"
     return next((f"; the first wrong row is {each}" for each in first.group.share(place) if each), "")
+
+
+def _wrong_counts(inquiry: Inquiry) -> Finding | None:
+    """A vector of wide integers counts the rows of each of the rank's experts."""
+    actual, expected, name = inquiry.actual, inquiry.expected, inquiry.name
+    if not (is_index(inquiry.format) and expected.ndim == 1 and inquiry.wrong.any()):
+        return None
+    if actual.equal(expected.cumsum(0)):
+        return "routing", f"{name} holds a running sum, in place of each expert's number of rows"
+    if expected.equal(actual.cumsum(0)):
+        return "routing", f"{name} holds each expert's number of rows, in place of their running sum"
+    place = int(inquiry.wrong.nonzero()[0])
+    return "routing", (
+        f"the rows are right, but {name} is {actual[place]:.0f} for local expert {place} "
+        f"of rank {inquiry.group.rank}, expected {expected[place]:.0f}"
+    )
 
 
 def _is_first_output(inquiry: Inquiry) -> bool:

@@ -5,7 +5,7 @@ import torch
 from mc2_harness.devices.device import POISON_BYTE
 from mc2_harness.results.wording import name_numbers
 from mc2_harness.verdict.diagnosis.inquiry import ENOUGH_ELEMENTS, Finding, Inquiry
-from mc2_harness.verdict.wrong_outputs import as_matrix, columns_in_view
+from mc2_harness.verdict.wrong_outputs import as_matrix, columns_in_view, rows_in_output
 
 _FEW_ELEMENTS, _FEW_SHARE = 8, 0.01
 _LEAST_REGION = 4
@@ -76,7 +76,8 @@ def _region(inquiry: Inquiry) -> str | None:
         return None
     rows, in_view = (wrong.any(axis).nonzero().flatten().tolist() for axis in (1, 0))
     columns = columns_in_view(inquiry.checked, inquiry.name)[in_view].tolist()
-    name_rows, name_columns = name_numbers("row", rows), name_numbers("column", columns)
+    numbers = rows_in_output(inquiry.checked, inquiry.name)[rows].tolist()
+    name_rows, name_columns = name_numbers("row", numbers), name_numbers("column", columns)
     tall, wide = rows[-1] - rows[0] + 1, in_view[-1] - in_view[0] + 1
     spans_rows = tall > _MOST * height
     spans_columns = columns[-1] - columns[0] + 1 > _MOST * inquiry.checked.truth[inquiry.name].shape[-1]

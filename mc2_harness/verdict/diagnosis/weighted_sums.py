@@ -9,6 +9,7 @@ from torch import Tensor
 from mc2_harness.golden.values import Value
 from mc2_harness.verdict.call_checks import CallCheck
 from mc2_harness.verdict.calls import Call
+from mc2_harness.verdict.checks import TRUNCATES
 from mc2_harness.verdict.diagnosis.arrivals import name_earlier
 from mc2_harness.verdict.diagnosis.inquiry import Finding, Inquiry
 from mc2_harness.verdict.rank_case import RankCase
@@ -22,6 +23,7 @@ _SAME_WEIGHT = 0.02
 # A result that is replaced takes the others' fit this far from their weights.
 _BESIDE_A_STRANGER = 0.4
 _STALE_CALLS = 2
+_TOO_NARROW = "it is off by small roundings, as if weights, products or the sum were held in 16 bits"
 _STRANGER = "the result of another expert or token, in place of that of expert"
 
 
@@ -66,9 +68,14 @@ def cause(inquiry: Inquiry, earlier: Sequence[CallCheck]) -> Finding | None:
     tokens, wrong = tokens_of(inquiry.checked.truth[inquiry.name]), inquiry.wrong.flatten(1).any(1)
     weights = inquiry.inputs[pairs.weights][tokens].double()
     if wrong.any() and _is_rounding(inquiry, results * weights[..., None]):
-        sentence = f"{inquiry.name} is off by roundings of its terms, as if it summed the pairs in 16 bits"
-        return "low-precision", sentence
+        objection = inquiry.checked.comparisons[inquiry.name].objection
+        return (
+            "low-precision",
+            f"{inquiry.name}: {objection if objection and TRUNCATES in objection else _TOO_NARROW}",
+        )
+    actual, truth = inquiry.actual[inquiry.finite], inquiry.expected[inquiry.finite]
     is_every_row = len(wrong) >= _SEVERAL_ROWS and bool(wrong.all())
+    factor = float(actual @ truth / truth.square().sum()) if is_every_row else 1
     findings: list[Finding | None] = []
     for place in wrong.nonzero().flatten()[:_MOST_ROWS].tolist():
         token, counts, expected = tokens[place], results[place].any(1), inquiry.expected[place].flatten()
@@ -86,7 +93,7 @@ def cause(inquiry: Inquiry, earlier: Sequence[CallCheck]) -> Finding | None:
         elif (stale := _by_old_results(row, [each.get(token) for each in old])) or not row.experts:
             findings.append(stale)
         else:
-            findings.append(_by_weights(row, is_every_row) or _by_a_stranger(row))
+            findings.append(_by_weights(row, factor) or _by_a_stranger(row))
     explained = [finding for finding in findings if finding]
     faults = [fault for fault, _ in explained]
     is_most = 2 * len(explained) > len(findings)
@@ -115,12 +122,11 @@ def _fit(terms: Tensor, error: Tensor) -> tuple[Tensor, float]:
     return changes, float((error - changes @ terms).norm())
 
 
-def _by_weights(row: _Row, is_every_row: bool) -> Finding | None:
+def _by_weights(row: _Row, factor: float) -> Finding | None:
+    """`factor` fits the whole output. One factor on every pair of every token is no fault of routing."""
     changes, left = _fit(row.terms, row.error)
     had, tolerance = row.weights + changes, _SAME_WEIGHT * float(row.weights.abs().max())
-    common = float(had @ row.weights / row.weights.square().sum())
-    # One factor on every pair of every token is no fault of routing.
-    is_one_factor = is_every_row and bool(((had - common * row.weights).abs() <= tolerance).all())
+    is_one_factor = bool(((had - factor * row.weights).abs() <= tolerance).all())
     k = int(changes.abs().argmax())
     if left > _UNEXPLAINED * row.error.norm() or is_one_factor or abs(changes[k]) <= tolerance:
         return None
@@ -169,7 +175,4 @@ def _by_a_stranger(row: _Row) -> Finding | None:
     if not (is_gone.any() and stays.any() and 0.5 < left / sizes.norm() < 1.5):
         return None
     expert = row.experts[int(sizes.argmax())]
-    return (
-        "routing",
-        f"{row.token} got {_STRANGER} {expert}",
-    )
+    return "routing", f"{row.token} got {_STRANGER} {expert}"
