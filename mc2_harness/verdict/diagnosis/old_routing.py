@@ -1,6 +1,7 @@
 """Kernels that keep the ids, weights, masks or counts of an earlier call."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from mc2_harness.golden.values import Value
 from mc2_harness.tensors.random_inputs import given_values
@@ -10,7 +11,7 @@ from mc2_harness.verdict.calls import call_in_a_row
 from mc2_harness.verdict.diagnosis.inquiry import Finding, Inquiry
 from mc2_harness.verdict.rank_case import RankCase
 
-# Outputs with so few distinct values can be equal by chance.
+# Counts with so few distinct values can be equal by chance.
 _BY_CHANCE = 2
 
 
@@ -28,7 +29,9 @@ def _is_copy_of(inquiry: Inquiry, truth: Value) -> bool:
     """Counts are too few for a fit, and another routing brings another number of rows."""
     rows = min(len(truth.data), len(inquiry.actual))
     old, actual = truth.data[:rows].double().nan_to_num(), inquiry.actual[:rows].nan_to_num()
-    return inquiry.group.anyone(len(actual.unique()) > _BY_CHANCE) and truth.is_copy and old.equal(actual)
+    values = set(chain(*inquiry.group.share(actual.unique()[: _BY_CHANCE + 1].tolist())))
+    is_telling = (actual.ndim > 1 and rows > 0) or len(values) > _BY_CHANCE
+    return is_telling and truth.is_copy and old.equal(actual)
 
 
 def _truths(inquiry: Inquiry) -> Iterator[tuple[str, Value]]:
