@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ _DRAWS = 16
 # Each draw moves an operand by between half of this many noise units and all of them. A move that large
 # also finds the jumps of a function that rounds or selects. Random sizes keep two moves from cancelling.
 _REACH = 4
+# A prime, so that the moves do not repeat from row to row.
+_PERIOD = 2**17 - 1
 _RESULT_ROUNDINGS = 3
 # Where results have both signs, one near zero may be the difference of two rounded numbers of the usual size.
 _SHARE_OF_THE_MEDIAN = 0.25
@@ -127,9 +130,16 @@ def _as_argument(value: Value) -> Tensor:
 
 
 def _moves(stream: np.random.Generator, like: Tensor) -> Tensor:
-    codes = np.frombuffer(stream.bytes(like.numel()), np.int8).astype(np.float32)
-    uniform = torch.from_numpy(codes).view(like.shape).add_(0.5).div_(128)
-    return uniform.add_(uniform.sign()).mul_(_REACH / 2)
+    """In noise units. A run of stored moves costs far less than new ones."""
+    start, count = int(stream.integers(_PERIOD)), like.numel()
+    run = _stored_moves()[start : start + _PERIOD]
+    return (run if count <= _PERIOD else run.repeat(-(-count // _PERIOD)))[:count].view(like.shape)
+
+
+@cache
+def _stored_moves() -> Tensor:
+    uniform = np.random.default_rng(0).uniform(-1, 1, 2 * _PERIOD)
+    return torch.from_numpy((uniform + np.sign(uniform)) * (_REACH / 2))
 
 
 def _as_evaluated(operand: Value, evaluation: float, rounded_to: Format | None) -> Value:

@@ -41,7 +41,7 @@ class Distribute(RoutedTokens):
     own_communicator = True
     has_exclusive_options = True
     least_budget_mb: ClassVar[float] = 0.5
-    cpu_selftest_sizes: ClassVar = {"bs": 12, "h": 128}
+    cpu_selftest_sizes: ClassVar = {"bs": 12, "h": 128, "local_experts": 3}
     most_pair_cases: ClassVar[int] = 24
     traffic_options: ClassVar = ("routing", "batches", "expert_token_nums_type")
     chips: ClassVar = CHIPS

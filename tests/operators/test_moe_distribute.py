@@ -166,7 +166,7 @@ def test_kernels_with_their_own_layout_and_nan_in_the_padding_pass(op, cells):
         (Dispatch, "first_ids", {}, "stale", "expand_x follows the ids or counts of an earlier call"),
         (Dispatch, "first_counts", {}, "stale", "expert_token_nums follows the ids or counts"),
         (Dispatch, "running_counts", {}, "routing", "expert_token_nums holds a running sum"),
-        (Dispatch, "one_more", {}, "routing", "for local expert 2 of rank 0, expected"),
+        (Dispatch, "one_more", {}, "isolated", "for local expert 2 of rank 0, expected"),
         (Dispatch, "rolled_scales", {"quant": "int8"}, "scale", "with another row's dynamic_scales"),
         (Dispatch, "truncated", {"quant": "int8"}, None, "expand_x"),
         (Dispatch, "rolled_weights", {"expand_scales": 1}, None, "expand_scales"),

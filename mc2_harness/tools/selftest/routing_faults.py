@@ -1,6 +1,5 @@
 """The seeded faults of operators that declare their pairs."""
 
-from collections import Counter
 from collections.abc import Callable
 from itertools import chain, product
 
@@ -33,11 +32,15 @@ def _results(injector: FaultInjector, upload: Upload) -> Tensor:
 
 
 def _swapped_experts(injector: FaultInjector, upload: Upload) -> Returned:
-    """The two that are chosen most. The ids stay distinct and in range, so this is safe on a card."""
+    """The ids stay distinct and in range, so this is safe on a card."""
     name = _pairs(injector).ids
     ids = upload.host[name]
-    uses = Counter(chain(*injector.group.share(ids.flatten().tolist())))
-    (first, _), *_, (second, _) = uses.most_common(2) * 2
+    tokens = list(chain(*injector.group.share(ids.tolist())))
+    # The lowest ids are not special. A token that chose both would only get its weights swapped.
+    first, second = max(
+        product(sorted({0, 1, 2} & set(chain(*tokens))) or [0], repeat=2),
+        key=lambda both: sum((both[0] in token) != (both[1] in token) for token in tokens),
+    )
     swapped = torch.where((ids == first) | (ids == second), first + second - ids, ids)
     return injector.real_on(upload.host | {name: swapped})
 

@@ -49,7 +49,7 @@ def diagnose(case: RankCase, call_checks: Sequence[CallCheck]) -> Finding:
     exact = all(checked.exact for checked in call_checks if checked.call.is_probe)
     if finding := (
         other_calls.depends_on_storage_offset(first, inquiries)
-        or old_routing.reproduced(first)
+        or old_routing.reproduced(first, call_checks)
         or pairs.misrouted(first, call_checks)
     ):
         return finding

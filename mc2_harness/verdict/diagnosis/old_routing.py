@@ -15,8 +15,10 @@ from mc2_harness.verdict.rank_case import RankCase
 _BY_CHANCE = 2
 
 
-def reproduced(inquiry: Inquiry) -> Finding | None:
+def reproduced(inquiry: Inquiry, call_checks: Sequence[CallCheck]) -> Finding | None:
     """Whether the output is right for this call's data, with some of the routing of another call."""
+    if inquiry.group.anyone(call_checks[0].failed):  # the first call has no earlier one in its case
+        return None
     for what, truth in _truths(inquiry):
         finding: Finding = "stale", f"{inquiry.name} follows the {what} of an earlier call"
         is_explained = _is_copy_of(inquiry, truth) or inquiry.is_reproduced_by(truth)

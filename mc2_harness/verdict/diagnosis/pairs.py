@@ -15,7 +15,9 @@ def misrouted(first: Inquiry, call_checks: Sequence[CallCheck]) -> Finding | Non
         return None
     cause = arrivals.cause if pairs.arrivals is not None else weighted_sums.cause
     if not _is_first_output(first):
-        return first.agree(_wrong_counts(first) or arrivals.value_of_another_row(first))
+        return _of_first_rank(first, _wrong_counts(first)) or first.agree(
+            arrivals.value_of_another_row(first)
+        )
     findings = []
     for index, checked in enumerate(call_checks):
         inquiry = Inquiry.of_first_wrong_output(first.case, checked)
@@ -53,7 +55,7 @@ def _wrong_counts(inquiry: Inquiry) -> Finding | None:
     if expected.equal(actual.cumsum(0)):
         return "routing", f"{name} holds each expert's number of rows, in place of their running sum"
     place = int(inquiry.wrong.nonzero()[0])
-    return "routing", (
+    return "isolated" if inquiry.wrong.sum() == 1 else "routing", (
         f"the rows are right, but {name} is {actual[place]:.0f} for local expert {place} "
         f"of rank {inquiry.group.rank}, expected {expected[place]:.0f}"
     )

@@ -148,7 +148,7 @@ def _by_weights(row: _Row, factor: float) -> Finding | None:
         ),
     ]
     value, finding = min(meanings, key=lambda meaning: abs(meaning[0] - float(had[k])))
-    if abs(value - had[k]) <= tolerance:
+    if abs(value - had[k]) <= tolerance + _SAME_WEIGHT * abs(value):
         return finding
     return "scale", f"{pair} has the weight {had[k]:.3g}, in place of {weight:.3g}"
 
