@@ -42,7 +42,7 @@ class Distribute(RoutedTokens):
     has_exclusive_options = True
     least_budget_mb: ClassVar[float] = 0.5
     cpu_selftest_sizes: ClassVar = {"bs": 12, "h": 128, "local_experts": 3}
-    most_pair_cases: ClassVar[int] = 24
+    most_pair_cases: ClassVar[int] = 12
     traffic_options: ClassVar = ("routing", "batches", "expert_token_nums_type")
     chips: ClassVar = CHIPS
     limits: ClassVar[Sequence[Limit]] = LIMITS

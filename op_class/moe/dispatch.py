@@ -33,6 +33,7 @@ class Dispatch(Distribute):
     """Sends each token to the ranks of the experts that it chose, where the rows are sorted by expert."""
 
     entry = "npu_moe_distribute_dispatch_v2"
+    most_pair_cases: ClassVar[int] = len(QUANTS)
     limits: ClassVar = (
         *LIMITS,
         Limit(

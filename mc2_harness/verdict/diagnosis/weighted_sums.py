@@ -168,11 +168,14 @@ def _by_old_results(row: _Row, old: Sequence[Tensor | None]) -> Finding | None:
 
 
 def _by_a_stranger(row: _Row) -> Finding | None:
-    """Some pairs keep their weight, and something as large stands in place of the others."""
-    changes, left = _fit(row.terms, row.error)
-    is_gone, stays = ((changes / row.weights - change).abs() < _BESIDE_A_STRANGER for change in (-1, 0))
-    sizes = row.terms.norm(dim=1) * row.weights.abs() * is_gone
-    if not (is_gone.any() and stays.any() and 0.5 < left / sizes.norm() < 1.5):
+    """Some pairs or shared experts keep their share, and something as large replaces the other pairs."""
+    parts = row.terms * row.weights[:, None]
+    unweighted = row.expected - parts.sum(0)
+    parts = torch.cat([parts, unweighted[None]]) if unweighted.norm() > ELEMENT_UNITS * row.noise else parts
+    changes, left = _fit(parts, row.error)
+    is_gone, stays = ((changes - change).abs() < _BESIDE_A_STRANGER for change in (-1, 0))
+    sizes = (parts.norm(dim=1) * is_gone)[: len(row.experts)]
+    if not (sizes.any() and stays.any() and 0.5 < left / sizes.norm() < 1.5):
         return None
     expert = row.experts[int(sizes.argmax())]
     return "routing", f"{row.token} got {_STRANGER} {expert}"
