@@ -81,7 +81,8 @@ def test_one_wrong_element_fails_its_rank(on_910b, name):
     ("name", "ranks", "cause"),
     [
         ("missing", [0, 1], f"does not implement {ALL_REDUCE}"),
-        ("refused_alone", [1], "161002"),
+        # torch_npu 2.1 reports CANN's text without its status code.
+        ("refused_alone", [1], "EZ1001" if build.VERSION.startswith("2.1.") else "161002"),
     ],
 )
 def test_a_call_that_cann_rejects_is_an_error(on_910b, name, ranks, cause):

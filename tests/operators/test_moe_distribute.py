@@ -287,6 +287,16 @@ def test_the_buffers_of_real_models(model, megabytes):
 
 
 @pytest.mark.slow
+def test_a_combine_that_fails_without_its_own_dispatch_is_told_so(tmp_path):
+    source = f"def {Combine.entry}(rows, ids, *others):\n    return rows[: len(ids)].clone()\n"
+    (tmp_path / "combine.py").write_text(source)
+    flags = "--set", "bs=4", "--world_size", 2, "--kernels", "combine.py"
+    [record] = launch(tmp_path, "--op", Combine.name, *flags).run.records
+    assert record.status == "FAIL"
+    assert f"has no {Dispatch.entry}, so the device's own ran" in record.notes[-1]
+
+
+@pytest.mark.slow
 def test_timing_gives_dispatch_and_combine_apart_and_together(tmp_path):
     flags = "--scene", "one_hccl", "--time-budget", 0.01, "--world_size", 2
     process = launch(tmp_path, "--op", Combine.name, "--set", "bs=4", *flags)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from mc2_harness.devices.cpu import Cpu
 from mc2_harness.devices.kernels import KernelSource
 from mc2_harness.engine.config import RunConfig
 from mc2_harness.engine.memory import memory_shortage
@@ -32,6 +33,10 @@ def without_last_rows(y):
     return y
 
 
+def larger_off_the_probe(y):
+    return torch.where(y == y.round(), y, 1.1 * y)
+
+
 def with_one_wrong_element(y):
     y[77, 123] += 1
     return y
@@ -43,7 +48,7 @@ def with_one_wrong_element(y):
         (lambda y: y, "PASS", ""),
         (without_last_rows, "FAIL", "on the exact probe, out is wrong in rows 590-599"),
         (with_one_wrong_element, "FAIL", "out is wrong in row 77"),
-        (lambda y: torch.where(y == y.round(), y, 1.1 * y), "FAIL", "on the case's data"),
+        (larger_off_the_probe, "FAIL", "on the case's data"),
         (lambda y: y[1:], "FAIL", "out has shape [599, 300]"),
     ],
 )
@@ -51,6 +56,17 @@ def test_it_passes_only_the_right_kernel(finish, status, words):
     result = huge_verdict(finish)
     assert result.status == status
     assert words in result.message
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [(with_one_wrong_element, "not exact on the probe either"), (larger_off_the_probe, "cannot serve")],
+)
+def test_a_fault_that_the_cascade_shares_is_an_error(monkeypatch, spoil, words):
+    matmul = Cpu.matmul
+    monkeypatch.setattr(Cpu, "matmul", lambda *arguments: spoil(matmul(*arguments)))
+    result = huge_verdict(spoil)
+    assert result.status == "ERROR" and words in result.message
 
 
 def routed(**cells):
