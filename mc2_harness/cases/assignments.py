@@ -11,6 +11,7 @@ from mc2_harness.errors import InputError
 
 MOST_COMBINATIONS = 10_000
 
+_RANGE = re.compile(r"(-?\d{1,18})\s*\.\.\s*(-?\d{1,18})")
 _QUOTED_OR_MARK = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[][(),]""")
 
 
@@ -24,10 +25,21 @@ def combinations(words: Sequence[str]) -> list[dict[str, str]]:
             raise InputError(f"--set {excerpt(word)}: expected KEY=VALUE or KEY=VALUE,VALUE")
         if key in choices:
             raise InputError(f"--set gives {key} twice: put a comma between its values")
-        choices[key] = values
+        choices[key] = [each for value in values for each in _expanded(key, value)]
     if (count := prod(map(len, choices.values()))) > MOST_COMBINATIONS:
         raise InputError(f"--set gives {count:,} cases, and the limit is {MOST_COMBINATIONS:,}")
     return [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
+
+
+def _expanded(key: str, value: str) -> list[str]:
+    """`16..100` doubles from the first number and ends with the last: 16, 32, 64, 100."""
+    if not (found := _RANGE.fullmatch(value)):
+        return [value]
+    first, last = map(int, found.groups())
+    if not 0 < first <= last:
+        raise InputError(f"--set {key}={value}: a range doubles, so it must start above 0 and go upwards")
+    doubled = (first << step for step in range(last.bit_length()))
+    return [*(str(size) for size in doubled if size < last), str(last)]
 
 
 def _split(text: str) -> list[str]:

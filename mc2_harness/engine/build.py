@@ -20,7 +20,7 @@ from mc2_harness.engine.config import RunConfig
 from mc2_harness.errors import InputError
 from mc2_harness.results.loaded_code import LOADED, LoadedFile, note_loaded, read_loaded
 from mc2_harness.results.plans import digest_of
-from mc2_harness.results.record import FORMAT_VERSION, RunInfo
+from mc2_harness.results.record import RunInfo
 from mc2_harness.results.run_writer import RunWriter
 
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
@@ -66,7 +66,7 @@ def setup_of(config: RunConfig) -> dict[str, str | None]:
 
 def first_change(folder: Path, earlier: RunInfo, current: RunInfo) -> str | None:
     """Why the earlier run's results do not hold for the current build."""
-    if earlier.format_version < FORMAT_VERSION or not (folder / LOADED).is_file():
+    if earlier.format_version == 1 or not (folder / LOADED).is_file():
         return "it does not record its build"
     names = ("label", "mc2_test", "python", "kernels", "plugins", "custom_ops")
     changed = [name for name in names if earlier.versions.get(name) != current.versions.get(name)]

@@ -39,4 +39,5 @@ def stored_form(case: Planned, plan: Plan, config: RunConfig) -> PlannedCase:
         device=config.device,
         world_size=case.world_size,
         repro=config.rerun_line(given, case.world_size, plan.world_size),
+        form=case.form,
     )

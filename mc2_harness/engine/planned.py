@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from mc2_harness.cases.case import Case
 from mc2_harness.cases.columns import ColumnError, RowError
 from mc2_harness.cases.unread import refuse_misplaced_cells
 from mc2_harness.cases.workbook import operator_name
+from mc2_harness.engine.case_form import form_of
 from mc2_harness.errors import InputError
 from mc2_harness.launch.topology import MOST_RANKS
 from mc2_harness.op_interface.layout import Layout
@@ -16,7 +18,7 @@ from mc2_harness.op_interface.mistakes import blaming
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of, placed, ranks_wanted, validate
 from mc2_harness.op_interface.tracing import traits_of
-from mc2_harness.results.record import Result, Status
+from mc2_harness.results.record import CaseForm, Result, Status
 
 DEFAULT_WORLD_SIZE = 8
 
@@ -36,6 +38,11 @@ class Planned:
         """Whether the kernel is meant to refuse it."""
         expects_error = self.operator is not None and bool(self.operator.expect_error)
         return expects_error or self.given.illegal
+
+    @cached_property
+    def form(self) -> CaseForm:
+        """Of a placed case."""
+        return form_of(self.operator) if self.operator else CaseForm()
 
 
 def operator_of_workbook(path: Path, operators: Operators) -> type[Operator]:

@@ -90,6 +90,7 @@ def _info(config: RunConfig) -> RunInfo:
         command=["mc2-test", *config.command],
         identity=_digest([config.device, config.ranks_asked_for, *chosen]),
         host=platform.node(),
+        working_folder=str(Path.cwd()),
         scene=config.scene.name,
         standard=config.standard,
         device=config.device,

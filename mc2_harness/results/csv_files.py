@@ -6,7 +6,7 @@ from pathlib import Path
 from mc2_harness.cases.names import folder_name
 from mc2_harness.results.csv_rows import Rows, RowSource, csv_line
 from mc2_harness.results.journal import Append
-from mc2_harness.results.performance_csv import performance_rows
+from mc2_harness.results.performance_csv import overlap_rows, performance_rows
 from mc2_harness.results.record import CaseRecord, Status
 
 
@@ -68,6 +68,7 @@ ROW_SOURCES: list[RowSource] = [
     _md5_rows,
     _dfx_rows,
     performance_rows,
+    overlap_rows,
 ]
 
 

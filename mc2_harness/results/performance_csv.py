@@ -1,10 +1,11 @@
-"""The rows of the three established performance files."""
+"""The rows of the three established performance files, and of the overlap file."""
 
 from collections.abc import Iterator
 
 from mc2_harness.results.csv_rows import Rows
 from mc2_harness.results.record import CaseRecord
 from mc2_harness.results.timing import Timing
+from mc2_harness.results.wording import name_values
 
 INPUT_COLUMNS = ("input_tensor_shape", "input_tensor_range", "input_tensor_dtype")
 
@@ -25,6 +26,37 @@ def performance_rows(record: CaseRecord, tag: str) -> Iterator[Rows]:
     for prefix, measured, extra in (("mc2", timing.fused, []), ("hccl_mm", timing.cascade, phases)):
         row = [record.case_name, measured.slowest_rank, *extra, measured.memory_mb, measured.median_us]
         yield Rows(f"{prefix}_{op}{tag}_pro_result.csv", [row])
+
+
+def overlap_rows(record: CaseRecord, tag: str) -> Iterator[Rows]:
+    if not (timing := record.valid_timing):
+        return
+    # It imports numpy, which a command that times nothing should not wait for.
+    from mc2_harness.results.timing_statistics import figures_of
+
+    speed_up = figures_of(timing).speed_up
+    columns = {
+        "op_name": record.op,
+        "case_name": record.case_name,
+        "world_size": record.world_size,
+        "sizes": name_values(record.form.sizes),
+        "dtypes": " ".join(record.form.dtypes),
+        "fused_us": timing.fused.median_us,
+        "cascade_us": timing.cascade.median_us,
+        "speed_up": speed_up.value,
+        "speed_up_low": speed_up.low,
+        "speed_up_high": speed_up.high,
+        "compute_us": timing.compute_us,
+        "communication_us": timing.communication_us,
+        "limit_us": timing.limit_us,
+        "limit_share": timing.limit_share,
+        "bound_by": timing.bound_by,
+        "tflops": timing.fused.tflops,
+        "bus_gb_per_s": timing.fused.bus_gb_per_s,
+        "slow_rank": timing.slow_rank,
+        "run": record.run,
+    }
+    yield Rows(f"{record.op}{tag}_overlap.csv", [list(columns.values())], header=list(columns))
 
 
 def _comparison(record: CaseRecord, timing: Timing) -> dict[str, object]:

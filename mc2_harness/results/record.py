@@ -12,7 +12,7 @@ from pydantic import ConfigDict, Field, StringConstraints
 from mc2_harness.results.stored import Stored
 from mc2_harness.results.timing import Timing
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Fault = Literal[
     "shape-or-dtype",
@@ -78,6 +78,8 @@ class WrongOutput(Stored):
     # The output as a matrix, cut into at most 16 x 32 tiles: one string per row of tiles and one
     # digit per tile, from 0 (all right) to 9 (all wrong).
     error_map: list[str] = []
+    # The rows that the map covers, if only some of the output's rows are defined.
+    compared_rows: int | None = None
 
 
 class DfxEvidence(Stored):
@@ -144,6 +146,26 @@ class Result(Stored):
         )
 
 
+class InputForm(Stored):
+    name: str
+    shape: list[int]
+    dtype: str
+
+
+class CaseForm(Stored):
+    """What a case computes on. It is empty before format 3, and for a row that cannot be read."""
+
+    sizes: dict[str, int] = {}
+    # Those that do not have their default.
+    options: dict[str, str] = {}
+    # The first ones of rank 0.
+    inputs: list[InputForm] = []
+
+    @property
+    def dtypes(self) -> list[str]:
+        return list(dict.fromkeys(each.dtype for each in self.inputs))
+
+
 class PlannedCase(Stored):
     """One line of plan.jsonl."""
 
@@ -158,6 +180,7 @@ class PlannedCase(Stored):
     device: str
     world_size: int
     repro: str
+    form: CaseForm = Field(default_factory=CaseForm)
 
 
 class Failure(Stored):
@@ -271,6 +294,8 @@ class RunInfo(Stored):
     # Digest of the flags that decide what runs; --resume continues a run with the same one.
     identity: str = ""
     host: str = ""
+    # Where the command ran. The paths in rerun commands start here. Empty before format 3.
+    working_folder: str = ""
     started: datetime = Field(default_factory=now)
     finished: datetime | None = None
     exit_status: int | None = None

@@ -14,7 +14,7 @@ import numpy as np
 from mc2_harness.errors import InputError
 from mc2_harness.results.record import CaseRecord, RowKey, RunInfo, row_key
 from mc2_harness.results.timing import SMALLEST_EFFECT, Change, Timing
-from mc2_harness.results.timing_statistics import Times
+from mc2_harness.results.timing_statistics import Times, figures_of
 
 # The chance of any false "slower" in a whole run, and likewise of any false "faster".
 FALSE_ALARM_RATE = 0.05
@@ -34,6 +34,7 @@ def compare_runs(
     names = {name for name, _ in baseline}
     changes: dict[RowKey, Change] = {}
     pairs: dict[RowKey, tuple[Timing, Timing]] = {}
+    figures = {}
     for key, record in _last_attempts(records).items():
         earlier = baseline.get((_name(record), record.fingerprint))
         if _name(record) not in names:
@@ -48,7 +49,12 @@ def compare_runs(
             refuse_unlike(earlier, record)
             pairs[key] = before, after
             changes[key] = Change(verdict="unchanged")
-    return changes | _judge(pairs, smallest_effect, max(cases, len(pairs)))
+        if earlier and earlier.valid_timing:
+            figures[key] = figures_of(earlier.valid_timing)
+    changes |= _judge(pairs, smallest_effect, max(cases, len(pairs)))
+    for key, of_baseline in figures.items():
+        changes[key].baseline = of_baseline
+    return changes
 
 
 def refuse_unlike(baseline: RunInfo | CaseRecord, current: RunInfo | CaseRecord) -> None:
@@ -128,6 +134,8 @@ def _drift(earlier: Timing, later: Timing, limit: float) -> str:
     fused = later.fused.median_us / earlier.fused.median_us
     cascade = later.cascade.median_us / earlier.cascade.median_us
     figures = f"fused {fused - 1:+.0%}, cascade {cascade - 1:+.0%}"
+    if cascade > limit and fused > cascade * limit:
+        return f"both slowed ({figures}), but the fused kernel more, which the machine does not explain"
     if min(fused, cascade) > limit:
         return f"both slowed ({figures}): the machine, or something that they share"
     return "" if 1 / limit <= cascade <= limit else f"the cascade changed too ({figures})"

@@ -14,6 +14,7 @@ from mc2_harness.results.files import replace_file, writing
 from mc2_harness.results.journal import ADVICE, Append, Journal
 from mc2_harness.results.plans import PLAN, digest_of, plan_content
 from mc2_harness.results.record import (
+    FORMAT_VERSION,
     CaseRecord,
     Failure,
     PlannedCase,
@@ -196,7 +197,7 @@ class RunWriter:
         for record in read_records(self.folder, self.info):
             self._count(record)
         self.resumed = True
-        self.update(finished=None, exit_status=None, error="")
+        self.update(format_version=FORMAT_VERSION, finished=None, exit_status=None, error="")
         self._link_as_latest()
 
     def _count(self, record: CaseRecord) -> None:

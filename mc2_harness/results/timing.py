@@ -3,7 +3,9 @@
 # ruff: noqa: RUF012 (pydantic copies these defaults)
 
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
+
+from pydantic import computed_field
 
 from mc2_harness.results.stored import Stored
 
@@ -13,6 +15,15 @@ TIME_BUDGET_SECONDS = 3.0
 # Which columns an operator's established performance files have. Usually only some chips get the mask rate
 # and the cascade's phases.
 CsvLayout = Literal["usual", "always_mask_rate", "always_phases", "no_matmul"]
+SideName = Literal["fused", "cascade"]
+
+
+class Estimate(NamedTuple):
+    """A figure inside its 95% interval."""
+
+    low: float
+    value: float
+    high: float
 
 
 class Measurement(Stored):
@@ -23,6 +34,8 @@ class Measurement(Stored):
     # The median's 95% interval.
     interval_us: tuple[float, float]
     rank_medians_us: list[float]
+    # Each rank's median time outside collectives, in which it waits for no other rank.
+    rank_own_us: list[float] = []
     # The peak of the call itself, on the worst rank.
     memory_mb: float
     # (slowest - fastest rank's median) / fastest.
@@ -46,6 +59,17 @@ class Measurement(Stored):
         return self.rank_medians_us.index(max(self.rank_medians_us))
 
 
+class Figures(Stored):
+    """What a curve shows of one timing."""
+
+    fused_us: Estimate
+    cascade_us: Estimate
+    speed_up: Estimate
+    # Of the fused kernel.
+    tflops: Estimate | None = None
+    bus_gb_per_s: Estimate | None = None
+
+
 class Change(Stored):
     """How a case's time compares with a baseline run's."""
 
@@ -53,6 +77,7 @@ class Change(Stored):
     # The fused time over the baseline's, with the cascade's change divided out. 1 when not compared.
     ratio: float = 1.0
     note: str = ""
+    baseline: Figures | None = None
 
     def __str__(self) -> str:
         size = "" if self.verdict == "not compared" else f" ({self.ratio - 1:+.1%})"
@@ -73,6 +98,8 @@ class Timing(Stored):
     valid: bool = True
     noisy: bool = False
     slow_rank: int | None = None
+    # The call in which that rank is slow.
+    slow_in: SideName | None = None
     change: Change | None = None
     # The row's input_tensor_shape, _range and _dtype as Python prints them; empty if it has no such columns.
     input_cells: list[str] = []
@@ -82,6 +109,26 @@ class Timing(Stored):
     @property
     def speed_up(self) -> float:
         return self.cascade.median_us / self.fused.median_us
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def limit_us(self) -> float | None:
+        """How long perfect overlap takes: the longer of the cascade's two phases."""
+        return max(self.communication_us or 0.0, self.compute_us or 0.0) or None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def bound_by(self) -> Literal["compute", "communication"] | None:
+        if not self.limit_us:
+            return None
+        return "compute" if self.limit_us == self.compute_us else "communication"
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def limit_share(self) -> float | None:
+        """The limit over the fused time: 1 is perfect overlap. A wrong result has none."""
+        has_share = self.valid and self.fused.median_us > 0
+        return self.limit_us / self.fused.median_us if has_share and self.limit_us else None
 
     @property
     def mask_rate(self) -> float:

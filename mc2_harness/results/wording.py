@@ -1,8 +1,10 @@
-"""Lists, as a sentence gives them."""
+"""Words that the console and the pages share."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
+
+from mc2_harness.results.timing import Timing
 
 _MOST_RUNS = 6
 _NAMED_RANKS = re.compile(r"\brank \d+\b|\branks \d+(-\d+)?(, \d+(-\d+)?)*\b")
@@ -25,6 +27,15 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return name_numbers("rank", ranks)
 
 
+def name_values(values: Mapping[str, object]) -> str:
+    """Such as `m=16 k=256`."""
+    return " ".join(f"{name}={value}" for name, value in values.items())
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def shift_ranks(text: str, by: int) -> str:
     """Adds to the number of each rank that the text names as `name_ranks` does."""
     return _NAMED_RANKS.sub(lambda named: re.sub(r"\d+", lambda rank: str(int(rank[0]) + by), named[0]), text)
@@ -32,3 +43,21 @@ def shift_ranks(text: str, by: int) -> str:
 
 def describe_flake(failures: Sequence[object]) -> str:
     return f"failed {len(failures)} time(s) before this result, first with {failures[0]}"
+
+
+def describe_limit(timing: Timing) -> str:
+    if not timing.limit_share:
+        return ""
+    return (
+        f"{timing.limit_share:.0%} of the limit: perfect overlap takes {timing.limit_us:,.1f} us, "
+        f"bound by {timing.bound_by}"
+        + "; the fused kernel beats that phase of the cascade"
+        * (timing.limit_share > 1)
+    )
+
+
+def describe_slow_rank(timing: Timing) -> str:
+    if timing.slow_rank is None:
+        return ""
+    place = f" in the {timing.slow_in} call" if timing.slow_in else ""
+    return f"rank {timing.slow_rank} is steadily slower than the others{place}"

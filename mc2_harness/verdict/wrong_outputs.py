@@ -72,6 +72,7 @@ def _describe(checked: CallCheck, name: str, rank: int) -> WrongOutput:
         wrong_elements=int(wrong.sum()),
         worst=worst,
         error_map=_error_map(as_matrix(wrong), columns, max(shape[-1], int(columns.max()) + 1)),
+        compared_rows=len(as_matrix(wrong)) if checked.truth[name].part else None,
     )
 
 

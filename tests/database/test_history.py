@@ -5,7 +5,7 @@ import pytest
 from mc2_harness.results.database.connection import Database
 from mc2_harness.results.database.trends import load_histories
 from mc2_harness.results.database.upload import upload
-from mc2_harness.results.record import Status
+from mc2_harness.results.record import Margin, Status
 from mc2_harness.results.store import Run
 from tests.results.samples import info, record, timing
 
@@ -36,7 +36,9 @@ def test_failures_are_dated_by_when_they_ran_not_when_they_were_uploaded(url, ni
         night(day, records, cann="8.1" if day == 3 else "8.0")
     output = cli("history")
     failing, flaky = output.split("Flaky")
-    assert "Failing: 2 of 5" in failing and "TIMEOUT since run night2, 2 run(s)" in failing
+    assert "Failing: 2 of 5" in failing and "TIMEOUT since run night3, 1 run(s)" in failing
+    assert "a new failure: it was FAIL in run night2; then cann 8.0 -> 8.1" in failing
+    assert "FAIL since run night0, 2 run(s)" in failing
     assert "last passed in run night1; then the same versions" in failing and "no pass in" in failing
     assert flaky.startswith(": 1 of 5 cases\n  flaky ")
     assert "cann 8.0 -> 8.1" in cli("history", "steady") and "TIMEOUT" not in cli("history", "steady")
@@ -94,6 +96,17 @@ def test_time_changes_need_a_right_result_and_more_than_noise(url, night, cli):
         night(day, [record(n, timing=each) for n, each in enumerate(timings)])
     output = cli("history")
     assert "Time changed: 1 of 4" in output and "100.0 us -> 130.0 us (+30%)" in output
+
+
+def test_steps_in_time_and_margin_are_dated(url, night, cli):
+    for day in range(8):
+        margin = Margin(worst_units=1.0 if day < 6 else 2.5)
+        moving = record(1, timing=timing(100 if day < 3 else 130), margin=margin)
+        night(day, [moving, record(2, timing=timing(100 + day % 3), margin=Margin())], cann=f"8.{day // 3}")
+    stepped = cli("history").split("Stepped: ")[1]
+    assert stepped.startswith("1 of 2 cases")
+    assert "time 100.0 us -> 130.0 us (+30%) in run night3, for 5 run(s); cann 8.0 -> 8.1" in stepped
+    assert "error margin 1.00 -> 2.50 units in run night6, for 2 run(s); cann 8.1 -> 8.2" in stepped
 
 
 def test_asking_creates_no_database(tmp_path, cli):

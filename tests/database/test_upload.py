@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from mc2_harness.results.database.connection import Database
 from mc2_harness.results.database.upload import upload
-from mc2_harness.results.record import Status
+from mc2_harness.results.record import Margin, Status
 from tests.mariadb import url_at
 from tests.results.samples import record, stored_run, writer
 
@@ -101,17 +101,36 @@ def test_a_bad_url_is_refused_without_being_quoted(words, cli):
 def test_a_newer_schema_is_refused(url, tmp_path, cli, query):
     stored_run(tmp_path, [record(1)])
     cli("upload")
-    query("UPDATE mc2_schema SET version = 2")
-    assert "schema version 2" in cli("upload", status=2)
-    assert "schema version 2" in cli("history", status=2)
+    query("UPDATE mc2_schema SET version = 3")
+    assert "schema version 3" in cli("upload", status=2)
+    assert "schema version 3" in cli("history", status=2)
 
 
-def test_a_version_1_database_is_read_and_added_to(tmp_path, cli):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_database_is_read_as_it_is_and_migrated_by_an_upload(tmp_path, cli, query, version):
     with closing(sqlite3.connect("mc2_results.db")) as database:
-        database.executescript(Path(__file__).with_name("schema_v1.sql").read_text())
-    assert "FAIL (bias) since run second" in cli("history")
-    stored_run(tmp_path, [record(1)])
+        database.executescript(Path(__file__).with_name(f"schema_v{version}.sql").read_text())
+    rows, content = query("SELECT * FROM mc2_results"), Path("mc2_results.db").read_bytes()
+    assert "FAIL (bias) since run second" in cli("history", "--html", "trends.html")
+    assert Path("mc2_results.db").read_bytes() == content
+    stored_run(tmp_path, [record(1, margin=Margin(worst_units=1.5))])
     assert "uploaded" in cli("upload")
+    *kept, added = query("SELECT * FROM mc2_results")
+    assert [row[: len(rows[0])] for row in kept] == rows
+    assert (added.worst_units, query("SELECT version FROM mc2_schema")) == (1.5, [(2,)])
+
+
+def test_a_migration_that_was_cut_short_is_finished(url, tmp_path, cli, query):
+    stored_run(tmp_path, [record(1)])
+    cli("upload")
+    query("UPDATE mc2_schema SET version = 1")
+    for column in ("worst_units", "shape"):
+        query(f"ALTER TABLE mc2_results DROP COLUMN {column}")
+    assert "Failing: 0 of 1" in cli("history")
+    stored_run(tmp_path, [record(1, margin=Margin(worst_units=1.5))])
+    cli("upload")
+    assert query("SELECT worst_units FROM mc2_results ORDER BY run") == [(None,), (1.5,)]
+    assert query("SELECT version FROM mc2_schema") == [(2,)]
 
 
 def test_a_run_resumed_with_fewer_rows_is_updated(tmp_path, cli, query):

@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from mc2_harness.scenes.performance import npu_timer
 from tests.performance.profiles import KERNEL_DETAILS, write_tasks
 
-STEADY, NOISY, SLOW_RANK, CRASHES_LATER, UNSEEN, HUNGRY = 8, 16, 24, 32, 48, 56
+STEADY, NOISY, SLOW_RANK, CRASHES_LATER, UNSEEN, HUNGRY, LATE_HOST = 8, 16, 24, 32, 48, 56, 40
 PROFILE = os.environ.get("PROFILE", "")
 RANK, WORLD_SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 LOG = FOLDER / f"calls-{RANK}.jsonl"
@@ -55,6 +55,9 @@ def tasks_of(calls, is_first_capture):
             if rows == UNSEEN:
                 continue
             core, duration = "MIX_AIC", round(fused_us(rows, is_first_capture), 3)
+            # The other ranks wait for the late one inside their kernels.
+            if rows == LATE_HOST:
+                now, duration = (now + 500, duration) if RANK == 1 else (now, duration + 500)
             yield f"{kind}Mc2AicpuKernel", f"{kind}Mc2AicpuKernel", "AI_CPU", now + 0.5, duration + 1
         elif symbol in ("aclnnMatmul", "aclnnMm"):
             core, duration = "AI_CORE", 45 if (rows, RANK) == (SLOW_RANK, 1) else 30

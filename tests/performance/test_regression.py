@@ -51,7 +51,7 @@ def test_many_cases_at_the_smallest_effect_raise_no_alarm(rng):
     ("fused_us", "cascade_us", "verdict", "note"),
     [
         (130, 195, "unchanged", "both slowed"),
-        (170, 195, "slower", "both slowed"),
+        (170, 195, "slower", "the machine does not explain"),
         (70, 105, "unchanged", "the cascade changed too"),
         (100, 105, "slower", "the cascade changed too"),
     ],

@@ -5,8 +5,9 @@ import pytest
 
 from mc2_harness.cli.main import main
 from mc2_harness.results.record import Status
-from tests.performance import cpu_kernels
+from tests.performance import cpu_kernels, shaped_kernels
 from tests.performance.sweeps import HERE, OP, K, N, row, sweep
+from tests.tool import launch
 
 pytestmark = pytest.mark.slow
 
@@ -86,3 +87,15 @@ def test_each_rank_leaves_a_trace_beside_the_earlier_ones(run):
 def test_a_flag_that_would_do_nothing_is_refused(flags, reason, capsys):
     assert main(["--xlsx", "any.xlsx", *flags]) == 2
     assert reason in capsys.readouterr().err
+
+
+def test_a_range_gives_a_curve_and_a_sleeping_rank_is_named(tmp_path):
+    """The built-in differences are so large that the machine's load cannot hide them."""
+    sets = ["--set", "m=64..128", f"n={shaped_kernels.CROSSES}", "--set", "m=8", f"n={shaped_kernels.SLEEPS}"]
+    flags = ["--scene", "performance", "--kernels", shaped_kernels.__file__, "--time-budget", "0.5"]
+    done = launch(tmp_path, "--op", OP, *sets, *flags, "--world_size", 2)
+    assert "curve over m: aclnnMatmulAllReduce  k=300 n=64 fp16, 2 ranks" in done.stdout
+    assert "fused is faster from m=128" in done.stdout and "of the limit: perfect overlap" in done.stdout
+    assert "rank 1 is steadily slower than the others in the fused call" in done.stdout
+    assert [each.timing.slow_rank for each in done.run.records] == [None, None, 1]
+    assert done.run.info.working_folder == str(tmp_path)

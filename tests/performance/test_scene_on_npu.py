@@ -1,22 +1,25 @@
 """The npu path, over the stand-in libraries and generated profiles. Times are those of npu_kernels.py."""
 
 import pytest
+from playwright.sync_api import expect
 
 from mc2_harness.results.record import Status
 from mc2_harness.results.store import load_run
 from mc2_harness.scenes.performance.profiler_calls import find_calls
 from mc2_harness.scenes.performance.profiler_csv import read_profile, read_rows
+from tests.browser import DESKTOP, PHONE, chromium, draw_plots, first_screen, opened, unreadable_text
 from tests.performance.sweeps import HERE, row, sweep
 from tests.standin.machine import StandIn
+from tests.tool import call
 
 pytestmark = pytest.mark.slow
 
 STEADY, SLOW_RANK = row("steady", 8), row("slow_rank", 24)
 
 
-def on_stand_in(out, rows, *flags, profile=""):
+def on_stand_in(out, rows, *flags, profile="", **machine):
     # Without the task queue, the call log is in the order of the stream.
-    env = StandIn(out / "npu").environment() | {"PROFILE": profile, "TASK_QUEUE_ENABLE": "0"}
+    env = StandIn(out / "npu", **machine).environment() | {"PROFILE": profile, "TASK_QUEUE_ENABLE": "0"}
     flags = ["--scene", "performance", "--kernels", HERE / "npu_kernels.py", "--time-budget", "100", *flags]
     return sweep(out, rows, *flags, env=env)
 
@@ -25,7 +28,15 @@ def on_stand_in(out, rows, *flags, profile=""):
 def run(tmp_path_factory):
     out = tmp_path_factory.mktemp("out")
     rows = [STEADY, row("crashes", 32), row("noisy", 16), SLOW_RANK, row("unseen", 48), row("hungry", 56)]
+    rows.append(row("late_host", 40))
     return out, on_stand_in(out, rows)[1]
+
+
+@pytest.fixture(scope="module")
+def run_on_910d(tmp_path_factory):
+    out = tmp_path_factory.mktemp("out")
+    on_stand_in(out, [STEADY, SLOW_RANK], chip="910D")
+    return out
 
 
 def test_times_are_the_slowest_ranks_device_tasks(run):
@@ -44,7 +55,32 @@ def test_a_noisy_case_is_sampled_until_it_settles(run):
 
 
 def test_a_slow_rank_is_named(run):
-    assert run[1]["slow_rank"].timing.slow_rank == 1
+    found = {
+        name: (each.timing.slow_rank, each.timing.slow_in) for name, each in run[1].items() if each.timing
+    }
+    assert found.pop("slow_rank") == (1, "cascade")
+    # Its kernel is the shortest of all, because it waits for nobody.
+    assert found.pop("late_host") == (1, "fused")
+    assert set(found.values()) == {(None, None)}
+
+
+@pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_the_page_of_two_chips(run, run_on_910d, tmp_path, capsys, viewport):
+    path = tmp_path / "night.html"
+    assert "npu 910D: 2 PASS" in call(capsys, "report", run[0], run_on_910d, "--html", path)[1]
+    with chromium() as browser, opened(browser, path, viewport=viewport) as page:
+        screen = first_screen(page)
+        assert "Red: 2 failures" in screen and "3 with a slow rank" in screen
+        assert "npu 910B : 5 PASS, 1 ERROR, 1 CRASH" in screen and "npu 910D : 2 PASS" in screen
+        assert unreadable_text(page) == []
+        page.click("nav >> text=Speed")
+        expect(page.locator(".answer")).to_have_text(
+            ["fused is faster from m=56", "fused is faster at every timed size, from m=8"]
+        )
+        assert len(draw_plots(page)) == 4 and unreadable_text(page) == []
+        page.fill("#words", "late_host")
+        expect(page.locator("tr.slow")).to_contain_text("1 (slow)")
+        assert "m=40 k=256 n=64 · fp16" in page.inner_text(".shape") and unreadable_text(page) == []
 
 
 def test_memory_is_the_peak_of_the_call(run):

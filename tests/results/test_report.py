@@ -3,7 +3,6 @@ import pytest
 from mc2_harness.cli.main import main
 from mc2_harness.results.record import Status
 from mc2_harness.results.report.merge import merge
-from mc2_harness.results.report.plots import Axis, mask_rate, speed_up
 from mc2_harness.results.timing import Change
 from tests.results.samples import record, stored_run, timing, writer
 
@@ -23,6 +22,7 @@ def test_the_news_are_exactly_what_changed(tmp_path):
         (PASS, SKIP),
         (SKIP, SKIP),
         (SKIP, FAIL),
+        (CRASH, CRASH),
     ]
     before = stored_run(tmp_path, [record(n, status) for n, (status, _) in enumerate(nights)])
     # A row was inserted at the top, so every number moved.
@@ -31,6 +31,7 @@ def test_the_news_are_exactly_what_changed(tmp_path):
     assert news(merged) == {
         "added": "new failure",
         "case_1": "new failure",
+        "case_2": "new failure",
         "case_3": "fixed",
         "case_4": "newly skipped",
         "case_6": "new failure",
@@ -89,15 +90,6 @@ def test_the_newer_run_counts_and_an_unfinished_one_is_noted(tmp_path):
     assert "has not finished" in merged.warnings[0] and "1 result(s) are left out" in merged.warnings[1]
 
 
-def test_intervals():
-    measured = timing(100, 150)
-    assert speed_up(measured) == pytest.approx((147 / 102, 1.5, 153 / 98))
-    assert mask_rate(measured) == pytest.approx((45 / 60, 50 / 60, 55 / 60))
-    assert mask_rate(timing(compute_us=None)) is None
-    axis = Axis([speed_up(measured), None], mark=1.0)
-    assert [axis.percent(value) for value in (-5, 1.25, 99)] == [0, 50, 100]
-
-
 def test_the_command_reports_the_latest_run(tmp_path, capsys):
     before = stored_run(tmp_path, [record(1)])
     stored_run(tmp_path, [record(1, FAIL)], shard=(0, 2))
@@ -118,7 +110,7 @@ def test_shards_share_one_junit_file(tmp_path):
 def test_a_run_with_no_result_yet_has_a_page(tmp_path):
     with writer(tmp_path):
         assert main(["report", "--out", str(tmp_path)]) == 0
-    assert "No cases" in (tmp_path / "report.html").read_text()
+    assert "no case has a result" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -167,7 +159,7 @@ def test_the_two_timing_scenes_are_compared(tmp_path):
 def test_the_page_is_not_green_while_results_are_missing(tmp_path, shard, green):
     stored_run(tmp_path, [record(1)], shard=shard)
     assert main(["report", "--out", str(tmp_path)]) == 0
-    assert ('class="tile good"' in (tmp_path / "report.html").read_text()) == green
+    assert ('id="headline" class="good"' in (tmp_path / "report.html").read_text()) == green
 
 
 @pytest.mark.parametrize("time", ["nan", "inf", "0"])

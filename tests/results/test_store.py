@@ -14,7 +14,7 @@ from mc2_harness.results.store import load_run
 from tests.results.processes import child, holding
 from tests.results.samples import record, stored_run, writer
 
-FORMAT_1, FORMAT_2 = (Path(__file__).parent / f"format_{version}" for version in (1, 2))
+FORMAT_1, FORMAT_2, FORMAT_3 = (Path(__file__).parent / f"format_{version}" for version in (1, 2, 3))
 BOOK = record().workbook
 
 
@@ -55,6 +55,34 @@ def test_format_2_stays_readable():
     assert read_loaded(FORMAT_2) == [("/build/kernels.py", "0123456789abcdef", True)]
 
 
+def test_format_3_stays_readable():
+    run = load_run(FORMAT_3)
+    assert [(each.form.sizes["m"], each.form.dtypes) for each in run.all_cases] == [
+        (64, ["fp16"]),
+        (128, ["fp16"]),
+    ]
+    assert run.info.working_folder == "/data/night" and not run.has_lost_plan
+    timing = run.records[0].timing
+    assert (timing.slow_rank, timing.slow_in, timing.change.baseline.fused_us.value) == (1, "fused", 100)
+    stored = json.loads((FORMAT_3 / "results.jsonl").read_text().splitlines()[0])["timing"]
+    assert (stored["limit_us"], stored["limit_share"], stored["bound_by"]) == (90, 0.9, "compute")
+
+
+def test_an_earlier_format_gains_the_limit_and_has_no_shape():
+    first = load_run(FORMAT_1).records[0]
+    assert first.timing.limit_us == max(first.timing.compute_us, first.timing.communication_us)
+    assert (first.form.sizes, first.form.inputs) == ({}, [])
+
+
+def test_a_resumed_run_of_format_2_keeps_its_results_and_becomes_format_3(tmp_path):
+    before = load_run(FORMAT_2)
+    shutil.copytree(FORMAT_2, tmp_path / "runs" / before.info.id)
+    with writer(tmp_path, resume=True, identity=before.info.identity) as run:
+        run.append(record(3))
+    after = load_run(tmp_path)
+    assert (after.info.format_version, after.records[:2], after.missing) == (3, before.records, [])
+
+
 def test_an_older_run_does_not_take_the_place_of_a_deleted_one(tmp_path):
     stored_run(tmp_path, [record(1)])
     shutil.rmtree(stored_run(tmp_path, [record(1, Status.FAIL)]).folder)
@@ -65,7 +93,7 @@ def test_an_older_run_does_not_take_the_place_of_a_deleted_one(tmp_path):
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("run.json", '{"format_version": 3}', "has format 3.*upgrade"),
+        ("run.json", '{"format_version": 4}', "has format 4.*upgrade"),
         ("run.json", '{"format_version": 1}', "damaged"),
         ("run.json", "[", "damaged"),
         ("results.jsonl", '{"op": \n', "line 1 is damaged"),

@@ -156,7 +156,7 @@ def test_a_report_takes_waivers_that_the_run_did_not_have(tmp_path, capsys):
     status, output, verdicts, page = report(capsys, tmp_path, run.folder, "--waivers", tmp_path / "w.toml")
     assert (status, verdicts) == (0, {"case_1": [("skipped", "waived")], "case_2": []})
     assert "1 FAIL" in output and f"case_1  (npu on npu)  {REASON}" in output and "matches no case" in output
-    assert "1 of 2 failed (1 waived)" in page and "bug &lt;b&gt;17" in page and REASON not in page
+    assert "1 passed, 1 waived" in page and "bug \\u003cb\\u003e17" in page and REASON not in page
 
 
 def test_waivers_do_not_hide_why_else_a_run_was_red(tmp_path, capsys):

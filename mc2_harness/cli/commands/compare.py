@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from mc2_harness.results.curves import curves_of, describe_curves
     from mc2_harness.results.record import Status, row_key
     from mc2_harness.results.regression import compare_runs, refuse_unlike
     from mc2_harness.results.report.completeness import gaps_in_run
@@ -30,6 +31,8 @@ def run(args: argparse.Namespace) -> int:
     for record in current.records:
         if change := changes.get(row_key(record)):
             print(describe_case_change(record, change))
+    for line in describe_curves(curves_of((each, changes.get(row_key(each))) for each in current.all_cases)):
+        print(line)
     verdicts = {change.verdict for change in changes.values()}
     if verdicts <= {"not compared"}:
         raise InputError(NOTHING_TO_COMPARE)

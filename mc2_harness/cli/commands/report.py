@@ -33,9 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @without_collector()
 def run(args: argparse.Namespace) -> int:
+    from mc2_harness.results.curves import describe_curves
     from mc2_harness.results.junit import junit_before_run, write_junit
+    from mc2_harness.results.pages.night import write_html
     from mc2_harness.results.report.merge import NEWS, merge
-    from mc2_harness.results.report.page import write_html
     from mc2_harness.results.store import LATEST, load_runs
     from mc2_harness.results.waiver_file import read_waivers
 
@@ -49,10 +50,12 @@ def run(args: argparse.Namespace) -> int:
         print(f"warning: {warning}", file=sys.stderr)
     for target in sorted({entry.target for entry in merged.entries}):
         entries = [entry for entry in merged.entries if entry.target == target]
-        counts = Counter(entry.record.status.value for entry in entries)
+        counts = Counter(entry.status for entry in entries)
         news = Counter(entry.news for entry in entries)
         totals = ", ".join(f"{count} {status}" for status, count in counts.most_common())
         print("; ".join([f"{target}: {totals}", *(f"{kind}: {news[kind]}" for kind in NEWS if news[kind])]))
+        for line in describe_curves([curve for curve, on in merged.curves if on[0].target == target]):
+            print(f"  {line}")
     _list_known_failures(merged)
 
     if args.html or not (args.junit or args.xlsx_out):

@@ -5,7 +5,7 @@ from sqlalchemy.dialects import mysql
 
 from mc2_harness.errors import InputError
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 # The status of a case that failed and then passed within one run.
 FLAKY = "FLAKY"
 
@@ -57,6 +57,12 @@ results = _table(
     sa.Column("fused_us", sa.Double),
     sa.Column("fused_low_us", sa.Double),
     sa.Column("fused_high_us", sa.Double),
+    # Since version 2. They are empty in the rows that version 1 stored.
+    sa.Column("cascade_us", sa.Double),
+    # The error margin of a pass: its worst element, in noise units.
+    sa.Column("worst_units", sa.Double),
+    # Its sizes and dtypes, as text.
+    sa.Column("shape", _TEXT),
 )
 
 
@@ -73,7 +79,19 @@ def is_set_up(connection: sa.Connection) -> bool:
     return version is not None
 
 
+def missing_columns(connection: sa.Connection) -> list[str]:
+    """Those of the results that an earlier version did not have."""
+    present = {column["name"] for column in sa.inspect(connection).get_columns(results.name)}
+    return [column.name for column in results.c if column.name not in present]
+
+
 def set_up(connection: sa.Connection) -> None:
+    """Creates or migrates the tables. MySQL cannot undo a step, so each is safe to repeat."""
     if not is_set_up(connection):
         _metadata.create_all(connection)
+    for name in missing_columns(connection):
+        column = sa.schema.CreateColumn(results.c[name]).compile(connection)
+        connection.exec_driver_sql(f"ALTER TABLE {results.name} ADD COLUMN {column}")
+    if connection.scalar(sa.select(schema.c.version)) != SCHEMA_VERSION:
+        connection.execute(schema.delete())
         connection.execute(schema.insert().values(version=SCHEMA_VERSION))

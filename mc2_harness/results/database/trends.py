@@ -1,22 +1,28 @@
 """Each case's results over time: since when it fails, whether it is flaky, how its time has moved."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import cached_property
 from itertools import pairwise, takewhile
+from math import log
 from statistics import median
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
 
 from mc2_harness.errors import InputError
 from mc2_harness.results.database.connection import Database
-from mc2_harness.results.database.schema import FLAKY, is_set_up, results, runs
+from mc2_harness.results.database.schema import FLAKY, is_set_up, missing_columns, results, runs
 from mc2_harness.results.record import Status
+from mc2_harness.results.steps import find_steps
 
 # Nights differ more than the samples of one night do.
 SMALLEST_TIME_CHANGE = 0.10
+SMALLEST_MARGIN_CHANGE = 0.25
+# Added to margins before they are compared: exact results have 0, and tiny ones mean nothing.
+_MARGIN_FLOOR = 0.1
 
 
 class CaseIdentity(NamedTuple):
@@ -38,6 +44,20 @@ class StoredRun:
     started_utc: datetime
     versions: Mapping[str, str | None]
 
+    @property
+    def known_versions(self) -> str:
+        known = [f"{name} {version}" for name, version in sorted(self.versions.items()) if version]
+        return ", ".join(known) or "unknown versions"
+
+    def changes_since(self, earlier: "StoredRun") -> str:
+        names = sorted({*earlier.versions, *self.versions})
+        pairs = ((name, earlier.versions.get(name), self.versions.get(name)) for name in names)
+        return ", ".join(f"{name} {old} -> {new}" for name, old, new in pairs if old != new)
+
+    def __str__(self) -> str:
+        label = self.versions.get("label")
+        return f"run {self.id}" + (f" (label {label})" if label else "")
+
 
 class PastResult(NamedTuple):
     run: StoredRun
@@ -50,10 +70,32 @@ class PastResult(NamedTuple):
     fused_us: float | None
     fused_low_us: float | None
     fused_high_us: float | None
+    cascade_us: float | None
+    worst_units: float | None
+    shape: str | None
 
     @property
     def passed(self) -> bool:
         return self.status in (Status.PASS, FLAKY)
+
+
+class CaseStep(NamedTuple):
+    """A figure of a case moved to a new level, and stayed there until the next step or the last run."""
+
+    figure: Literal["time", "margin"]
+    before: float
+    after: float
+    last_before: StoredRun
+    first_after: StoredRun
+    runs_after: int
+
+    def __str__(self) -> str:
+        if self.figure == "time":
+            move = f"time {self.before:,.1f} us -> {self.after:,.1f} us ({self.after / self.before - 1:+.0%})"
+        else:
+            move = f"error margin {self.before:.2f} -> {self.after:.2f} units"
+        changes = self.first_after.changes_since(self.last_before) or "the same versions"
+        return f"{move} in {self.first_after}, for {self.runs_after} run(s); {changes}"
 
 
 @dataclass(frozen=True)
@@ -66,6 +108,28 @@ class History:
     def failing_streak(self) -> list[PastResult]:
         """The failures since the last pass, oldest first."""
         return list(takewhile(lambda outcome: not outcome.passed, reversed(self.outcomes)))[::-1]
+
+    @property
+    def same_failures(self) -> list[PastResult]:
+        """The end of the streak that has the last status. A FAIL that becomes a CRASH is a new failure."""
+        status = self.outcomes[-1].status
+        return list(takewhile(lambda outcome: outcome.status == status, reversed(self.failing_streak)))[::-1]
+
+    @cached_property
+    def steps(self) -> list[CaseStep]:
+        times = [(each.run, each.fused_us) for each in self.outcomes if each.fused_us]
+        margins = [(each.run, each.worst_units) for each in self.outcomes if each.worst_units is not None]
+        widths = [
+            log(each.fused_high_us / each.fused_low_us)
+            for each in self.outcomes
+            if each.fused_high_us and each.fused_low_us
+        ]
+        # A 95% interval is about four standard deviations wide.
+        noise = median(widths) / 4 if widths else 0.0
+        return [
+            *_steps("time", times, SMALLEST_TIME_CHANGE, noise, floor=0.0),
+            *_steps("margin", margins, SMALLEST_MARGIN_CHANGE, 0.0, floor=_MARGIN_FLOOR),
+        ]
 
     @property
     def last_pass(self) -> PastResult | None:
@@ -94,6 +158,18 @@ class History:
         return None if within_noise or abs(last / usual - 1) < SMALLEST_TIME_CHANGE else (usual, last)
 
 
+def _steps(
+    figure: Literal["time", "margin"],
+    values: Sequence[tuple[StoredRun, float]],
+    smallest_change: float,
+    noise: float,
+    floor: float,
+) -> Iterator[CaseStep]:
+    for step in find_steps([value + floor for _, value in values], smallest_change, noise):
+        before, after = (max(level - floor, 0.0) for level in (step.before, step.after))
+        yield CaseStep(figure, before, after, values[step.start - 1][0], values[step.start][0], step.length)
+
+
 def load_histories(
     database: Database, days: int, op: str | None = None, case_names: Collection[str] = ()
 ) -> list[History]:
@@ -113,7 +189,9 @@ def load_histories(
             for run in all_runs
             if (newest - run.started_utc) / timedelta(days=1) <= days
         }
-        columns = dict(runs.c.items()) | dict(results.c.items())
+        columns: dict[str, sa.ColumnElement[Any]] = dict([*runs.c.items(), *results.c.items()])
+        # Reading never migrates, so that a user who may not write can still ask.
+        columns |= {name: sa.null().label(name) for name in missing_columns(connection)}
         query = (
             sa.select(results.c.run, results.c.fingerprint)
             .add_columns(*(columns[name] for name in (*CaseIdentity._fields, *PastResult._fields[1:])))

@@ -1,5 +1,6 @@
 """Stores a run in the database."""
 
+import math
 from datetime import timezone
 from typing import Literal
 
@@ -10,7 +11,7 @@ from mc2_harness.results.database.schema import FLAKY, results, runs, set_up
 from mc2_harness.results.record import CaseRecord
 from mc2_harness.results.run_flags import checks_of
 from mc2_harness.results.store import WITHDRAWN, Run
-from mc2_harness.results.wording import describe_flake
+from mc2_harness.results.wording import describe_flake, name_values
 
 _COPIED_FIELDS = set(results.columns.keys()) & set(CaseRecord.model_fields) - {"run", "seconds"}
 
@@ -57,10 +58,15 @@ def _progress(run: Run) -> int:
 def _cells(record: CaseRecord) -> dict[str, object]:
     fused = timing.fused if (timing := record.valid_timing) else None
     times = (fused.median_us, *fused.interval_us) if fused else (None, None, None)
+    margin = record.margin
     cells: dict[str, object] = {
         **record.model_dump(mode="json", include=_COPIED_FIELDS),
         **dict(zip(("fused_us", "fused_low_us", "fused_high_us"), times, strict=True)),
         "seconds": record.seconds.total,
+        "cascade_us": timing.cascade.median_us if timing else None,
+        # MySQL stores no NaN or infinity.
+        "worst_units": margin.worst_units if margin and math.isfinite(margin.worst_units) else None,
+        "shape": " ".join(filter(None, [name_values(record.form.sizes), *record.form.dtypes])),
     }
     if record.is_flaky:
         failures = record.earlier_failures

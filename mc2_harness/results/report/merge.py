@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 from mc2_harness.errors import InputError
+from mc2_harness.results.curves import Curve, curves_of
 from mc2_harness.results.exit_status import is_red
 from mc2_harness.results.record import CaseRecord, RunInfo, Status, Waivers, row_key
 from mc2_harness.results.report.completeness import gaps_between_runs, gaps_in_run, target_of
@@ -19,6 +21,7 @@ REGRESSION = "regression"
 NEWLY_SKIPPED = "newly skipped"
 FIXED = "fixed"
 NEWS = (NEW_FAILURE, REGRESSION, NEWLY_SKIPPED, FIXED)
+SAVED = "SAVED"
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")
@@ -39,6 +42,12 @@ class Entry:
     was_waived: bool = False
 
     @property
+    def status(self) -> str:
+        """A scene that only saves inputs has judged nothing, so its cases do not read PASS."""
+        only_saved = self.record.status is Status.PASS and self.record.purpose == "inputs"
+        return SAVED if only_saved else self.record.status.value
+
+    @property
     def failed(self) -> bool:
         return _failed(self.record.status)
 
@@ -48,7 +57,9 @@ class Entry:
 
     @property
     def is_newly_red(self) -> bool:
-        return self.is_red and (self.regressed or self.was_waived or not _failed(self.before))
+        """Also when it fails in another way than before, such as a FAIL that has become a CRASH."""
+        is_known = _failed(self.before) and (self.before is self.record.status or not self.failed)
+        return self.is_red and (self.regressed or self.was_waived or not is_known)
 
     @property
     def regressed(self) -> bool:
@@ -79,6 +90,16 @@ class Merged:
     warnings: list[str]
     # Expired, or no longer needed. They are among the warnings, and turn the result red.
     outdated_waivers: list[str]
+
+    @cached_property
+    def curves(self) -> list[tuple[Curve, list[Entry]]]:
+        """Each with the entries of its points. A curve may span shards, but not targets or checks."""
+        found = []
+        for entries in grouped(self.entries, lambda entry: (entry.target, entry.checks)).values():
+            by_record = {id(entry.record): entry for entry in entries}
+            for curve in curves_of((entry.record, entry.change) for entry in entries):
+                found.append((curve, [by_record[id(point.record)] for point in curve.points]))
+        return found
 
 
 def merge(

@@ -19,7 +19,10 @@ from mc2_harness.results.record import Status
 from mc2_harness.results.report.merge import Entry, grouped
 from mc2_harness.results.wording import describe_flake
 
-COLUMNS = ("status", "fault", "message", "seconds", "fused_us", "cascade_us", "speed_up")
+COLUMNS = (
+    *("status", "fault", "message", "seconds"),
+    *("fused_us", "cascade_us", "speed_up", "limit_us", "limit_share", "bound_by"),
+)
 COLOURS: dict[object, str] = {Status.PASS: "C6EFCE", Status.SKIP: "E7E6E6", "EDITED": "FFEB9C"}
 FAILED_COLOUR = "FFC7CE"
 
@@ -126,9 +129,9 @@ def _results(
             values: list[str | float | None] = [status, record.fault, message or None]
             values.append(round(record.seconds.total, 3))
             if timing := record.valid_timing:
-                values += [
-                    round(x, 3) for x in (timing.fused.median_us, timing.cascade.median_us, timing.speed_up)
-                ]
+                figures = [timing.fused.median_us, timing.cascade.median_us, timing.speed_up]
+                values += [x and round(x, 3) for x in (*figures, timing.limit_us, timing.limit_share)]
+                values.append(timing.bound_by)
             yield row, values
         elif row.name in names:
             yield row, ["EDITED", None, "this row has changed since the run"]

@@ -9,10 +9,23 @@ class CallTime(NamedTuple):
     total_us: float
     # The part spent in collectives, which includes waiting for other ranks.
     communication_us: float
+    # On an NPU: the part in fused kernels, which may wait too.
+    fused_kernels_us: float = 0.0
+    # On an NPU: the gaps around its tasks, as when the host is late. They are not in the total.
+    idle_us: float = 0.0
 
     @property
     def compute_us(self) -> float:
         return self.total_us - self.communication_us
+
+    @property
+    def elapsed_us(self) -> float:
+        return self.total_us + self.idle_us
+
+    @property
+    def own_us(self) -> float:
+        """The time in which it cannot have waited for another rank."""
+        return self.elapsed_us - self.communication_us - self.fused_kernels_us
 
 
 def covered_us(spans: Iterable[Sequence[float]]) -> float:

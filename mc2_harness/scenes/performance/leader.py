@@ -13,6 +13,7 @@ from mc2_harness.engine.sweep import Sweep
 from mc2_harness.engine.workers import task_of
 from mc2_harness.launch.outcome import Outcome
 from mc2_harness.op_interface.layout import Layout
+from mc2_harness.results.curves import curves_of, describe_curves
 from mc2_harness.results.record import Result, Status, row_key
 from mc2_harness.results.regression import compare_runs, refuse_unlike
 from mc2_harness.results.store import Run, load_run
@@ -38,7 +39,11 @@ class PerformanceSweep(Sweep):
             self.baseline = read_baseline(config.baseline, config.out, self.run.info)
 
     def conclude(self) -> int:
-        gate = report_regressions(load_run(self.run.folder), self.baseline is not None, self.listener)
+        run = load_run(self.run.folder)
+        cases = ((each, each.timing.change if each.timing else None) for each in run.all_cases)
+        for line in describe_curves(curves_of(cases)):
+            self.listener.say(line)
+        gate = report_regressions(run, self.baseline is not None, self.listener)
         return super().conclude() or gate
 
     def results(self, layout: Layout, cases: Sequence[Planned]) -> Iterator[tuple[Planned, Result]]:

@@ -21,7 +21,9 @@ def find_calls(tasks: pd.DataFrame) -> pd.DataFrame:
     for device, on_device in without_ai_cpu(tasks).groupby("device"):
         for call in _split(_without_bystanders(on_device)):
             time = call_time(call)
-            found.append((device, " + ".join(call["kind"]), *time, time.compute_us))
+            found.append(
+                (device, " + ".join(call["kind"]), time.total_us, time.communication_us, time.compute_us)
+            )
     return pd.DataFrame(found, columns=["device", "call", "total_us", "communication_us", "compute_us"])
 
 

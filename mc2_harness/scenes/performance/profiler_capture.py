@@ -49,14 +49,11 @@ def split_capture(capture: Path, calls: Sequence[TimedCall]) -> None:
 
     for path in [details, *capture.rglob("op_summary*.csv")]:
         profile = read_profile(path)
-        tasks_by_call = _between_markers(profile.tasks, len(calls), path)
-        save(path, profile.rows, [tasks.index for tasks in tasks_by_call])
+        tasks_by_call = _marked_calls(profile.tasks, len(calls), path)
+        save(path, profile.rows, [tasks.index[1:-1] for tasks in tasks_by_call])
         if path == details:
             for call, tasks in zip(calls, tasks_by_call, strict=True):
-                time = call_time(without_ai_cpu(tasks))
-                call.readings.samples_us.append(time.total_us)
-                call.readings.profiled.append(time)
-                call.readings.kernels_us.append(fused_kernel_times(without_ai_cpu(tasks)))
+                _add_call(call.readings, tasks)
                 call.readings.warning = profile.warning
     for path in details.parent.glob("memory_record*.csv"):
         rows = read_rows(path)
@@ -67,7 +64,18 @@ def split_capture(capture: Path, calls: Sequence[TimedCall]) -> None:
         shutil.rmtree(raw, ignore_errors=True)
 
 
-def _between_markers(tasks: pd.DataFrame, calls: int, path: Path) -> list[pd.DataFrame]:
+def _add_call(readings: Readings, with_markers: pd.DataFrame) -> None:
+    tasks = without_ai_cpu(with_markers[1:-1])
+    time, kernels_us = call_time(tasks), fused_kernel_times(tasks)
+    starts, durations = with_markers["start"].to_numpy(), with_markers["duration"].to_numpy()
+    idle_us = max(0.0, float(starts[-1] - starts[0] - durations[0]) - time.total_us)
+    readings.samples_us.append(time.total_us)
+    readings.profiled.append(time._replace(fused_kernels_us=sum(kernels_us.values()), idle_us=idle_us))
+    readings.kernels_us.append(kernels_us)
+
+
+def _marked_calls(tasks: pd.DataFrame, calls: int, path: Path) -> list[pd.DataFrame]:
+    """Each call's tasks, with its two markers."""
     starts, ends = (
         np.flatnonzero(tasks["name"].str.contains(marker, case=False))
         for marker in (START_MARKER, END_MARKER)
@@ -76,4 +84,4 @@ def _between_markers(tasks: pd.DataFrame, calls: int, path: Path) -> list[pd.Dat
         raise InputError(
             f"the profile {path} is incomplete: it shows {min(len(starts), len(ends))} of {calls} timed calls"
         )
-    return [tasks[start + 1 : end] for start, end in zip(starts, ends, strict=True)]
+    return [tasks[start : end + 1] for start, end in zip(starts, ends, strict=True)]

@@ -11,10 +11,18 @@ from mc2_harness.engine.planned import Planned
 from mc2_harness.op_interface.extras import extras_of
 from mc2_harness.results.performance_csv import INPUT_COLUMNS
 from mc2_harness.results.record import Result, Status
-from mc2_harness.results.timing import Measurement, Timing
-from mc2_harness.results.timing_statistics import Times, Work, is_settled, measurement, steadily_slow_rank
+from mc2_harness.results.timing import Measurement, SideName, Timing
+from mc2_harness.results.timing_statistics import (
+    FEWEST_PAIRS,
+    Times,
+    Work,
+    is_settled,
+    measurement,
+    steadily_slow_rank,
+)
+from mc2_harness.scenes.performance.call_time import CallTime
 from mc2_harness.scenes.performance.timer import Readings
-from mc2_harness.scenes.performance.turns import FEWEST_PAIRS, Turn
+from mc2_harness.scenes.performance.turns import Turn
 
 FIRST_ROUND_PAIRS = 30
 MOST_PAIRS = 2000
@@ -81,10 +89,11 @@ class CaseSamples:
 
     def _timing(self, chip: str | None) -> Timing:
         fused, cascade = self._measurement(_fused), self._measurement(_cascade)
-        computing, calls = self._profiled(_cascade)
+        computing = self._profiled(_cascade, lambda call: call.compute_us)
+        calls = self._profiled(_cascade, lambda call: call.total_us)
         # As a share, because on the CPU the profiled calls are not the timed ones.
         compute_share = float(np.median(computing.max(axis=1) / calls.max(axis=1)))
-        slow_ranks = (steadily_slow_rank(computing, calls), steadily_slow_rank(*self._profiled(_fused)))
+        slow_rank, slow_in = self._slow_rank()
         assert self.case.operator is not None
         kernels = self._kernel_times()
         return Timing(
@@ -96,7 +105,8 @@ class CaseSamples:
             kernels_together_us=_median_of_slowest(np.sum([*kernels.values()], 0)) if kernels else None,
             valid=self.result.status is Status.PASS,
             noisy=not (is_settled(fused) and is_settled(cascade)),
-            slow_rank=next((rank for rank in slow_ranks if rank is not None), None),
+            slow_rank=slow_rank,
+            slow_in=slow_in,
             input_cells=_input_cells(self.case),
             chip=chip,
             csv_layout=extras_of(self.case.operator).performance_layout,
@@ -109,7 +119,22 @@ class CaseSamples:
             bus_bytes=sum(turn.work.bus_bytes for turn in first) / len(first),
         )
         memory_mb = max(side(turn).memory_mb for turn in first)
-        return measurement(self._table(lambda turn: side(turn).samples_us), memory_mb, work)
+        measured = measurement(self._table(lambda turn: side(turn).samples_us), memory_mb, work)
+        measured.rank_own_us = np.median(self._profiled(side, lambda call: call.own_us), axis=0).tolist()
+        return measured
+
+    def _slow_rank(self) -> tuple[int | None, SideName | None]:
+        """A rank may also stay longer inside a fused kernel than the others, whose kernels have ended."""
+        signs: list[tuple[SideName, Side, Callable[[CallTime], float]]] = [
+            ("fused", _fused, lambda call: call.own_us),
+            ("cascade", _cascade, lambda call: call.own_us),
+            ("fused", _fused, lambda call: call.own_us + call.fused_kernels_us),
+        ]
+        for name, side, time in signs:
+            calls = self._profiled(side, lambda call: call.elapsed_us)
+            if (rank := steadily_slow_rank(self._profiled(side, time), calls)) is not None:
+                return rank, name
+        return None, None
 
     def _kernel_times(self) -> dict[str, Times]:
         """Empty unless the fused call has several kernels."""
@@ -120,12 +145,8 @@ class CaseSamples:
         names = self.rounds[0][0].fused.kernels_us[0]
         return {name: table(name) for name in names} if len(names) > 1 else {}
 
-    def _profiled(self, side: Side) -> tuple[Times, Times]:
-        """The time outside collectives, and the whole time."""
-        return (
-            self._table(lambda turn: [call.compute_us for call in side(turn).profiled]),
-            self._table(lambda turn: [call.total_us for call in side(turn).profiled]),
-        )
+    def _profiled(self, side: Side, time: Callable[[CallTime], float]) -> Times:
+        return self._table(lambda turn: [time(call) for call in side(turn).profiled])
 
     def _table(self, times: Callable[[Turn], list[float]]) -> Times:
         return np.concatenate([np.array([times(turn) for turn in turns]).T for turns in self.rounds])

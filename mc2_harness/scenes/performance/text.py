@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from mc2_harness.results.files import printable
 from mc2_harness.results.record import CaseRecord
 from mc2_harness.results.timing import Change, Measurement, Timing
+from mc2_harness.results.wording import describe_limit, describe_slow_rank
 
 NOTHING_TO_COMPARE = "nothing to compare: no case has valid timings of the same row in both runs"
 
@@ -23,8 +24,13 @@ def describe_timing(timing: Timing) -> Iterator[str]:
     mask_rate = f", mask rate {timing.mask_rate:.2f}" if timing.fused.tflops else ""
     noisy = ", still noisy when sampling had to stop" if timing.noisy else ""
     yield f"speed-up {timing.speed_up:.2f}{mask_rate}, {samples} samples each{noisy}"
-    if timing.slow_rank is not None:
-        yield f"rank {timing.slow_rank} is steadily slower than the others"
+    if limit := describe_limit(timing):
+        yield limit
+    if slow_rank := describe_slow_rank(timing):
+        yield slow_rank
+        measured = timing.cascade if timing.slow_in == "cascade" else timing.fused
+        yield f"  each rank's whole call:  {_list_times(measured.rank_medians_us)}"
+        yield f"  outside its collectives: {_list_times(measured.rank_own_us)}"
     if timing.change:
         yield f"against the baseline: {timing.change}"
 
@@ -36,6 +42,10 @@ def _describe_measurement(measured: Measurement) -> str:
     if measured.bus_gb_per_s:
         parts.append(f"bus {measured.bus_gb_per_s:.3g} GB/s")
     return ", ".join(parts)
+
+
+def _list_times(times: Iterable[float]) -> str:
+    return ", ".join(f"{rank}: {time:,.1f} us" for rank, time in enumerate(times))
 
 
 def describe_case_change(record: CaseRecord, change: Change) -> str:

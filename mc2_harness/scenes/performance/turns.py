@@ -7,15 +7,13 @@ from pathlib import Path
 
 from mc2_harness.devices.device import Device, Kernel
 from mc2_harness.devices.kernels import Kernels
-from mc2_harness.results.timing_statistics import Work
+from mc2_harness.results.timing_statistics import FEWEST_PAIRS, Work
 from mc2_harness.scenes.performance.cpu_timer import CpuTimer
 from mc2_harness.scenes.performance.timer import Contender, Contest, Readings, Timer
 from mc2_harness.scenes.performance.work import count_work
 from mc2_harness.verdict.rank_case import RankCase
 from mc2_harness.verdict.uploads import Upload
 
-# The fewest samples whose median has a 95% interval.
-FEWEST_PAIRS = 6
 WARM_UP_PAIRS = 3
 
 
@@ -56,7 +54,7 @@ def take_turn(
     affordable = int(seconds / _warm_up(case, contest, seconds))
     if is_first:
         case.rank.phase("profiling")
-        timer.inspect(contest, max(1, affordable // 2))
+        timer.inspect(contest, max(FEWEST_PAIRS, affordable // 2))
     case.rank.phase("timing")
     taken = timer.sample(contest, max(FEWEST_PAIRS, min(pairs, affordable)))
     return Turn(contest.fused.readings, contest.cascade.readings, work, taken)
