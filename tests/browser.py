@@ -53,7 +53,9 @@ _FIRST_SCREEN = """() => {
 def chromium():
     program = shutil.which("chromium") or pytest.skip("chromium is not installed")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        yield playwright.chromium.launch(
+            executable_path=program, args=["--disable-gpu", "--disable-software-rasterizer"]
+        )
 
 
 @contextmanager

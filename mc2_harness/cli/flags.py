@@ -68,7 +68,7 @@ def add_case_flags(parser: argparse.ArgumentParser, required: bool = True) -> No
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="parameters or columns of --op; lists such as n=64,128 multiply out; may be repeated",
+        help="parameters or columns of --op; n=64,128 multiplies out, m=16..4096 doubles; may be repeated",
     )
     add_plugin_flag(group)
     add("--sheet", help="default: the first sheet")

@@ -1,6 +1,7 @@
 """A --kernels file with built-in speeds, for tests and benchmarks. The number of columns chooses the deed.
 
 A winning call returns the answer that it has kept for these very inputs, so it does not communicate.
+A rank that sleeps or spins does so for one millisecond per row.
 """
 
 import time
@@ -12,7 +13,6 @@ from mc2_harness import process_group
 
 CROSSES, SLEEPS, SPINS, PLAIN = 64, 72, 80, 88
 CROSSOVER_ROWS = 128
-DELAY_SECONDS = 0.1
 _last = {}
 
 
@@ -24,8 +24,8 @@ def npu_mm_all_reduce_base(x1, x2, hcom):
         for _ in range(2):
             _matmul_all_reduce(x1, x2, hcom)
     if dist.get_rank() == 1:
-        time.sleep(DELAY_SECONDS * (deed == SLEEPS))
-        end = time.perf_counter() + DELAY_SECONDS * (deed == SPINS)
+        time.sleep(len(x1) / 1000 * (deed == SLEEPS))
+        end = time.perf_counter() + len(x1) / 1000 * (deed == SPINS)
         while time.perf_counter() < end:
             pass
     return _matmul_all_reduce(x1, x2, hcom)

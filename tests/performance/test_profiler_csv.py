@@ -70,7 +70,7 @@ def test_without_a_collective_every_task_is_a_call(tmp_path):
 def test_overlapping_tasks_count_once_to_the_nanosecond(tmp_path):
     tasks = [("a", "a", "AI_CORE", 0, 1), ("b", "b", "HCCL", 0.013, 1), ("c", "c", "AI_CORE", 5, "N/A")]
     time = call_time(read_profile(write_tasks(tmp_path / "profile.csv", tasks)).tasks)
-    assert time == pytest.approx((1.013, 1), abs=1e-9)
+    assert (time.total_us, time.communication_us) == pytest.approx((1.013, 1), abs=1e-9)
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,14 @@ def test_a_flag_that_would_do_nothing_is_refused(flags, reason, capsys):
 
 def test_a_range_gives_a_curve_and_a_sleeping_rank_is_named(tmp_path):
     """The built-in differences are so large that the machine's load cannot hide them."""
-    sets = ["--set", "m=64..128", f"n={shaped_kernels.CROSSES}", "--set", "m=8", f"n={shaped_kernels.SLEEPS}"]
+    sets = [
+        "--set",
+        "m=64..128",
+        f"n={shaped_kernels.CROSSES}",
+        "--set",
+        "m=100",
+        f"n={shaped_kernels.SLEEPS}",
+    ]
     flags = ["--scene", "performance", "--kernels", shaped_kernels.__file__, "--time-budget", "0.5"]
     done = launch(tmp_path, "--op", OP, *sets, *flags, "--world_size", 2)
     assert "curve over m: aclnnMatmulAllReduce  k=300 n=64 fp16, 2 ranks" in done.stdout

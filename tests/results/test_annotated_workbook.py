@@ -45,9 +45,9 @@ def test_results_stand_beside_their_rows(tmp_path):
     sheet = load_workbook(copy)["Sheet1"]
     _, header, a, _, b, c = sheet.values
     assert header[:4] == ("case_name", "k", "status (npu on npu)", "fault (npu on npu)")
-    assert a == ("a", 1, "PASS", None, None, 0, 100, 150, 1.5)
-    assert b == ("b", 2, "FAIL", "bias", "=1+1\\x1b", 0, None, None, None)
-    assert c == ("c", 3, *[None] * 7)
+    assert a == ("a", 1, "PASS", None, None, 0, 100, 150, 1.5, 90, 0.9, "compute")
+    assert b == ("b", 2, "FAIL", "bias", "=1+1\\x1b", 0, *[None] * 6)
+    assert c == ("c", 3, *[None] * 10)
     assert sheet["E5"].data_type == "s"
     assert source.read_bytes() == before
 

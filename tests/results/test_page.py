@@ -62,7 +62,7 @@ def test_the_first_screen_says_why_the_night_is_red_and_every_view_is_readable(b
         [picture] = draw_plots(page)
         box = picture.locator(".hm image").bounding_box()
         assert box["width"] > 150 and box["height"] > 180
-        assert picture.locator(".ytick").all_text_contents() == ["0", "256", "512", "768", "1024"]
+        assert picture.locator(".ytick text").all_text_contents() == ["0", "256", "512", "768", "1024"]
         assert unreadable_text(page) == []
         for tab in ("Operators", "Cases", "Speed", "Runs"):
             page.click(f"nav >> text={tab}")

@@ -190,7 +190,7 @@ def test_a_flake_is_red_and_named_everywhere(tmp_path, capsys):
     run = stored_run(tmp_path, [failure(), record(), record(2)])
     status, output, verdicts, page = report(capsys, tmp_path, run.folder)
     assert (run.info.exit_status, status, verdicts["case_1"]) == (1, 1, [("failure", "flaky")])
-    assert "gate: FLAKY" in output and '<section id="flaky">' in page and "tile good" not in page
+    assert "gate: FLAKY" in output and "Red: 1 flaky case" in page
     assert call(capsys, "upload", run.folder, "--out", tmp_path)[0] == 0
     history = call(capsys, "history", "--out", tmp_path)[1]
     assert "Flaky: 1 of 2" in history and f"last in run {run.info.id}" in history
