@@ -24,7 +24,8 @@ add_library(common STATIC common/formats.cpp common/manifest.cpp)
 target_include_directories(common PUBLIC .)
 
 add_library(golden STATIC
-  golden/case.cpp golden/dense.cpp golden/engram.cpp golden/experts.cpp golden/low_bit_sums.cpp golden/matrix.cpp)
+  golden/case.cpp golden/dense.cpp golden/engram.cpp golden/exchanges.cpp golden/experts.cpp
+  golden/low_bit_sums.cpp golden/matrix.cpp)
 target_link_libraries(golden PUBLIC common Threads::Threads)
 
 add_executable(mc2_golden golden/main.cpp)

@@ -4,6 +4,7 @@
 
 #include <charconv>
 #include <fstream>
+#include <sstream>
 #include <stdexcept>
 
 namespace mc2 {
@@ -63,6 +64,15 @@ const std::string& Line::text(const std::string& key) const {
     return fields.at(key);
 }
 
+template <typename Number>
+static Number parsed(const Line& line, const std::string& key) {
+    std::istringstream stream(line.text(key));
+    Number number{};
+    if (!(stream >> number) || !stream.eof())
+        throw std::runtime_error("the manifest's " + key + "=" + line.text(key) + " is not a number");
+    return number;
+}
+
 Sizes Line::sizes(const std::string& key) const {
     Sizes result;
     for (const std::string& part : split(text(key), ',')) {
@@ -81,6 +91,10 @@ size_t Line::size(const std::string& key) const {
     if (all.size() != 1) throw std::runtime_error("the manifest's '" + key + "' is not one number");
     return all[0];
 }
+
+int64_t Line::integer(const std::string& key) const { return parsed<int64_t>(*this, key); }
+
+double Line::real(const std::string& key) const { return parsed<double>(*this, key); }
 
 size_t TensorFile::rows() const { return shape.empty() ? 1 : product({shape.begin(), shape.end() - 1}); }
 

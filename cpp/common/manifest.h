@@ -25,6 +25,8 @@ struct Line {
     const std::string& text(const std::string& key) const;
     Sizes sizes(const std::string& key) const;
     size_t size(const std::string& key) const;
+    int64_t integer(const std::string& key) const;
+    double real(const std::string& key) const;
 };
 
 struct TensorFile {

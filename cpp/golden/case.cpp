@@ -129,6 +129,7 @@ void Rank::put_codes(const std::string& name, const Matrix& result) const {
 void compute(const Folders& folders) {
     static const std::map<std::string, void (*)(const Ranks&)> families = {
         {"all_reduce", all_reduce},
+        {"all_reduce_add_rms_norm", all_reduce_add_rms_norm},
         {"reduce_scatter", reduce_scatter},
         {"all_gather_matmul", all_gather_matmul},
         {"matmul_all_to_all", matmul_all_to_all},
@@ -137,6 +138,7 @@ void compute(const Folders& folders) {
         {"all_to_all_v_grouped_matmul", all_to_all_v_grouped_matmul},
         {"grouped_matmul_all_to_all_v", grouped_matmul_all_to_all_v},
         {"all_to_all_all_gather_batch_matmul", all_to_all_all_gather_batch_matmul},
+        {"batch_matmul_reduce_scatter_all_to_all", batch_matmul_reduce_scatter_all_to_all},
         {"engram_fetch", engram_fetch},
         {"engram_fetch_grad", engram_fetch_grad},
     };

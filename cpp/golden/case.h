@@ -32,6 +32,7 @@ using Ranks = std::vector<Rank>;
 
 // The families. Each writes the outputs of every rank.
 void all_reduce(const Ranks& ranks);
+void all_reduce_add_rms_norm(const Ranks& ranks);
 void reduce_scatter(const Ranks& ranks);
 void all_gather_matmul(const Ranks& ranks);
 void matmul_all_to_all(const Ranks& ranks);
@@ -40,6 +41,7 @@ void grouped_matmul_all_reduce(const Ranks& ranks);
 void all_to_all_v_grouped_matmul(const Ranks& ranks);
 void grouped_matmul_all_to_all_v(const Ranks& ranks);
 void all_to_all_all_gather_batch_matmul(const Ranks& ranks);
+void batch_matmul_reduce_scatter_all_to_all(const Ranks& ranks);
 void engram_fetch(const Ranks& ranks);
 void engram_fetch_grad(const Ranks& ranks);
 

@@ -1,4 +1,6 @@
 // The families with one matmul, or none, and one collective over all the ranks.
+#include <cmath>
+
 #include "golden/case.h"
 #include "golden/low_bit_sums.h"
 
@@ -84,6 +86,26 @@ void all_reduce(const Ranks& ranks) {
     for (const Rank& rank : ranks) rank.put("output", sum);
 }
 
+void all_reduce_add_rms_norm(const Ranks& ranks) {
+    const Matrix sum = sum_of_terms(ranks);
+    for (const Rank& rank : ranks) {
+        Matrix y = sum;
+        add(y, rank.values("residual"));
+        rank.put("y", y);
+        rank.put("new_residual", y);
+        Matrix factors(y.rows, 1);
+        for (size_t i = 0; i < y.rows; ++i) {
+            double squares = 0;
+            for (size_t j = 0; j < y.columns; ++j) squares += y(i, j) * y(i, j);
+            const double mean = squares / static_cast<double>(y.columns);
+            factors(i, 0) = 1 / std::sqrt(mean + rank.options.real("epsilon"));
+        }
+        multiply(y, factors);
+        multiply(y, rank.values("gamma"));
+        rank.put("norm", y);
+    }
+}
+
 void reduce_scatter(const Ranks& ranks) {
     const Matrix sum = sum_of_terms(ranks);
     for (size_t r = 0; r < ranks.size(); ++r) ranks[r].put("output", sum.row_block(r, ranks.size()));
@@ -109,29 +131,6 @@ void all_gather_matmul(const Ranks& ranks) {
         rank.put("output", gathered(parts, batches));
         rank.put_codes("gather_out", gathered(codes, batches));
         if (rank.find("gather_pertoken")) rank.put_codes("gather_pertoken", gathered(scale_codes, batches));
-    }
-}
-
-void matmul_all_to_all(const Ranks& ranks) {
-    std::vector<Matrix> received(ranks.size());
-    for (const Rank& source : ranks) {
-        const Matrix sent = local_term(source);
-        for (size_t r = 0; r < ranks.size(); ++r) received[r].append_rows(sent.column_block(r, ranks.size()));
-    }
-    for (size_t r = 0; r < ranks.size(); ++r) ranks[r].put("output", received[r]);
-}
-
-void all_to_all_matmul(const Ranks& ranks) {
-    std::vector<Matrix> received(ranks.size());
-    for (const Rank& source : ranks) {
-        const Matrix sent = source.codes("x1");
-        for (size_t r = 0; r < ranks.size(); ++r) received[r].append_columns(sent.row_block(r, ranks.size()));
-    }
-    for (size_t r = 0; r < ranks.size(); ++r) {
-        const Rank& rank = ranks[r];
-        const Matrix left = decoded(received[r], *rank.tensor("x1").format);
-        rank.put("output", term(left, row_scale(rank), rank.dequantized("x2"), rank));
-        rank.put_codes("all_to_all_out", received[r]);
     }
 }
 

@@ -31,8 +31,16 @@ size_t ep_position(const Ranks& ranks, size_t rank) {
     return static_cast<size_t>(std::find(peers.begin(), peers.end(), rank) - peers.begin());
 }
 
+// An operand times its scale, if it has one: for each block, or one for the whole tensor.
+Matrix scaled(const Rank& rank, const std::string& name) {
+    Matrix result = rank.dequantized(name);
+    const TensorFile* scale = rank.find(name + "_scale");
+    if (scale && scale->shape == Sizes{1}) multiply(result, read_values(*scale));
+    return result;
+}
+
 void shared_expert(const Rank& rank) {
-    if (rank.find("mm_out")) rank.put("mm_out", matmul(rank.values("mm_x"), rank.values("mm_weight")));
+    if (rank.find("mm_out")) rank.put("mm_out", matmul(scaled(rank, "mm_x"), scaled(rank, "mm_weight")));
 }
 
 double activated(const std::string& name, double x) {
@@ -95,20 +103,23 @@ void grouped_matmul_all_reduce(const Ranks& ranks) {
 }
 
 void all_to_all_v_grouped_matmul(const Ranks& ranks) {
-    std::vector<Runs> sent;
-    for (const Rank& source : ranks) sent.push_back(runs_of(source, source.codes("gmm_x"), false));
+    std::vector<Runs> codes, values;
+    for (const Rank& source : ranks) {
+        codes.push_back(runs_of(source, source.codes("gmm_x"), false));
+        values.push_back(runs_of(source, scaled(source, "gmm_x"), false));
+    }
     for (size_t r = 0; r < ranks.size(); ++r) {
         const Rank& rank = ranks[r];
-        const Matrix weights = rank.values("gmm_weight");
+        const Matrix weights = scaled(rank, "gmm_weight");
         const size_t experts = rank.tensor("gmm_weight").shape.at(0), position = ep_position(ranks, r);
         Matrix permuted, result;
         for (size_t expert = 0; expert < experts; ++expert) {
             Matrix tokens;
-            for (size_t source : rank.group("ep"))
-                tokens.append_rows(sent.at(source).at(position).at(expert));
-            permuted.append_rows(tokens);
-            result.append_rows(
-                matmul(decoded(tokens, *rank.tensor("gmm_x").format), weights.row_block(expert, experts)));
+            for (size_t source : rank.group("ep")) {
+                permuted.append_rows(codes.at(source).at(position).at(expert));
+                tokens.append_rows(values.at(source).at(position).at(expert));
+            }
+            result.append_rows(matmul(tokens, weights.row_block(expert, experts)));
         }
         rank.put("out", result);
         rank.put_codes("permute_out", permuted);
@@ -119,8 +130,8 @@ void all_to_all_v_grouped_matmul(const Ranks& ranks) {
 void grouped_matmul_all_to_all_v(const Ranks& ranks) {
     std::vector<Matrix> received(ranks.size());
     for (const Rank& source : ranks) {
-        const Runs runs = runs_of(source, source.values("gmm_x"), true);
-        const Matrix weights = source.values("gmm_weight");
+        const Runs runs = runs_of(source, scaled(source, "gmm_x"), true);
+        const Matrix weights = scaled(source, "gmm_weight");
         const Sizes peers = source.group("ep");
         const size_t experts = source.tensor("gmm_weight").shape.at(0);
         for (size_t expert = 0; expert < experts; ++expert) {
@@ -154,6 +165,37 @@ void all_to_all_all_gather_batch_matmul(const Ranks& ranks) {
         for (double& each : result.values) each = activated(activation, each);
         rank.put("output", result);
     }
+}
+
+void batch_matmul_reduce_scatter_all_to_all(const Ranks& ranks) {
+    std::vector<Matrix> lefts, weights, received(ranks.size());
+    for (const Rank& rank : ranks) {
+        lefts.push_back(rank.values("x1"));
+        weights.push_back(rank.values("x2"));
+    }
+    // An EP group's members ascend, so each rank receives the experts in their order.
+    for (size_t r = 0; r < ranks.size(); ++r) {
+        const Rank& rank = ranks[r];
+        const Sizes peers = rank.group("ep"), shards = rank.group("tp");
+        const auto own = static_cast<size_t>(std::find(shards.begin(), shards.end(), r) - shards.begin());
+        const size_t experts = rank.tensor("x1").shape.at(0);
+        for (size_t expert = 0; expert < experts; ++expert) {
+            const auto term = [&](size_t shard) {
+                return matmul(lefts.at(shard).row_block(expert, experts),
+                              weights.at(shard).row_block(expert, experts));
+            };
+            Matrix sum = term(shards.at(0));
+            for (size_t i = 1; i < shards.size(); ++i) add(sum, term(shards[i]));
+            for (size_t i = 0; i < peers.size(); ++i) {
+                const Matrix tokens = sum.row_block(i, peers.size());
+                Matrix part = rank.options.size("shard_type") ? tokens.row_block(own, shards.size())
+                                                              : tokens.column_block(own, shards.size());
+                if (rank.find("bias")) add(part, rank.values("bias").row_block(expert, experts));
+                received.at(peers[i]).append_rows(part);
+            }
+        }
+    }
+    for (size_t r = 0; r < ranks.size(); ++r) ranks[r].put("output", received[r]);
 }
 
 }  // namespace mc2

@@ -1,15 +1,18 @@
 #include "runner/call.h"
 
+#include <algorithm>
 #include <array>
+#include <set>
 #include <tuple>
 
 namespace mc2 {
 namespace {
 
-// Every aclnn argument is a pointer, an integer or a bool. On x86-64 and AArch64 Linux each of those takes
-// one 8-byte slot, and a function ignores the slots after its last, so one signature serves every operator.
+// On x86-64 and AArch64 Linux, a pointer, an integer and a bool each take one 8-byte slot, and a function
+// ignores the slots after its last. A double has a register of its own, wherever it stands among them. So one
+// signature serves every operator that takes at most one double.
 using Slot = uint64_t;
-using Slots = std::array<Slot, 24>;
+using Slots = std::array<Slot, 32>;
 using Dimensions = std::vector<int64_t>;
 
 constexpr int format_nd = 2;
@@ -26,8 +29,18 @@ public:
           communicators_(communicators),
           arguments_(manifest.lines("argument")) {
         for (const TensorFile& input : manifest.inputs) memory_[input.name] = cann.upload(input.read());
-        for (const TensorFile& output : manifest.outputs)
-            memory_[output.name] = cann.upload(Bytes(output.bytes(), poison));
+        for (const Line& output : manifest.lines("output")) {
+            const std::string& name = output.text("name");
+            const size_t bytes = manifest.tensor(name).bytes();
+            if (!output.has("within")) {
+                memory_[name] = cann.upload(Bytes(bytes, poison));
+                continue;
+            }
+            const TensorFile& input = manifest.tensor(output.text("within"));
+            if (input.bytes() != bytes) throw std::runtime_error(name + " does not fit into " + input.name);
+            memory_[name] = memory_.at(input.name);
+            overwritten_.insert(input.name);
+        }
     }
 
     void launch() const {
@@ -36,12 +49,19 @@ public:
         if (arguments_.size() + 2 > slots.size())
             throw std::runtime_error(symbol + " has too many arguments");
         size_t count = 0;
-        for (const Line& argument : arguments_) slots[count++] = slot_of(argument);
+        double real = 0;
+        for (const Line& argument : arguments_) {
+            if (argument.text("type") == "double") {
+                real = argument.real("value");
+            } else {
+                slots[count++] = slot_of(argument);
+            }
+        }
         uint64_t workspace_bytes = 0;
         void* executor = nullptr;
         slots[count++] = slot(&workspace_bytes);
         slots[count++] = slot(&executor);
-        std::apply([&](auto... each) { cann_.check(symbol + "GetWorkspaceSize", each...); }, slots);
+        std::apply([&](auto... each) { cann_.check(symbol + "GetWorkspaceSize", each..., real); }, slots);
         void* workspace = workspace_bytes ? cann_.allocate(workspace_bytes) : nullptr;
         cann_.check(symbol, workspace, workspace_bytes, executor, cann_.stream);
         cann_.check("aclrtSynchronizeStream", cann_.stream);
@@ -49,7 +69,7 @@ public:
 
     void save() const {
         for (const TensorFile& input : manifest_.inputs) {
-            if (download(input) != input.read())
+            if (!overwritten_.count(input.name) && download(input) != input.read())
                 throw std::runtime_error("the kernel changed its input " + input.name);
         }
         for (const TensorFile& output : manifest_.outputs) output.write(download(output));
@@ -85,6 +105,24 @@ private:
         return describe(*tensor.format, tensor.shape, as_view ? tensor.swapped : Sizes{}, memory_.at(name));
     }
 
+    // A copy of the view. The swapped axes are neighbours, so blocks of whole bytes change places.
+    void* dense(const std::string& name) const {
+        TensorFile tensor = manifest_.tensor(name);
+        if (tensor.swapped.size() != 2 || tensor.format->bits % 8)
+            throw std::runtime_error(name + " cannot be copied into its view");
+        const size_t first = tensor.swapped[0], rows = tensor.shape.at(first), columns = tensor.shape.at(first + 1);
+        const Bytes stored = tensor.read();
+        Bytes copy(stored.size());
+        size_t block = static_cast<size_t>(tensor.format->bits) / 8;
+        for (size_t axis = first + 2; axis < tensor.shape.size(); ++axis) block *= tensor.shape[axis];
+        for (size_t i = 0; i * block < stored.size(); ++i) {
+            const size_t within = i % (rows * columns), moved = within % columns * rows + within / columns;
+            std::copy_n(&stored[i * block], block, &copy[(i - within + moved) * block]);
+        }
+        std::swap(tensor.shape[first], tensor.shape[first + 1]);
+        return describe(*tensor.format, tensor.shape, {}, cann_.upload(copy));
+    }
+
     // "format,size,size,..."
     void* scratch(const std::string& description) const {
         const size_t comma = description.find(',');
@@ -104,8 +142,9 @@ private:
         if (type == "null") return 0;
         const std::string& value = argument.text("value");
         if (type == "tensor" || type == "stored") return slot(describe(value, type == "tensor"));
+        if (type == "dense") return slot(dense(value));
         if (type == "scratch") return slot(scratch(value));
-        if (type == "integer") return argument.size("value");
+        if (type == "integer") return static_cast<Slot>(argument.integer("value"));
         if (type == "text") return slot(value.c_str());
         if (type == "group" && communicators_.count(value)) return slot(communicators_.at(value).c_str());
         if (type == "integers") {
@@ -128,6 +167,7 @@ private:
     const std::map<std::string, std::string>& communicators_;
     const std::vector<Line> arguments_;  // owns the strings that the call points at
     std::map<std::string, void*> memory_;
+    std::set<std::string> overwritten_;
 };
 
 }  // namespace

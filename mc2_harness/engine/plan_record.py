@@ -21,7 +21,7 @@ def write_plan(run: RunWriter, plan: Plan, config: RunConfig) -> None:
         all_shards=all_shards_digest(plan.all_shards, plan.world_size),
         environment={name: value for name, value in os.environ.items() if name.startswith("HCCL_")},
     )
-    stems = {name: class_extras_of(op).result_stem for name, op in config.operators.items()}
+    stems = {name: class_extras_of(op).result_stem for name, op in config.operators.by_any_name.items()}
     run.csv_files.legacy_stems = {name: stem for name, stem in stems.items() if stem}
 
 

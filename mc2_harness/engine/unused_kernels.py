@@ -4,14 +4,15 @@ from collections.abc import Collection, Iterable
 
 from mc2_harness.engine.config import RunConfig
 from mc2_harness.errors import InputError, did_you_mean
+from mc2_harness.op_interface.extras import entries_of
 from mc2_harness.results.record import CaseRecord, Status
 
 
 def refuse_unused_kernels(config: RunConfig, ops: Iterable[str], defined: Collection[str]) -> None:
     """Before any case runs. It can judge only operators that name their kernel."""
-    entries = {config.operators[op].entry for op in ops if op in config.operators}
+    entries = entries_of(config.operators[op] for op in ops if op in config.operators)
     if config.kernels and all(entries) and entries.isdisjoint(defined):
-        unknown = set(defined) - {op.entry for op in config.operators.values()}
+        unknown = set(defined) - entries_of(config.operators.values())
         hint = next(filter(None, (did_you_mean(name, entries) for name in sorted(unknown))), "")
         raise InputError(f"{_complaint(config)}: it has no {' or '.join(sorted(entries))}.{hint}")
 

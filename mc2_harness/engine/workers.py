@@ -16,6 +16,7 @@ from mc2_harness.engine.hccl_buffer import apply_buffer_size
 from mc2_harness.launch.channel import Json
 from mc2_harness.launch.cluster import Cluster
 from mc2_harness.launch.rank_context import RankContext
+from mc2_harness.op_interface.extras import entries_of
 from mc2_harness.op_interface.layout import Layout
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import placed
@@ -89,7 +90,7 @@ def _join(context: RankContext, layout: Layout, config: RunConfig) -> Rank:
     context.watch(group.on_device)
     context.watch(group.on_host)
     context.phase("loading kernels")
-    entries = {operator.entry for operator in config.operators.values()}
+    entries = entries_of(config.operators.values())
     kernels = KernelSource(device, read_replacements(config.kernels, entries) if config.kernels else {})
     context.announce(
         {

@@ -1,5 +1,6 @@
 """A golden on the device, in the case's own formats: the precision benchmark and the speed baseline."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,10 +13,10 @@ from torch.distributed import ProcessGroup
 from mc2_harness.devices import collectives
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.device import Device
-from mc2_harness.golden import applying, codes, lossy, quantised_cascade, quantising
+from mc2_harness.golden import applying, codes, dynamic, lossy, quantised_cascade, quantising
 from mc2_harness.golden.small_ops import ACTIVATIONS, SmallOps, column_blocks
 from mc2_harness.golden.values import Index, Value
-from mc2_harness.tensors.formats import BF16, INT8, PACKED_SCALE, Dtype, Format, as_format
+from mc2_harness.tensors.formats import BF16, FP32, INT8, PACKED_SCALE, Dtype, Format, as_format
 from mc2_harness.tensors.specs import spread
 
 
@@ -79,12 +80,35 @@ class Cascade(SmallOps):
         [product] = grouped_matmul([left.data], [right.data], **groups)
         return Value(product, left.format)
 
-    def split_matmul(self, left: Value, right: Value, blocks: int) -> Value:
-        return self.matmul(left, right).map(lambda product: column_blocks(product, blocks))
+    def dynamic_quant_matmul(
+        self,
+        left: Value,
+        right: Value,
+        out: Dtype,
+        *,
+        codes: Format,
+        smooth: Value | None,
+        right_scale: Value,
+        bias: Value | None = None,
+    ) -> Value:
+        rows = left.data.float() * smooth.data.float() if smooth else left.data.float()
+        scaled, scales = dynamic.scaled_rows(rows, codes)
+        held = codes if codes.is_float else INT8
+        quantised = Value(applying.within(scaled, held).to(held.stored), held)
+        left_scale = Value(scales, FP32)
+        return self.quant_matmul(
+            quantised, right, out, left_scale=left_scale, right_scale=right_scale, bias=bias
+        )
+
+    def in_column_blocks(self, blocks: int, product: Callable[..., Value], *operands: Value | None) -> Value:
+        return product(*operands).map(partial(column_blocks, blocks=blocks))
 
     def take(self, x: Value, rows: Index | ArrayLike) -> Value:
         """Rows of a table in host memory go to the device."""
-        return super().take(x, rows).map(lambda tensor: tensor.to(self._device.torch_device))
+        # Not every chip can index the 8-bit floats.
+        as_bytes = x.map(lambda tensor: tensor.view(torch.int8)) if x.data.element_size() == 1 else x
+        taken = super().take(as_bytes, rows)
+        return taken.map(lambda tensor: tensor.to(self._device.torch_device).view(x.data.dtype))
 
     def add(self, x: Value, addend: Value | None) -> Value:
         return x if addend is None else Value((x.data + addend.data).to(x.format.stored), x.format)

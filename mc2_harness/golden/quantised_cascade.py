@@ -19,11 +19,13 @@ def quant_matmul(
     bias: Value | None,
 ) -> Tensor:
     left_scale, right_scale = scales
+    if not len(left.data):  # An expert may have no rows, and the kernel refuses that.
+        return left.data.new_empty((*left.data.shape[:-1], _columns(right)), dtype=out.stored)
     if left_scale and left_scale.block and right_scale.block:
         return _block_matmul(device, left, right, out, left_scale, right_scale)
-    if left.format is INT4:
+    if right.format is INT4:
         # Its int4 form wants eight values to an int32, and so a K that is a multiple of 8.
-        left, right = _as_int8(left), _as_int8(right)
+        left, right = (_as_int8(each) if each.format is INT4 else each for each in (left, right))
     per_column = right_scale.data.flatten()
     if right_scale.format is BF16 and out is not BF16:
         per_column = per_column.float()
@@ -55,7 +57,9 @@ def _block_matmul(
     keywords |= {"output_dtype": out.stored, "group_sizes": [height, width, depth]}
     multiply = device.find_kernel("npu_quant_matmul")
     # It wants the scales to lie as their weight does, and MX scales are always drawn transposed.
-    columns = right_scale.data.contiguous() if right.data.is_contiguous() else right_scale.data
+    columns = right_scale.data
+    if right.data.is_contiguous():
+        columns = in_row_major_order(columns)
 
     def product(rows: Tensor, scales: Tensor) -> Tensor:
         result: Tensor = multiply(rows, right.data, columns, pertoken_scale=scales, **keywords)
@@ -97,6 +101,16 @@ def widened(x: Value, dtype: torch.dtype) -> Tensor:
     # An input keeps its MX scales in pairs, on an axis of their own.
     is_paired = x.format is E8M0 and codes.ndim > 2 and codes.shape[-1] == 2
     return values.view(*codes.shape, values.shape[-1]).flatten(-3 if is_paired else -2)
+
+
+def in_row_major_order(tensor: Tensor) -> Tensor:
+    """torch_npu also reads the stride of an axis of length 1, which `contiguous` leaves as it is."""
+    return tensor.flatten().view(tensor.shape)
+
+
+def _columns(weight: Value) -> int:
+    is_packed = weight.format.bits == 4 and weight.data.stride() != (1, len(weight.data))
+    return weight.data.shape[-1] * (2 if is_packed else 1)
 
 
 def _as_int8(x: Value) -> Value:

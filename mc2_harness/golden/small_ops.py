@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise, starmap
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -31,8 +33,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def column_blocks(matrix: Tensor, blocks: int) -> Tensor:
-    """[M, N] as [blocks, M, N / blocks]."""
-    return matrix.reshape(len(matrix), blocks, matrix.shape[1] // blocks).transpose(0, 1)
+    """[..., N] as [blocks, ..., N / blocks]."""
+    return matrix.reshape(*matrix.shape[:-1], blocks, matrix.shape[-1] // blocks).movedim(-2, 0)
 
 
 class SmallOps(ABC):
@@ -93,9 +95,41 @@ class SmallOps(ABC):
     def grouped_matmul(self, left: Value, right: Value, ends: Index) -> Value:
         """Cuts left into runs that end at these rows, and multiplies run i by right[i]."""
 
+    def grouped_quant_matmul(
+        self, left: Value, right: Value, ends: Index, out: Dtype, *, left_scale: Value, right_scale: Value
+    ) -> Value:
+        """A quant_matmul for each run of grouped_matmul. Scales without a block serve all the runs."""
+
+        def product(group: int, rows: slice) -> Value:
+            own_rows, own_weight = itemgetter(rows), itemgetter(group)
+            return self.quant_matmul(
+                left.map(own_rows),
+                right.map(own_weight),
+                out,
+                left_scale=left_scale.map(own_rows) if left_scale.block else left_scale,
+                right_scale=right_scale.map(own_weight) if right_scale.block else right_scale,
+            )
+
+        runs = starmap(slice, pairwise([0, *ends.host.tolist()]))
+        return self.join(list(starmap(product, enumerate(runs))))
+
     @abstractmethod
-    def split_matmul(self, left: Value, right: Value, blocks: int) -> Value:
-        """left @ right, with its columns cut into blocks: [blocks, M, N / blocks]."""
+    def dynamic_quant_matmul(
+        self,
+        left: Value,
+        right: Value,
+        out: Dtype,
+        *,
+        codes: Format,
+        smooth: Value | None,
+        right_scale: Value,
+        bias: Value | None = None,
+    ) -> Value:
+        """quant_matmul, after each row of the input left * smooth was scaled to fill the range of `codes`."""
+
+    @abstractmethod
+    def in_column_blocks(self, blocks: int, product: Callable[..., Value], *operands: Value | None) -> Value:
+        """product(*operands), as [blocks, ..., N / blocks]. Each operand has a column for each of the N."""
 
     @abstractmethod
     def dequantize(self, x: Value, scale: Value, out: Dtype) -> Value:

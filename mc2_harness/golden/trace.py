@@ -1,6 +1,6 @@
 """A golden run on shapes alone. It finds mistakes before any rank starts, and measures the work."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple, NoReturn
@@ -140,9 +140,22 @@ class Trace:
     def grouped_matmul(self, left: Traced, right: Traced, ends: Index) -> Traced:
         return self._product(left, _checked(right)._reshaped(right.shape[1:]), _checked(left).format)
 
-    def split_matmul(self, left: Traced, right: Traced, blocks: int) -> Traced:
-        rows, columns = (product := self.matmul(left, right)).shape
-        return product._reshaped((blocks, rows, columns // blocks))
+    def grouped_quant_matmul(
+        self, left: Traced, right: Traced, ends: Index, out: Dtype, **scales: Traced
+    ) -> Traced:
+        weight = _checked(right)._reshaped(right.shape[1:])
+        return self._product(left, weight, as_format(out), *scales.values())
+
+    def dynamic_quant_matmul(
+        self, left: Traced, right: Traced, out: Dtype, *, codes: Format, **others: Traced | None
+    ) -> Traced:
+        if is_computed(_checked(left)):
+            raise TypeError("ops.dynamic_quant_matmul quantises an input, not a computed value")
+        return self._product(self._mixed(left.shape, codes), right, as_format(out), *others.values())
+
+    def in_column_blocks(self, blocks: int, product: Callable[..., Traced], *operands: object) -> Traced:
+        *rows, columns = (whole := _checked(product(*operands))).shape
+        return whole._reshaped((blocks, *rows, columns // blocks))
 
     def dequantize(self, x: Traced, scale: Traced, out: Dtype) -> Traced:
         return self._mixed(_checked(x).shape, as_format(out))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial, wraps
+from operator import itemgetter
 from typing import Any, TypeVar, cast
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mc2_harness.devices.communicators import Group
-from mc2_harness.golden import applying, codes, lossy, noise, quantising
+from mc2_harness.golden import applying, codes, dynamic, lossy, noise, quantising
 from mc2_harness.golden.dequantising import dequantised, dequantised_rows
 from mc2_harness.golden.noise import ACCUMULATOR_ROUNDOFF, Noise
 from mc2_harness.golden.small_ops import ACTIVATIONS, SmallOps, column_blocks
@@ -24,6 +25,8 @@ from mc2_harness.tensors.specs import row_pieces
 _STEEPEST_SLOPE = 1.13
 # GELU's erf and tanh forms differ by up to 5e-4, and kernels use either.
 _APPROXIMATION_ERROR = 2e-4
+# A kernel finds a row's scale, and applies two scales, in fp32.
+_SCALE_ROUNDINGS = 4
 # Up to so many elements, sharing out a sum costs more in messages than it saves.
 _SUMMED_BY_ONE_RANK = 1 << 13
 # An operand may hold as few different values.
@@ -152,9 +155,32 @@ class Truth(SmallOps):
         runs = zip(left.data.tensor_split(ends.host[:-1].tolist()), right.data, strict=True)
         return noise.rounded(self.join([self._product(run, weight) for run, weight in runs]), left.format)
 
-    def split_matmul(self, left: Value, right: Value, blocks: int) -> Value:
-        # Cutting the weight first makes a view take the same columns of every block.
-        return self.matmul(left, right.map(lambda weight: column_blocks(weight, blocks)))
+    def dynamic_quant_matmul(
+        self,
+        left: Value,
+        right: Value,
+        out: Dtype,
+        *,
+        codes: Format,
+        smooth: Value | None,
+        right_scale: Value,
+        bias: Value | None = None,
+    ) -> Value:
+        rows = dynamic.exact_rows(left.data.double() * (smooth.data if smooth else 1), codes)
+        scales = {"left_scale": Value(rows.scales, FP32), "right_scale": right_scale}
+        product = self.quant_matmul(Value(rows.codes, codes), right, FP32, **scales, bias=bias)
+        if product.layers:
+            weight = dequantised(right.data, right_scale)
+            ties = _weight_noise(weight.mT, rows.tie_variance.mT).mT * rows.scales.double().square()
+            product = noise.widened(product, ties.masked_fill_(rows.undefined, torch.inf), typical_share=0.5)
+            product = noise.widened(product, noise.rounding_variance(product.data, FP32) * _SCALE_ROUNDINGS)
+        return noise.rounded(replace(product, lossy=True, shares_noise=True), as_format(out))
+
+    def in_column_blocks(self, blocks: int, product: Callable[..., Value], *operands: Value | None) -> Value:
+        # Cutting the operands first makes a view take the same columns of every block.
+        cut = [each and each.map(partial(column_blocks, blocks=blocks)) for each in operands]
+        parts = [product(*(each and each.map(itemgetter(i)) for each in cut)) for i in range(blocks)]
+        return self.join([part.map(itemgetter(None)) for part in parts])
 
     @_carrying_noise
     def dequantize(self, x: Value, scale: Value, out: Dtype) -> Value:

@@ -22,6 +22,10 @@ class Extras(BaseModel):
 
     limits: ClassVar[Sequence[Limit]] = ()
     """What CANN demands beside `chips` and `sizes`."""
+    other_names: ClassVar[Sequence[str]] = ()
+    """A workbook, or --op, may bear one of these in place of its name."""
+    other_entries: ClassVar[Sequence[str]] = ()
+    """Kernels that some of its cases call in place of `entry`."""
     established_rule: ClassVar[str] = "A"
     result_stem: ClassVar[str | None] = None
     """The irregular name under which the established tool writes `..._result.csv`."""
@@ -61,6 +65,10 @@ class Extras(BaseModel):
         """With the default, a case can be saved and compared, but no C++ program runs it."""
         return SavedForm()
 
+    def chosen_entry(self) -> str | None:
+        """Which of `other_entries` this row calls, if any."""
+        return None
+
     def symbol(self, chip: str | None) -> str | None:
         """The aclnn symbol that this row's arguments reach, if not its operator's. The cpu has no chip."""
         return None
@@ -93,3 +101,8 @@ def extras_of(operator: Operator) -> Extras:
 
 def class_extras_of(op: type[Operator]) -> type[Extras]:
     return op if issubclass(op, Extras) else Extras
+
+
+def entries_of(ops: Iterable[type[Operator]]) -> set[str]:
+    """The main kernels. An empty name stands for an operator that may call any."""
+    return {entry for op in ops for entry in (op.entry, *class_extras_of(op).other_entries)}

@@ -17,6 +17,7 @@ class _Options(TypedDict, total=False):
     range: tuple[float, float]
     transposed: bool
     shared: bool
+    in_place: bool
 
 
 def left(name: str, shape: Sequence[int], dtype: Dtype, **options: Unpack[_Options]) -> TensorSpec:
@@ -54,7 +55,7 @@ def _spec(name: str, role: Role, shape: Sequence[int], dtype: Dtype, options: _O
     if not isinstance(shape, Sequence) or not shape:
         raise TypeError(f"the shape of {name} is {shape!r}, expected a tuple of sizes such as (n,)")
     if unknown := options.keys() - _Options.__annotations__:
-        raise TypeError(f"{name} takes range, transposed and shared, not {', '.join(unknown)}")
+        raise TypeError(f"{name} takes range, transposed, shared and in_place, not {', '.join(unknown)}")
     number_format = as_format(dtype)
     # (-1, 1) holds no integer but 0.
     largest = 1 if number_format.is_float else min(number_format.largest, 127)

@@ -16,8 +16,8 @@ class Target:
     """A chip, or one of its models such as 950PR. With None, only the rules of every chip count."""
     cann: str | None = None
     """The release. None stands for the newest."""
-    graph: bool = True
-    """Whether the case may run in a graph."""
+    graph: bool | None = None
+    """Whether the case runs in a graph. With None, it may do so, if graphs take any case."""
 
     @classmethod
     def of(cls, worker_info: Mapping[str, Any]) -> "Target":
@@ -55,7 +55,7 @@ class Limit:
         return (
             (not self.chips or target.chip in self.chips or target.family in self.chips)
             and (not self.before or () < release_numbers(target.cann) < release_numbers(self.before))
-            and (target.graph or not self.in_graphs)
+            and (not self.in_graphs or (bool(self.holds) if target.graph is None else target.graph))
         )
 
     @property

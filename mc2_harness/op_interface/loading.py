@@ -16,6 +16,7 @@ from typing import NamedTuple, TypeVar
 
 from mc2_harness.devices.python_files import import_file, importable_from
 from mc2_harness.errors import InputError, did_you_mean
+from mc2_harness.op_interface.extras import class_extras_of
 from mc2_harness.op_interface.mistakes import authors_frame, one_line
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.vetting import first_mistake
@@ -72,11 +73,14 @@ class Operators(Mapping[str, type[Operator]]):
 
     def __init__(self, usable: Mapping[str, type[Operator]], problems: Mapping[str, str]) -> None:
         self._usable = dict(sorted(usable.items()))
+        others = {name: op for op in usable.values() for name in class_extras_of(op).other_names}
+        self.by_any_name = others | self._usable
+        """With the operators' other names, which can be looked up but are not listed."""
         self.problems = problems
         """One line for each broken operator by its name, and for each plug-in that does not load."""
 
     def __getitem__(self, name: str) -> type[Operator]:
-        return self._usable[name]
+        return self.by_any_name[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._usable)

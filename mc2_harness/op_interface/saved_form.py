@@ -8,11 +8,23 @@ from typing import Literal, NamedTuple
 class Argument(NamedTuple):
     """One argument of `<symbol>GetWorkspaceSize`. A tensor that the case lacks is passed as NULL.
 
-    A "tensor" is passed as its logical view, and a "stored" one as it lies in memory. "scratch" is an output
-    that nobody reads, given as a format and then its sizes.
+    A "tensor" is passed as its logical view, and a "stored" one as it lies in memory. A "dense" one is a
+    copy of the view, in row-major order. "scratch" is an output that nobody reads: a format, then its sizes.
     """
 
-    type: Literal["tensor", "stored", "tensors", "scratch", "integer", "integers", "text", "group", "null"]
+    type: Literal[
+        "tensor",
+        "stored",
+        "dense",
+        "tensors",
+        "scratch",
+        "integer",
+        "integers",
+        "double",
+        "text",
+        "group",
+        "null",
+    ]
     value: object = ""
 
 
@@ -36,6 +48,10 @@ class SavedForm:
     golden: Mapping[str, object] = field(default_factory=dict)
     """The `family` of the C++ golden, and its options."""
     arguments: Sequence[Argument] = ()
+    symbol: str = ""
+    """If it is not the operator's name."""
+    in_place: Mapping[str, str] = field(default_factory=dict)
+    """For each output that the symbol writes into an input: that input."""
     no_call: str = "its C signature is not known for sure"
     """Why there are no arguments."""
     files: Mapping[str, OutputFiles] = field(default_factory=dict)

@@ -54,6 +54,10 @@ class TensorSpec:
     """In the NPU's NZ layout, in graph scenes."""
     on_host: bool = False
     """The kernel takes it in host memory."""
+    in_place: bool = False
+    """The kernel overwrites it, so each call gets a copy."""
+    probe_size: int = 1
+    """Of an ADDEND's elements in the probe. It is larger where they are added to large sums."""
 
     @property
     def stored_shape(self) -> tuple[int, ...]:

@@ -121,8 +121,8 @@ class RankCase:
 
     def load_entry(self) -> None:
         """Raises MissingEntry now, and not in the middle of the case, if the main kernel is missing."""
-        if self.operator.entry:
-            self.find_kernel(self.operator.entry)
+        if entry := extras_of(self.operator).chosen_entry() or self.operator.entry:
+            self.find_kernel(entry)
 
     def draw_ahead(self, executor: Executor) -> None:
         """Starts on the first call's inputs. It does not communicate."""
@@ -164,7 +164,7 @@ class RankCase:
 
     def fused(self, upload: Upload) -> dict[str, Tensor]:
         """Launches the kernel, and does not wait for it."""
-        inputs = self.arguments(upload)
+        inputs = Inputs(upload.for_a_call(), self.arguments(upload).prepared)
         if not self.rank.graph:
             return self.operator.fused(inputs, self.eager_kernels, self.rank.kernel_group)
         with self._graph.required(nz=[upload.tensors[name] for name in self.specs if self.specs[name].nz]):

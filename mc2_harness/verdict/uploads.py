@@ -48,6 +48,7 @@ class Upload:
         self._specs = specs
         self._guard = torch.full((0 if guard is None else _GUARD_LENGTH,), guard or 0, dtype=torch.uint8)
         self._buffers: dict[str, Tensor] = {}
+        self._copies: dict[str, Tensor] = {}
         for name, spec in specs.items():
             stored = spec.store(host[name])
             buffer = torch.cat([self._front(name), as_bytes(stored), self._guard])
@@ -72,13 +73,27 @@ class Upload:
         self._buffers, other._buffers = other._buffers, self._buffers
         self.tensors, other.tensors = other.tensors, self.tensors
 
+    def for_a_call(self) -> dict[str, Tensor]:
+        """With a new copy of each input that the kernel overwrites. Timed calls have no guards or copies."""
+        tensors = dict(self.tensors)
+        for name, spec in self._specs.items():
+            if spec.in_place and self.guard is not None:
+                own, self._copies[name] = tensors[name], self._buffers[name].clone()
+                layout = own.shape, own.stride(), own.storage_offset()
+                tensors[name] = self._copies[name].view(own.dtype).as_strided(*layout)
+        return tensors
+
+    def is_overwritten(self, tensor: Tensor) -> bool:
+        """Whether it is one of the latest call's copies."""
+        return any(each.data_ptr() == tensor.untyped_storage().data_ptr() for each in self._copies.values())
+
     def holds(self, tensor: Tensor) -> bool:
         address = tensor.untyped_storage().data_ptr()
         return any(buffer.data_ptr() == address for buffer in self._buffers.values())
 
     def release(self) -> None:
         """Frees the device's copy."""
-        self.tensors, self._buffers = {}, {}
+        self.tensors, self._buffers, self._copies = {}, {}, {}
 
     def values(self) -> Inputs[Value]:
         return as_values(self._specs, self.tensors)
@@ -87,6 +102,8 @@ class Upload:
         """What has changed since the upload."""
         for name, on_device in self._buffers.items():
             front, inside, back = self._parts(name, on_device.cpu())
+            if name in self._copies:
+                front, _, back = self._parts(name, self._copies[name].cpu())
             if not same_bytes(inside, self._specs[name].store(self.host[name])):
                 yield f"its input {name}"
             elif not (same_bytes(front, self._front(name)) and same_bytes(back, self._guard)):

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from mc2_harness.devices.cpu_kernels import checks, tiling
 from mc2_harness.devices.cpu_kernels.checks import documented, one_of
-from mc2_harness.devices.cpu_kernels.products import plain_product
+from mc2_harness.devices.cpu_kernels.products import Product, plain_product
 
 
 def npu_matmul_all_to_all(
@@ -27,6 +28,12 @@ def npu_matmul_all_to_all(
     width = checks.divides("n", product.n, world_size)
     y = x1.new_empty(world_size * product.m, width)
     yield y
+    scatter_columns(product, y, group)
+
+
+def scatter_columns(product: Product, y: Tensor, group: ProcessGroup) -> None:
+    """Fills y with this rank's column block of every rank's product."""
+    world_size, width = group.size(), y.shape[1]
 
     def start(rows: slice) -> tiling.Transfer:
         blocks = product.rows(rows).to(y.dtype).unflatten(1, (world_size, width))
@@ -51,6 +58,7 @@ def npu_all_to_all_matmul(
     group = checks.communicator(hcom, world_size, comm_mode)
     one_of("all2all_axes", all2all_axes or None, None, [-2, -1])
     checks.dimensions("x1", x1, 2)
+    documented(x1.is_contiguous(), "x1 must be contiguous")
     m, width = checks.divides("m", x1.shape[0], world_size), x1.shape[1]
     joined = x1.new_empty(m, world_size * width)
     product = plain_product(joined, x2, bias, fp32_bias=True)

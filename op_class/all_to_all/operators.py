@@ -1,19 +1,22 @@
 """A matmul beside an even all-to-all, in half precision."""
 
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
-from mc2_harness import Example, register
-from mc2_harness.cases.columns import Switch
+from mc2_harness import ColumnError, Example, register
+from mc2_harness.cases import values
+from mc2_harness.cases.cells import CellError
+from mc2_harness.cases.columns import Dtype, Switch
 from mc2_harness.devices.communicators import Group
 from mc2_harness.devices.kernels import Kernels
-from mc2_harness.golden.small_ops import SmallOps, column_blocks
+from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.limits import Limit
-from mc2_harness.op_interface.saved_form import SavedForm
+from mc2_harness.op_interface.saved_form import Argument, SavedForm
 from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.specs import Role, TensorSpec
 from op_class.common import A2_A3, HALF, MatmulOp, require, world_sizes
@@ -26,11 +29,17 @@ from op_class.parts.expert_checks import (
 )
 from op_class.parts.model_layers import COLUMN_PARALLEL, DECODE_TOKENS, PREFILL_TOKENS, RANKS, ROW_PARALLEL
 from op_class.parts.saved_forms import (
+    NULL,
+    OUTPUT,
+    integers,
     listed_form,
+    tensors,
 )
 
 _SMALL = {"m": 48, "k": 65, "n": 144}
 _MODEL = {"ranks": RANKS, "dtype": "bf16", "transposed": True}
+# The established tool's names for two columns.
+_ALIASES = {"x2_transpose": "is_trans_b", "alltoall_out_flag": "all2all_out_flag"}
 _STAGES = {"decode": DECODE_TOKENS, "prefill": PREFILL_TOKENS}
 
 
@@ -43,9 +52,14 @@ class _EvenExchange(MatmulOp):
         Limit(f"x2 has a K of at most {MAX_AXIS}", lambda op: op.x2.shape[0] <= MAX_AXIS, late=True),
         Limit("x2 is not transposed", lambda op: not op.is_trans_b, A2_A3, late=True),
         bias_limit(lambda op: (op.x1, op.bias), chips=A2_A3),
+        Limit("x1 is not transposed", lambda op: not op.x1_transpose),
     )
-    options: ClassVar = {"dtype": HALF, "transposed": (False, True), "bias": (False, True)}
-    examples = (
+    options: ClassVar[Mapping[str, Sequence[object]]] = {
+        "dtype": HALF,
+        "transposed": (False, True),
+        "bias": (False, True),
+    }
+    examples: ClassVar[Sequence[Example]] = (
         Example("inf_nan", _SMALL, {"input_tensor_range": [("inf", "nan"), (-1, 1), (-1, 1)]}),
         Example("positive", _SMALL | {"bias": True}, {"input_tensor_range": [(0, 1), (0, 1), (0, 10)]}),
         Example("bf16_bias", _SMALL | {"dtype": "bf16", "bias": True}),
@@ -58,6 +72,23 @@ class _EvenExchange(MatmulOp):
     )
 
     is_bias: Switch = Field(False, description="Add the third input, in x1's dtype or fp32, to the product.")
+    x1_transpose: Switch = Field(False, description="x1 is stored as [K,M], and its shape is written so.")
+    x2_transpose: Switch | None = Field(None, description="Another name for is_trans_b.")
+    output_dtype: Dtype | None = Field(None, description="If given, x1's dtype.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_aliases(cls, cells: dict[str, Any]) -> dict[str, Any]:
+        for alias, column in _ALIASES.items():
+            if cells.get(alias) is not None:
+                switches = [_switch(cells, name) for name in (alias, column) if name in cells]
+                require(len(set(switches)) == 1, alias, f"it is another name for {column}, but they differ")
+                cells = cells | {column: switches[0]}
+        return cells
+
+    @cached_property
+    def x1(self) -> TensorSpec:
+        return self.listed(0, "x1", Role.LEFT, self.x1_transpose)
 
     @property
     def bias(self) -> TensorSpec | None:
@@ -67,6 +98,8 @@ class _EvenExchange(MatmulOp):
         require_one_dtype(self.x1, self.x2)
         if self.bias:
             require_bias_dtype(self.x1, self.bias)
+        message = f"found {self.output_dtype}, but the output has x1's dtype, {self.x1.format.name}"
+        require(self.output_dtype in (None, self.x1.format.name), "output_dtype", message)
 
     @classmethod
     def x2_rows(cls, point: Point) -> int:
@@ -88,6 +121,12 @@ class _EvenExchange(MatmulOp):
 
     def point(self) -> Point:
         return {**super().point(), "bias": self.is_bias}
+
+    @property
+    def c_arguments(self) -> list[Argument]:
+        """Up to the outputs. The axes are left to their default."""
+        operands = [Argument("stored", "x1"), *tensors("x2", "bias")]
+        return [*operands, NULL, Argument("group", "world"), *integers(self.x1_transpose, False)]
 
 
 @register("aclnnMatmulAlltoAll")
@@ -120,8 +159,10 @@ class MatmulAlltoAll(_EvenExchange):
         require(n % self.ranks == 0, "input_tensor_shape", f"N={n} does not divide by {self.ranks} ranks")
 
     def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
-        bias = x.bias.map(lambda row: column_blocks(row[None], self.ranks)) if self.is_bias else None
-        blocks = ops.all_to_all(ops.add(ops.split_matmul(x.x1, x.x2, self.ranks), bias))
+        def product(x2: Value, bias: Value | None) -> Value:
+            return ops.add(ops.matmul(x.x1, x2), bias)
+
+        blocks = ops.all_to_all(ops.in_column_blocks(self.ranks, product, x.x2, x.get("bias")))
         return {"output": blocks.map(lambda by_source: by_source.flatten(0, 1))}
 
     def fused(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> dict[str, Tensor]:
@@ -129,7 +170,7 @@ class MatmulAlltoAll(_EvenExchange):
         return {"output": y}
 
     def saved_form(self, rank: int, chip: str | None) -> SavedForm:
-        return listed_form(self, {"family": "matmul_all_to_all"})
+        return listed_form(self, {"family": "matmul_all_to_all"}, [*self.c_arguments, OUTPUT])
 
 
 @register("aclnnAlltoAllMatmul")
@@ -142,7 +183,10 @@ class AlltoAllMatmul(_EvenExchange):
         *_EvenExchange.limits,
         Limit("x2 has a K of at most 35000", lambda op: op.x2.shape[0] <= 35000, ["910B"], late=True),
     )
-    options: ClassVar = {**_EvenExchange.options, "exchanged_out": (True, False)}
+    options: ClassVar[Mapping[str, Sequence[object]]] = {
+        **_EvenExchange.options,
+        "exchanged_out": (True, False),
+    }
     models = tuple(
         Example(f"{layer}_{stage}", _MODEL | {"m": tokens, "k": k, "n": n})
         for layer, (k, n) in ROW_PARALLEL.items()
@@ -158,6 +202,7 @@ class AlltoAllMatmul(_EvenExchange):
     )
 
     all2all_out_flag: Switch = Field(True, description="Also return and check the exchanged x1.")
+    alltoall_out_flag: Switch | None = Field(None, description="Another name for all2all_out_flag.")
 
     @property
     def inner_size(self) -> int:
@@ -173,9 +218,15 @@ class AlltoAllMatmul(_EvenExchange):
         super().check_shapes()
         require(x1[0] % ranks == 0, column, f"M={x1[0]} does not divide by {ranks} ranks")
 
+    def exchanged(self, rows: Value, ops: SmallOps) -> Value:
+        """This rank's block of every rank's rows, side by side."""
+        by_source = ops.all_to_all(
+            rows.map(lambda own: own.unflatten(0, (self.ranks, len(own) // self.ranks)))
+        )
+        return by_source.map(lambda blocks: blocks.transpose(0, 1).flatten(1, 2))
+
     def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
-        by_source = ops.all_to_all(x.x1.map(lambda x1: x1.unflatten(0, (self.ranks, len(x1) // self.ranks))))
-        joined = by_source.map(lambda blocks: blocks.transpose(0, 1).flatten(1))
+        joined = self.exchanged(x.x1, ops)
         output = ops.add(ops.matmul(joined, x.x2), x.get("bias"))
         return {"output": output} | ({"all_to_all_out": joined} if self.all2all_out_flag else {})
 
@@ -196,4 +247,12 @@ class AlltoAllMatmul(_EvenExchange):
         return {**super().point(), "exchanged_out": self.all2all_out_flag}
 
     def saved_form(self, rank: int, chip: str | None) -> SavedForm:
-        return listed_form(self, {"family": "all_to_all_matmul"})
+        arguments = [*self.c_arguments, *tensors("output", "all_to_all_out")]
+        return listed_form(self, {"family": "all_to_all_matmul"}, arguments)
+
+
+def _switch(cells: dict[str, Any], column: str) -> bool:
+    try:
+        return values.switch(cells[column])
+    except CellError as error:
+        raise ColumnError(column, str(error)) from None

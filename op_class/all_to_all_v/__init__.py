@@ -1,8 +1,11 @@
 """A grouped matmul before or after an uneven all-to-all."""
 
 from mc2_harness.devices.entries import declare_entries
-from op_class.all_to_all_v import operators
+from op_class.all_to_all_v import operators, quantised
 
-__all__ = ["operators"]
+__all__ = ["operators", "quantised"]
 
 declare_entries("npu_alltoallv_gmm", "npu_gmm_alltoallv", cpu_module=f"{__name__}.cpu_kernels")
+declare_entries(
+    "npu_alltoallv_quant_gmm", "npu_quant_gmm_alltoallv", cpu_module=f"{__name__}.cpu_kernels_quantised"
+)

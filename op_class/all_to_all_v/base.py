@@ -166,10 +166,11 @@ class RoutedMatmul(MC2_OP):
         return self.listed(4, "mm_x", Role.LEFT), weight
 
     def inputs(self, rank: int) -> Iterator[TensorSpec]:
-        x = self.gmm_x
-        yield replace(x, shape=(sum(self.counts(rank)[0]), *x.shape[1:]))
-        yield self.gmm_weight
-        yield from self.shared_expert(rank)
+        yield from self.operands(rank)
+
+    def operands(self, rank: int) -> list[TensorSpec]:
+        x = replace(self.gmm_x, shape=(sum(self.counts(rank)[0]), *self.gmm_x.shape[1:]))
+        return [x, self.gmm_weight, *self.shared_expert(rank)]
 
     def busiest_rank(self) -> tuple[int, int]:
         rows = max(max(sum(route.held), sum(route.hosted)) for route in self.routes)
@@ -186,7 +187,11 @@ class RoutedMatmul(MC2_OP):
         require(weight.shape[0] > 0, "input_tensor_shape", "gmm_weight has no experts")
         if shared := self.shared_expert(0):
             _check_product(shared[0], "BS,H2", shared[1], "H2,N2", "trans_mm_weight_flag")
-        require_one_dtype(x, weight, *shared)
+        self.check_dtypes()
+
+    def check_dtypes(self) -> None:
+        x = self.gmm_x
+        require_one_dtype(x, self.gmm_weight, *self.shared_expert(0))
         for dtype in self.output_tensor_dtype[: 1 + self.mm_out_flag]:
             message = f"found {dtype}, but the outputs have the dtype of gmm_x, {x.format.name}"
             require(dtype == x.format.name, "output_tensor_dtype", message)
@@ -194,7 +199,7 @@ class RoutedMatmul(MC2_OP):
     def shared_output(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
         return {"mm_out": ops.matmul(x.mm_x, x.mm_weight)} if self.mm_out_flag else {}
 
-    def prepare(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> tuple[list[int], list[int]]:
+    def prepare(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> Any:
         return self.counts(group.rank)
 
     def call(self, kernel: Any, x: Inputs[Tensor], group: Group, **keywords: object) -> tuple[Tensor, ...]:
@@ -245,18 +250,25 @@ class RoutedMatmul(MC2_OP):
             "zero_rank": bool(self.recv_count_zero_rank_list),
         }
 
+    def exchange_arguments(self, rank: int) -> list[Argument]:
+        """The C symbol's group, its size and the counts."""
+        layout = layout_of(self)
+        return [
+            Argument("group", "ep" if layout.ep else "world"),
+            *integers(len(layout.ep_group(rank))),
+            *(Argument("integers", counts) for counts in self.counts(rank)),
+        ]
+
     def routed_form(
         self, rank: int, golden: str, outputs: list[Argument], program_files: tuple[str, str]
     ) -> SavedForm:
         """`outputs` end the C symbol's arguments. `program_files` are the runner's out and mm_out."""
-        layout, (send, receive), (out, mm_out) = layout_of(self), self.counts(rank), program_files
+        (send, receive), (out, mm_out) = self.counts(rank), program_files
         arguments = [
             *(Argument("stored", name) for name in ("gmm_x", "gmm_weight")),
             *(NULL, NULL),
             *(Argument("stored", name) for name in ("mm_x", "mm_weight")),
-            Argument("group", "ep" if layout.ep else "world"),
-            *integers(len(layout.ep_group(rank))),
-            *(Argument("integers", counts) for counts in (send, receive)),
+            *self.exchange_arguments(rank),
             *integers(self.trans_gmm_weight_flag, self.mm_out_flag and self.trans_mm_weight_flag),
             *outputs,
         ]

@@ -1,6 +1,6 @@
 """Grouped matmuls beside an uneven all-to-all: tokens travel to their experts, or back from them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import torch
@@ -36,22 +36,12 @@ def npu_alltoallv_gmm(
     """Exchanges rows, regroups them by local expert and then by source, and multiplies each expert's."""
     checks.absent("yet", send_counts_tensor=send_counts_tensor, recv_counts_tensor=recv_counts_tensor)
     group = checks.communicator(hcom, ep_world_size, comm_mode)
-    experts = _Experts(gmm_x, gmm_weight, trans_gmm_weight, send_counts, recv_counts, group)
-    shared = _SharedExpert(mm_x, mm_weight, trans_mm_weight, gmm_x, tokens=sum(send_counts))
-    documented_range("the number of local experts", len(gmm_weight), 1, 48)
+    experts = _plain_experts(gmm_x, gmm_weight, trans_gmm_weight, send_counts, recv_counts, group)
+    shared = _plain_shared_expert(mm_x, mm_weight, trans_mm_weight, gmm_x)
+    experts.check_dispatch(shared)
     permuted = gmm_x.new_empty(sum(recv_counts), gmm_x.shape[1])
     yield experts.y, shared.y, permuted if permute_out_flag else None
-
-    sent, received = experts.sent, experts.received
-
-    def finish(local: slice, rows: Tensor) -> None:
-        span = received.span_by_expert(local)
-        permuted[span] = rows[received.order_by_expert(local)]
-        experts.multiply(local, permuted[span], experts.y[span], received)
-
-    tiling.overlap(
-        experts.tiles(), lambda local: experts.exchange(local, gmm_x[sent.rows_by_peer(local)]), finish
-    )
+    experts.dispatch(gmm_x, permuted)
     shared.fill()
 
 
@@ -74,26 +64,41 @@ def npu_gmm_alltoallv(
     """Multiplies each local expert's rows, regroups them by peer and then by expert, and exchanges them."""
     group = checks.communicator(hcom, ep_world_size, comm_mode)
     checks.absent("yet", send_counts_tensor=send_counts_tensor, recv_counts_tensor=recv_counts_tensor)
-    experts = _Experts(gmm_x, gmm_weight, trans_gmm_weight, send_counts, recv_counts, group)
-    shared = _SharedExpert(mm_x, mm_weight, trans_mm_weight, gmm_x, tokens=sum(recv_counts))
-    documented_range("the number of local experts", len(gmm_weight), 1, 32)
-    checks.documented(sum(recv_counts) > 0, "every rank must receive a row")
-    if mm_x is not None and len(mm_x):
-        checks.documented(sum(recv_counts) % len(mm_x) == 0, "the received rows must be a multiple of mm_x's")
+    experts = _plain_experts(gmm_x, gmm_weight, trans_gmm_weight, send_counts, recv_counts, group)
+    shared = _plain_shared_expert(mm_x, mm_weight, trans_mm_weight, gmm_x)
+    experts.check_combine(shared)
     yield experts.y, shared.y
-
-    sent, received, y = experts.sent, experts.received, experts.y
-
-    def start(local: slice) -> tiling.Transfer:
-        rows = gmm_x[sent.span_by_expert(local)]
-        products = y.new_empty(len(rows), y.shape[1])
-        experts.multiply(local, rows, products, sent)
-        return experts.exchange(local, products[sent.order_by_expert(local).argsort()])
-
-    tiling.overlap(
-        experts.tiles(), start, lambda local, rows: y.index_copy_(0, received.rows_by_peer(local), rows)
-    )
+    experts.combine(gmm_x)
     shared.fill()
+
+
+def _plain_experts(
+    x: Tensor, weight: Tensor, transposed: bool, sent: list[int], received: list[int], group: ProcessGroup
+) -> "Experts":
+    check_axes(x, weight)
+    weights = weight.transpose(1, 2) if transposed else weight
+
+    def product(rows: Tensor, expert: int) -> Product:
+        return plain_product(rows, weights[expert])
+
+    return Experts(product(x, 0), product, weight.shape[0], x.dtype, sent, received, group)
+
+
+def _plain_shared_expert(
+    x: Tensor | None, weight: Tensor | None, transposed: bool, gmm_x: Tensor
+) -> "SharedExpert":
+    if x is None and weight is None:
+        return SharedExpert(None, gmm_x.dtype)
+    x, weight = checks.given("mm_x", x, "with mm_weight"), checks.given("mm_weight", weight, "with mm_x")
+    checks.dimensions("mm_weight", weight, 2)
+    require(x.dtype == gmm_x.dtype, f"mm_x must have gmm_x's dtype {gmm_x.dtype}, not {x.dtype}")
+    return SharedExpert(plain_product(x, weight.t() if transposed else weight), x.dtype)
+
+
+def check_axes(x: Tensor, weight: Tensor) -> None:
+    checks.dimensions("gmm_x", x, 2)
+    checks.dimensions("gmm_weight", weight, 3)
+    require(weight.shape[0] > 0, "gmm_weight has no experts")
 
 
 class _Counts:
@@ -131,73 +136,102 @@ def _expert_of_each_row(table: Tensor) -> Tensor:
     return torch.arange(experts).repeat(ranks).repeat_interleave(table.flatten())
 
 
-class _Experts:
+class Experts:
     """This rank's routed experts, and their output `y`."""
 
     def __init__(
         self,
-        x: Tensor,
-        weight: Tensor,
-        transposed: bool,
+        first: Product,
+        product: Callable[[Tensor, int], Product],
+        count: int,
+        dtype: torch.dtype,
         sent: list[int],
         received: list[int],
         group: ProcessGroup,
     ) -> None:
-        checks.dimensions("gmm_x", x, 2)
-        checks.dimensions("gmm_weight", weight, 3)
-        self._weight = weight.transpose(1, 2) if transposed else weight
-        self._group = group
-        count, hidden, n = self._weight.shape
-        require(count > 0, "gmm_weight has no experts")
-        plain_product(x, self._weight[0])  # checks k and the dtypes
+        """`product` multiplies some rows by an expert's weight. `first` is that of gmm_x and expert 0."""
+        self._product, self._count, self._group = product, count, group
+        self._hidden, self._totals = first.k, (sum(sent), sum(received))
         self.sent = _Counts("send_counts", sent, group.size(), count)
         self.received = _Counts("recv_counts", received, group.size(), count)
-        require(
-            sum(sent) == x.shape[0], f"send_counts add up to {sum(sent)}, but gmm_x has {x.shape[0]} rows"
-        )
+        require(sum(sent) == first.m, f"send_counts add up to {sum(sent)}, but gmm_x has {first.m} rows")
         kept = self.sent.per_peer[group.rank()], self.received.per_peer[group.rank()]
         require(kept[0] == kept[1], f"this rank sends itself {kept[0]} rows but expects {kept[1]}")
         checks.documented(sum(sent) + sum(received) > 0, "the counts cannot all be zero")
-        documented_range("H1", hidden, 1, MAX_AXIS)
-        documented_range("N1", n, 1, MAX_AXIS)
-        self.y = x.new_empty(sum(received), n)
+        documented_range("H1", first.k, 1, MAX_AXIS)
+        documented_range("N1", first.n, 1, MAX_AXIS)
+        self.y = first.x1.new_empty(sum(received), first.n, dtype=dtype)
 
-    def tiles(self) -> list[slice]:
-        count, hidden, n = self._weight.shape
-        return tiling.split(count, tiling.tile_count(count * _TYPICAL_ROWS_PER_EXPERT, hidden, n))
+    def check_dispatch(self, shared: "SharedExpert") -> None:
+        shared.check_top_k(self._totals[0])
+        documented_range("the number of local experts", self._count, 1, 48)
 
-    def exchange(self, local: slice, rows: Tensor) -> tiling.Transfer:
+    def check_combine(self, shared: "SharedExpert") -> None:
+        tokens = self._totals[1]
+        shared.check_top_k(tokens)
+        documented_range("the number of local experts", self._count, 1, 32)
+        checks.documented(tokens > 0, "every rank must receive a row")
+        if shared.y is not None and len(shared.y):
+            checks.documented(tokens % len(shared.y) == 0, "the received rows must be a multiple of mm_x's")
+
+    def dispatch(self, x: Tensor, permuted: Tensor) -> None:
+        """Fills `permuted` with the rows that arrive, and `y` with their products."""
+        sent, received = self.sent, self.received
+
+        def finish(local: slice, rows: Tensor) -> None:
+            span = received.span_by_expert(local)
+            permuted[span] = rows[received.order_by_expert(local)]
+            self._multiply(local, permuted[span], self.y[span], received)
+
+        tiling.overlap(
+            self._tiles(), lambda local: self._exchange(local, x[sent.rows_by_peer(local)]), finish
+        )
+
+    def combine(self, x: Tensor) -> None:
+        """Fills `y` with the products that come home."""
+        sent, received, y = self.sent, self.received, self.y
+
+        def start(local: slice) -> tiling.Transfer:
+            rows = x[sent.span_by_expert(local)]
+            products = y.new_empty(len(rows), y.shape[1])
+            self._multiply(local, rows, products, sent)
+            return self._exchange(local, products[sent.order_by_expert(local).argsort()])
+
+        tiling.overlap(
+            self._tiles(), start, lambda local, rows: y.index_copy_(0, received.rows_by_peer(local), rows)
+        )
+
+    def _tiles(self) -> list[slice]:
+        rows = self._count * _TYPICAL_ROWS_PER_EXPERT
+        return tiling.split(self._count, tiling.tile_count(rows, self._hidden, self.y.shape[1]))
+
+    def _exchange(self, local: slice, rows: Tensor) -> tiling.Transfer:
         sent, expected = (counts.table[:, local].sum(1).tolist() for counts in (self.sent, self.received))
         return tiling.start_uneven_exchange(rows, sent, expected, self._group)
 
-    def multiply(self, local: slice, rows: Tensor, out: Tensor, counts: _Counts) -> None:
+    def _multiply(self, local: slice, rows: Tensor, out: Tensor, counts: _Counts) -> None:
         sizes = counts.table[:, local].sum(0).tolist()
-        for own, weight, result in zip(rows.split(sizes), self._weight[local], out.split(sizes), strict=True):
-            plain_product(own, weight).fill(result)
+        runs = zip(rows.split(sizes), out.split(sizes), strict=True)
+        for expert, (own, result) in enumerate(runs, local.start):
+            if len(own):
+                self._product(own, expert).fill(result)
 
 
-class _SharedExpert:
+class SharedExpert:
     """The optional local matmul, and its output `y`."""
 
-    def __init__(
-        self, x: Tensor | None, weight: Tensor | None, transposed: bool, gmm_x: Tensor, tokens: int
-    ) -> None:
-        self.y: Tensor | None = None
-        self._product: Product | None = None
-        if x is None and weight is None:
-            return
-        x, weight = checks.given("mm_x", x, "with mm_weight"), checks.given("mm_weight", weight, "with mm_x")
-        checks.dimensions("mm_x", x, 2)
-        checks.dimensions("mm_weight", weight, 2)
-        require(x.dtype == gmm_x.dtype, f"mm_x must have gmm_x's dtype {gmm_x.dtype}, not {x.dtype}")
-        product = plain_product(x, weight.t() if transposed else weight)
-        documented_range("H2", product.k, 1, 12288)
-        documented_range("N2", product.n, 1, MAX_AXIS)
-        routed = 2 * product.m <= tokens <= 8 * product.m
-        checks.documented(
-            routed, f"top-k must lie in [2, 8], but {product.m} tokens make {tokens} routed rows"
-        )
-        self._product, self.y = product, product.new_output(x.dtype)
+    def __init__(self, product: Product | None, dtype: torch.dtype) -> None:
+        self._product, self.y = product, None if product is None else product.new_output(dtype)
+        if product:
+            checks.dimensions("mm_x", product.x1, 2)
+            documented_range("H2", product.k, 1, 12288)
+            documented_range("N2", product.n, 1, MAX_AXIS)
+
+    def check_top_k(self, tokens: int) -> None:
+        if self._product:
+            m = self._product.m
+            message = f"top-k must lie in [2, 8], but {m} tokens make {tokens} routed rows"
+            checks.documented(2 * m <= tokens <= 8 * m, message)
 
     def fill(self) -> None:
         if self._product is not None and self.y is not None:

@@ -30,7 +30,7 @@ from op_class.parts.saved_forms import (
 )
 
 
-def _models(down: bool) -> Iterator[Example]:
+def model_cases(down: bool) -> Iterator[Example]:
     """The gate and up projections follow the exchange, and the down projection precedes the way back."""
     for label, layer, tokens in expert_layers():
         k, n = (layer.intermediate, layer.hidden) if down else (layer.hidden, 2 * layer.intermediate)
@@ -50,7 +50,7 @@ class AlltoAllvGroupedMatMul(RoutedMatmul):
     result_stem = "alltoallv_gmm"
     sizes: ClassVar = {**RoutedMatmul.sizes, "e": Size(high=48)}
     options: ClassVar = {**RoutedMatmul.options, "permute_out": (False, True)}
-    models = tuple(_models(down=False))
+    models = tuple(model_cases(down=False))
     illegal = (Example("49_experts", SMALL | {"e": 49}), *RoutedMatmul.illegal)
 
     permute_out_flag: Switch = Field(False, description="Also return and check the rows that were received.")
@@ -75,8 +75,7 @@ class AlltoAllvGroupedMatMul(RoutedMatmul):
 
     def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
         route = self.route(ops.group.rank)
-        received = ops.ep.all_to_all_v(x.gmm_x, route.held_by_peer, route.hosted_by_peer)
-        permuted = ops.take(received, route.by_expert)
+        permuted = route.to_experts(x.gmm_x, ops)
         return {
             "out": ops.grouped_matmul(permuted, x.gmm_weight, route.expert_ends),
             **self.shared_output(x, ops),
@@ -133,7 +132,7 @@ class GroupedMatMulAlltoAllv(RoutedMatmul):
         Example("shared_expert", SMALL | {"shared": True}) if each.point.get("zero_rank") else each
         for each in RoutedMatmul.examples
     )
-    models = tuple(_models(down=True))
+    models = tuple(model_cases(down=True))
     illegal = (
         Example("33_experts", SMALL | {"e": 33}),
         *RoutedMatmul.illegal,
@@ -184,8 +183,7 @@ class GroupedMatMulAlltoAllv(RoutedMatmul):
 
     def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
         route = self.route(ops.group.rank)
-        products = ops.take(ops.grouped_matmul(x.gmm_x, x.gmm_weight, route.expert_ends), route.by_peer)
-        out = ops.ep.all_to_all_v(products, route.hosted_by_peer, route.held_by_peer)
+        out = route.from_experts(ops.grouped_matmul(x.gmm_x, x.gmm_weight, route.expert_ends), ops)
         return {"out": out, **self.shared_output(x, ops)}
 
     def fused(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> dict[str, Tensor]:

@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from mc2_harness.golden.values import Index
+from mc2_harness.golden.small_ops import SmallOps
+from mc2_harness.golden.values import Index, Value
 
 Counts = NDArray[np.int64]
 """Tokens by [rank that holds them, rank of their expert, local expert], within one EP group."""
@@ -99,6 +100,14 @@ class Route:
         """The tokens that each peer routes to this rank's experts."""
         self.held_by_peer: list[int] = counts[place].sum(1).tolist()
         self.hosted_by_peer: list[int] = self._hosted.sum(1).tolist()
+
+    def to_experts(self, rows: Value, ops: SmallOps) -> Value:
+        """The rows that this rank's experts get, by expert and then by source."""
+        return ops.take(ops.ep.all_to_all_v(rows, self.held_by_peer, self.hosted_by_peer), self.by_expert)
+
+    def from_experts(self, rows: Value, ops: SmallOps) -> Value:
+        """The way back."""
+        return ops.ep.all_to_all_v(ops.take(rows, self.by_peer), self.hosted_by_peer, self.held_by_peer)
 
     @cached_property
     def expert_ends(self) -> Index:

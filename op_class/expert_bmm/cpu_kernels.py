@@ -1,4 +1,4 @@
-"""The cpu kernel of AlltoAllAllGatherBatchMatMul."""
+"""Batched matmuls beside collectives over EP and TP."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -81,3 +81,56 @@ def npu_alltoall_allgather_bmm(
     blocks = x.unflatten(0, (ep, experts))
     tiles = tiling.split(experts, tiling.tile_count(experts * tokens, hidden, n))
     tiling.overlap(tiles, lambda local: tiling.start_exchange(blocks[:, local], ep_group), finish)
+
+
+def npu_bmm_reducescatter_alltoall(
+    x: Tensor,
+    weight: Tensor,
+    group_ep: str,
+    group_ep_worldsize: int,
+    group_tp: str,
+    group_tp_worldsize: int,
+    *,
+    bias: Tensor | None = None,
+    shard_type: int = 0,
+) -> Iterator[Tensor]:
+    """Multiplies, sums over TP and keeps a shard, adds the bias, and sends each token home over EP."""
+    ep, tp = group_ep_worldsize, group_tp_worldsize
+    ep_group, tp_group = checks.communicator(group_ep, ep), checks.communicator(group_tp, tp)
+    documented(group_ep != group_tp, "the EP and TP groups must differ")
+    one_of("shard_type", shard_type, 0, 1)
+    checks.dimensions("x", x, 3)
+    checks.dimensions("weight", weight, 3)
+    (experts, rows, k), hidden = x.shape, weight.shape[2]
+    checks.require(experts > 0, "x has no experts")
+    checks.shaped("weight", weight, (experts, k, hidden))
+    tokens = checks.divides("ep*C", rows, ep * tp if shard_type else ep)
+    n = hidden if shard_type else checks.divides("H", hidden, tp)
+    expert_product(x[0], weight[0], None if bias is None else bias.new_empty(hidden))  # checks the dtypes
+    if bias is not None:
+        checks.shaped("bias", bias, (experts, n), (experts, 1, n))
+    documented_range("E", experts * ep, 2, 512)
+    documented_range("E/ep", experts, 1, 32)
+    documented_range("H", hidden, 1, MAX_AXIS)
+    documented_range("M/tp", k, 1, MAX_AXIS)
+    documented(rows > 0, "C cannot be 0")
+    y = x.new_empty(ep * experts, tokens, n)
+    yield y
+
+    def start(local: slice) -> tiling.Transfer:
+        shards = x.new_empty(tp, ep, local.stop - local.start, tokens, n)
+        for place, expert in enumerate(range(local.start, local.stop)):
+            term = expert_product(x[expert], weight[expert], None).rows(slice(None))
+            if shard_type:
+                shards[:, :, place] = term.view(ep, tp, tokens, n).transpose(0, 1)
+            else:
+                shards[:, :, place] = term.view(ep, tokens, tp, n).permute(2, 0, 1, 3)
+        return tiling.start_exchange(shards, tp_group)
+
+    def finish(local: slice, shards: Tensor) -> None:
+        total = shards.float().sum(0)
+        if bias is not None:
+            total += bias.view(experts, 1, n)[local]
+        y.view(ep, experts, tokens, n)[:, local] = tiling.start_exchange(total.to(y.dtype), ep_group).wait()
+
+    tiling.overlap(tiling.split(experts, tiling.tile_count(experts * rows, k, hidden)), start, finish)

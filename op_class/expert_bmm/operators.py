@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from math import gcd
 from typing import Annotated, ClassVar
 
 from pydantic import Field
@@ -15,11 +14,11 @@ from mc2_harness.devices.kernels import Kernels
 from mc2_harness.golden.small_ops import ACTIVATIONS, SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.limits import Limit
-from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.saved_form import Argument, SavedForm
 from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.specs import Role, TensorSpec
-from op_class.common import HALF, MC2_OP, no_fp32, require, world_sizes
+from op_class.common import HALF, MC2_OP, no_fp32, require
+from op_class.expert_bmm import groups
 from op_class.parts.expert_checks import (
     MAX_AXIS,
     bias_dtype,
@@ -37,8 +36,6 @@ from op_class.parts.saved_forms import (
     with_outer_reference,
 )
 
-_GROUP_SIZES = world_sizes(2, 32)
-_MOST_EXPERTS = 512
 _SMALL = {"ranks": 4, "e": 2, "m": 9, "k": 33, "n": 17}
 
 
@@ -55,7 +52,7 @@ class AlltoAllAllGatherBatchMatMul(MC2_OP):
     """Sends each expert its tokens over EP, joins the TP shards, multiplies, adds the bias and activates."""
 
     entry = "npu_alltoall_allgather_bmm"
-    chips: ClassVar = {"910C": _GROUP_SIZES}
+    chips: ClassVar = {"910C": groups.GROUP_SIZES}
     established_rule = "A'"
     result_stem = "alltoall_allgather_bmm"
     performance_layout = "always_mask_rate"
@@ -66,17 +63,14 @@ class AlltoAllAllGatherBatchMatMul(MC2_OP):
     limits = (
         no_fp32(lambda op: op.x1),
         bias_limit(lambda op: (op.x1, op.bias)),
-        Limit(
-            "ep_size and tp_size are powers of two from 2 to 32",
-            lambda op: set(op.group_sizes) <= set(_GROUP_SIZES),
-        ),
-        Limit(f"E is at most {_MOST_EXPERTS}", lambda op: op.x1.shape[0] <= _MOST_EXPERTS),
+        groups.SIZES_ARE_LISTED,
+        Limit(f"E is at most {groups.MOST_EXPERTS}", lambda op: op.x1.shape[0] <= groups.MOST_EXPERTS),
         Limit(f"H is at most {MAX_AXIS}", lambda op: op.x2.shape[1] <= MAX_AXIS),
         Limit(
             "need_activation_feature needs an act_type",
             lambda op: not op.need_activation_feature or op.act_type != "none",
         ),
-        Limit("the ranks of a TP group host the same experts", lambda op: layout_of(op).is_grid),
+        groups.IS_GRID,
     )
     options: ClassVar = {
         "dtype": HALF,
@@ -130,17 +124,11 @@ class AlltoAllAllGatherBatchMatMul(MC2_OP):
     def bias(self) -> TensorSpec | None:
         return self.listed(2, "bias", Role.ADDEND) if self.is_bias else None
 
-    @property
-    def group_sizes(self) -> tuple[int, int]:
-        for column in ("ep_size", "tp_size"):
-            require(getattr(self, column), column, "give ep_size and tp_size, or --ep and --tp")
-        return self.ep_size or 0, self.tp_size or 0
-
     def inputs(self, rank: int) -> Iterator[TensorSpec]:
         yield from filter(None, (self.x1, self.x2, self.bias))
 
     def check(self) -> None:
-        (ep, tp), x1, x2, column = self.group_sizes, self.x1, self.x2, "input_tensor_shape"
+        (ep, tp), x1, x2, column = groups.sizes_of(self), self.x1, self.x2, "input_tensor_shape"
         require_axes(x1, "E,C/tp,H" if self.shard_type else "E,C,H/tp")
         require_axes(x2, "E/ep,H,M/tp")
         local, hidden, n = x2.shape
@@ -194,9 +182,7 @@ class AlltoAllAllGatherBatchMatMul(MC2_OP):
 
     @classmethod
     def cells(cls, point: Point) -> dict[str, object]:
-        # Where the ranks are too few for both groups, TP gives way.
-        tp = gcd(2 * point["tp"], point["ranks"]) // 2 or 1
-        ep, e, k, n, dtype = point["ranks"] // tp, point["e"], point["k"], point["n"], point["dtype"]
+        (ep, tp), e, k, n, dtype = groups.sizes_for(point), point["e"], point["k"], point["n"], point["dtype"]
         bias = [e, 1, n] if point["bias_axes"] == 3 else [e, n]
         return {
             "ep_size": ep,
@@ -230,7 +216,7 @@ class AlltoAllAllGatherBatchMatMul(MC2_OP):
             "activation": None if self.act_type == "none" else self.act_type,
             "gather_out": self.need_allgather_out,
             "feature": self.need_activation_feature,
-            "tp": max(self.group_sizes[1], 2),
+            "tp": max(groups.sizes_of(self)[1], 2),
         }
 
     def saved_form(self, rank: int, chip: str | None) -> SavedForm:
@@ -238,7 +224,7 @@ class AlltoAllAllGatherBatchMatMul(MC2_OP):
         arguments = [
             *tensors("x1", "x2", "bias"),
             *(Argument("group", name) for name in ("ep", "tp")),
-            *integers(*self.group_sizes, self.shard_type, activation),
+            *integers(*groups.sizes_of(self), self.shard_type, activation),
             *tensors("output", "gather_out", "bmm_out"),
         ]
         files = {

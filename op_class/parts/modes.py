@@ -17,6 +17,8 @@ _CHOICES = (
     "form",  # the shape of x2's scale: one of SCALE_FORMS
     "group",  # the rows of x2 that share a scale
     "offset",
+    "codes",  # the dtype to which the kernel quantises x1
+    "smooth",
     "per_tensor",
     "pertoken",
     "per_tile",  # fp8 communication

@@ -9,6 +9,8 @@ from op_class.parts.modes import rounded_up
 E4M3, E5M2 = FP8 = ("fp8_e4m3fn", "fp8_e5m2")
 BYTE_FLOATS = (*FP8, "hif8")
 FP4 = ("fp4_e2m1", "fp4_e1m2")
+# How torch_npu and CANN number the ways to quantise.
+PER_TENSOR, PER_CHANNEL, PER_TOKEN, MX, DYNAMIC = 1, 2, 3, 6, 7
 SCALE_DTYPES = ("fp32", "bf16", "uint64")
 SCALE_FORMS = ("channel", "row", "tensor")
 

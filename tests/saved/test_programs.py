@@ -5,10 +5,12 @@ from itertools import islice
 
 import pytest
 
+from mc2_harness.cases.case import Case
 from mc2_harness.tools.generate.draws import Draws, named_apart
 from mc2_harness.tools.generate.scope import Scope
 from op_class.parts.modes import Mode
 from op_class.registry import operators
+from tests.operators.established_rows import ROWS, numbered, write
 from tests.operators.optional_parts import with_cpp_golden
 from tests.saved.benches import ALL_REDUCE, Bench, case, not_passed
 from tests.standin.machine import Fault, StandIn
@@ -123,7 +125,7 @@ def _last_chip(op):
     return max(operators()[op].chips)
 
 
-@pytest.mark.parametrize(("chip", "symbols"), [("910B", 1), ("910C", 1), ("910D", 13)])
+@pytest.mark.parametrize(("chip", "symbols"), [("910B", 2), ("910C", 2), ("910D", 19)])
 def test_the_runner_calls_each_operators_own_symbol(tmp_path, programs, chip, symbols):
     standin = StandIn(tmp_path, chip)
     ranks = 4 if chip == "910C" else 2  # its operator needs two groups of two
@@ -136,6 +138,20 @@ def test_the_runner_calls_each_operators_own_symbol(tmp_path, programs, chip, sy
         name: f"SKIP {each.message}" for name, each in records.items() if "C signature" in each.message
     }
     assert not_passed(records) == skipped
-    called = {record.op for name, record in records.items() if name not in skipped}
+    called = {record.symbol for name, record in records.items() if name not in skipped}
     assert {call["symbol"] for call in standin.calls() if call["symbol"].startswith("aclnn")} == called
     assert len(called) == symbols
+
+
+@pytest.mark.parametrize(("chip", "symbols"), [("910B", 10), ("910D", 6)])
+def test_the_runner_takes_rows_in_the_established_columns(tmp_path, programs, chip, symbols):
+    """They have a double, negative numbers, a residual that changes, and scales in both layouts."""
+    scope = Scope(chips=[chip])
+    for op in ROWS:
+        if rows := [row for row in numbered(op) if scope.allows(operators()[op].from_row(Case.of(row)))]:
+            write(tmp_path / "books" / f"{op}.xlsx", rows)
+    bench = Bench(tmp_path, [], programs, 2, StandIn(tmp_path, chip).environment())
+    assert not not_passed(bench.run("aclnn_golden", "--device", "cpu", "--soc", chip))
+    records = bench.run("aclnn")
+    assert not not_passed(records)
+    assert len({record.symbol for record in records.values()}) == symbols

@@ -39,7 +39,16 @@ IN_PYTHON = """
     HcclBatchSendRecv aclnnNpuFormatCastCalculateSizeAndFormat aclopCompileAndExecute aclopCompileAndExecuteV2
 """
 # Declared by CANN, but never called by torch_npu.
-UNBOUND_SYMBOLS = {"aclnnGroupedMatMulAllReduce", "aclnnAlltoAllAllGatherBatchMatMul"}
+UNBOUND_SYMBOLS = {
+    "aclnnGroupedMatMulAllReduce",
+    "aclnnAlltoAllAllGatherBatchMatMul",
+    "aclnnBatchMatMulReduceScatterAlltoAll",
+    *(
+        f"aclnn{place}{kind}MatmulAllReduceAddRmsNorm"
+        for place in ("", "Inplace")
+        for kind in ("", "Quant", "WeightQuant")
+    ),
+}
 # What the wheel links to in CANN: its C functions, its graph engine (C++) and its bounds-checked libc.
 LINKED = re.compile(r" U ((?:acl|rt[A-Z]|Msprof|Hccl|_ZN?K?(?:2ge|4gert))\w+|\w+_s)$", re.MULTILINE)
 

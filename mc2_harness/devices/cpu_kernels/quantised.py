@@ -72,6 +72,8 @@ class Operands:
     x2_scale: GivenTensor
     bias: Tensor | None
     group_sizes: list[int] | None = None
+    routed: bool = False
+    """Whether they are those of experts, which may have no rows and take fp4 in either layout."""
 
     def formats(self) -> tuple[Format, Format]:
         first = self.x1.typed(*(element for family in _FAMILIES for element in family))
@@ -97,7 +99,7 @@ class _QuantisedProduct(Product):
     def __init__(self, operands: Operands) -> None:
         super().__init__(operands.x1.needed(), operands.x2.needed(), operands.formats(), operands.bias)
         self.x1_scale, self.x2_scale = operands.x1_scale, operands.x2_scale
-        documented(self.m * self.k * self.n > 0, "quantised inputs cannot be empty")
+        documented(operands.routed or self.m * self.k * self.n > 0, "quantised inputs cannot be empty")
 
 
 class ScaledProduct(_QuantisedProduct):
@@ -198,7 +200,9 @@ class MxProduct(_BlockProduct):
         leading = ((self.m,), self.x1.shape[:-1], self.x1.shape[-2:-1])
         shaped(self.x1_scale.name, self.x1_scale.needed(), *((*rows, pairs, 2) for rows in leading))
         shaped(self.x2_scale.name, self.x2_scale.needed(), (pairs, self.n, 2))
-        documented(self.x2_transposed or self.x1_format in FP8, "fp4 needs a transposed x2")
+        documented(
+            operands.routed or self.x2_transposed or self.x1_format in FP8, "fp4 needs a transposed x2"
+        )
         documented(E1M2 not in (self.x1_format, self.x2_format), "fp4_e1m2 is not taken")
 
     @cached_property

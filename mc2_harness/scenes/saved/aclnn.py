@@ -68,7 +68,7 @@ def _run_and_judge(saved: SavedCase) -> Result:
         raise RuntimeError(f"{program} failed with status {status}: {text}")
     saved.adopt("program", arrivals / str(case.group.rank))
     result = saved.judge("program")
-    result.symbol = case.operator.name
+    result.symbol = folder.form.symbol or case.operator.name
     if case.group.rank == 0:
         shutil.rmtree(arrivals)
     return result

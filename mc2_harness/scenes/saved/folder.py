@@ -78,7 +78,10 @@ class CaseFolder:
             write_tensor(
                 self.inputs / f"{name}.bin", torch.tensor(counts, dtype=FORMATS[self.form.count_dtype].stored)
             )
-        lines += [self._describe("output", "program", name, value) for name, value in cascade.items()]
+        for name, value in cascade.items():
+            lines.append(
+                self._describe("output", "program", name, value, within=self.form.in_place.get(name))
+            )
         self.save_outputs("cascade", cascade)
         Manifest(self.inputs, [*lines, *self._for_the_programs({*inputs, *cascade})]).write()
 
@@ -184,9 +187,9 @@ class CaseFolder:
         if self.form.golden:
             yield Line.of("golden", **self.form.golden, **self.form.counts)
         if self.form.arguments:
-            yield Line.of("call", symbol=self.case.operator.name)
+            yield Line.of("call", symbol=self.form.symbol or self.case.operator.name)
         for type_, value in self.form.arguments:
-            absent = type_ == "null" or (type_ in ("tensor", "stored") and value not in tensors)
+            absent = type_ == "null" or (type_ in ("tensor", "stored", "dense") and value not in tensors)
             yield Line.of("argument", type="null") if absent else Line.of("argument", type=type_, value=value)
 
 

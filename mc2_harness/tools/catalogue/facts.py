@@ -26,11 +26,13 @@ def summary(op: type[Operator]) -> str:
 
 
 def facts(op: type[Operator]) -> dict[str, str]:
+    extras = class_extras_of(op)
     return {
-        "Entry": op.entry or "the kernels that its `fused` calls",
+        **({"Other names": _listed(extras.other_names)} if extras.other_names else {}),
+        "Entry": _listed([op.entry or "the kernels that its `fused` calls", *extras.other_entries]),
         "Chips": "; ".join(f"{chip} on {_spans(ranks)} ranks" for chip, ranks in op.chips.items()) or "any",
         "Sizes": "; ".join(f"{name} {_limits(size)}" for name, size in op.sizes.items()),
-        **({"Limits": "; ".join(map(str, limits))} if (limits := class_extras_of(op).limits) else {}),
+        **({"Limits": "; ".join(map(str, extras.limits))} if extras.limits else {}),
         "Options": "; ".join(f"{name}: {_listed(values)}" for name, values in op.options.items()) or "none",
     }
 

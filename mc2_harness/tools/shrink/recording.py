@@ -17,7 +17,7 @@ from mc2_harness.engine.workers import Worker
 from mc2_harness.launch.channel import Json
 from mc2_harness.tools.shrink.expectations import expectations
 from mc2_harness.verdict.rank_case import RankCase
-from mc2_harness.verdict.uploads import as_bytes
+from mc2_harness.verdict.uploads import Upload, as_bytes
 
 Node = dict[str, Any]
 
@@ -35,6 +35,7 @@ def record_calls(worker: Worker, task: Json) -> Json:
     ]
     lost = set()
     for call, (upload, bounds) in enumerate(zip(uploads, expected, strict=True), 1):
+        recording.upload = upload
         with case.on_device("fused"):
             outputs = case.in_round(upload.routing_round).fused(upload)
         for name, bound in bounds.items():
@@ -51,6 +52,7 @@ class Recording:
 
     def __init__(self, worker: Worker, path: Path) -> None:
         self.checks: list[Node] = []
+        self.upload: Upload | None = None
         self._worker, self._path = worker, path
         self._steps: list[Node] = []
         self._results: list[tuple[object, Node]] = []
@@ -104,7 +106,7 @@ class Recording:
         if isinstance(value, list | tuple):
             return (list if isinstance(value, list) else tuple)(map(self._describe, value))
         if isinstance(value, Tensor):
-            return self.source_of(value) or _snapshot(value)
+            return self.source_of(value) or self._input(value)
         if isinstance(value, torch.dtype):  # by name, since old releases of torch load only some
             return {"dtype": str(value)}
         if isinstance(value, _Watched):
@@ -115,6 +117,14 @@ class Recording:
             return {"hcom": self._group_name(process_group(value))} if isinstance(value, str) else value
         except LookupError:
             return value
+
+    def _input(self, tensor: Tensor) -> Node:
+        """One that the kernel overwrites is a result too."""
+        if not (self.upload and self.upload.is_overwritten(tensor)):
+            return _snapshot(tensor)
+        source = {"overwritten": len(self._results)}
+        self._results.append((tensor, source))
+        return _snapshot(tensor) | source
 
     def _group_name(self, group: ProcessGroup) -> str:
         world = self._worker.rank.kernel_group

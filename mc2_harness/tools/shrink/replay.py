@@ -37,6 +37,7 @@ class ReplayRank:
         self.by_hcom: dict[str, Any] = {}
         self.results: list[Any] = []
         self.inputs: list[tuple[str, torch.Tensor, torch.Tensor]] = []
+        self.overwritten: dict[int, torch.Tensor] = {}
         size = CASE["ranks"]
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
         torch.set_num_threads(max((os.cpu_count() or 1) // size, 1))
@@ -91,8 +92,14 @@ class ReplayRank:
             return self.group(node["group"]) if "group" in node else self.hcom(node["hcom"])
         if "memory" in node:
             memory = node["memory"].to("cpu" if node["on_host"] else self.device, copy=True)
-            self.inputs.append((f"{node['dtype']} {list(node['view'][0])}", memory, node["memory"]))
-            return memory.view(dtype_of(node)).as_strided(*node["view"])
+            tensor = memory.view(dtype_of(node)).as_strided(*node["view"])
+            if "overwritten" in node:
+                self.overwritten[node["overwritten"]] = tensor
+            else:
+                self.inputs.append((f"{node['dtype']} {list(node['view'][0])}", memory, node["memory"]))
+            return tensor
+        if "overwritten" in node:
+            return self.overwritten[node["overwritten"]]
         if "dtype" in node:
             return dtype_of(node)
         result = functools.reduce(lambda whole, index: whole[index], node["path"], self.results[node["step"]])

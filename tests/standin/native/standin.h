@@ -4,12 +4,12 @@
 typedef uint64_t word;
 
 /* Every aclnn and HCCL argument that we read is an integer or a pointer, so one wide signature fits all.
-   A float travels in a register of its own, and is passed on as the last word. */
+   A double travels in a register of its own, and is passed on as the last word. A float is its low half. */
 #define EIGHT(p) p##0, p##1, p##2, p##3, p##4, p##5, p##6, p##7
 #define MANY(p) EIGHT(p##a), EIGHT(p##b), EIGHT(p##c), EIGHT(p##d), EIGHT(p##e), EIGHT(p##f)
 #define IN_PYTHON(name)                                            \
-    int name(MANY(word w), float number) {                         \
-        union { word bits; float number; } last = {0};             \
+    int name(MANY(word w), double number) {                        \
+        union { word bits; double number; } last = {0};            \
         last.number = number;                                      \
         word words[] = {MANY(w), last.bits};                       \
         return standin_call(#name, words);                         \

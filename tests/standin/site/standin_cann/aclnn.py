@@ -49,9 +49,9 @@ def get_workspace_size(symbol, words):
         log_call(symbol, {})
         raise not_implemented(symbol)
     parameters, compute, check = _symbols[symbol]
-    if "float" in parameters.values():
-        place = list(parameters.values()).index("float")
-        words = [*words[:place], words[-1], *words[place:]]
+    for place, kind in enumerate(parameters.values()):
+        if kind in ("float", "double"):
+            words = [*words[:place], words[-1], *words[place:]]
     pairs = zip(parameters.items(), words, strict=False)
     arguments = Arguments({name: _decoded(kind, word) for (name, kind), word in pairs})
     if symbol not in UNLOGGED:
@@ -94,6 +94,8 @@ def _decoded(kind, word):
         return bool(word & 0xFF)
     if kind == "float":
         return float(np.uint32(word & 0xFFFFFFFF).view(np.float32))
+    if kind == "double":
+        return float(np.uint64(word).view(np.float64))
     if kind in NUMBERS:
         return NUMBERS[kind](word).value
     return POINTERS[kind](word) if word else None

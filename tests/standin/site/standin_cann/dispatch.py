@@ -5,7 +5,18 @@ import traceback
 
 import numpy as np
 
-from standin_cann import aclnn, distribute, fused, hccl, layouts, matmuls, mega_moe, small, unbound  # noqa: F401 (they fill the table)
+from standin_cann import (  # noqa: F401 (they fill the table)
+    aclnn,
+    distribute,
+    fused,
+    hccl,
+    layouts,
+    matmuls,
+    mega_moe,
+    quantised_exchanges,
+    small,
+    unbound,
+)
 from standin_cann.process import INTERNAL, LIBRARY, CannError, log_call, report
 
 WORDS = 49

@@ -35,10 +35,13 @@ def call(symbol, *arguments):
     """A pair (tensor, code) is a tensor whose bytes have another dtype. dynamo cannot trace this."""
     torch.npu.synchronize()
     records = []
-    words = [_word(argument, records) for argument in arguments]
+    words = [_word(each, records) for each in arguments if not isinstance(each, float)]
+    double = next((each for each in arguments if isinstance(each, float)), 0.0)
     size, executor = ctypes.c_uint64(), ctypes.c_uint64()
     results = map(ctypes.addressof, (size, executor))
-    status = _run(f"{symbol}GetWorkspaceSize", *words, *results) or _run(symbol, 0, 0, executor.value)
+    status = _run(f"{symbol}GetWorkspaceSize", *words, *results, double=double) or _run(
+        symbol, 0, 0, executor.value
+    )
     if status:
         raise RuntimeError(
             f"call {symbol} failed, error code is {status}\n{LIBRARY.aclGetRecentErrMsg().decode()}"
@@ -80,8 +83,10 @@ def _give_converter(operator, name):
         return ge_op(name, inputs=inputs, outputs=[f"y{i}" for i in range(len(operator._schema.returns))])
 
 
-def _run(name, *words):
-    return dispatch.callback(name.encode(), (ctypes.c_uint64 * dispatch.WORDS)(*words))
+def _run(name, *words, double=0.0):
+    array = (ctypes.c_uint64 * dispatch.WORDS)(*words)
+    array[-1] = ctypes.c_uint64.from_buffer(ctypes.c_double(double)).value
+    return dispatch.callback(name.encode(), array)
 
 
 def _word(argument, records):

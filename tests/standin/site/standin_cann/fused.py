@@ -83,24 +83,24 @@ def _oriented(weight, transposed):
     return weight.swapaxes(-1, -2) if transposed else weight
 
 
-def _blocks(rows, counts):
+def blocks(rows, counts):
     return np.split(rows, np.cumsum(counts)[:-1])
 
 
-def _regrouped(rows, counts):
+def regrouped(rows, counts):
     """Rows in blocks of counts[i][j], from the order (i, j) to the order (j, i)."""
-    blocks = _blocks(rows, counts.ravel())
-    return np.concatenate([blocks[index] for index in np.arange(counts.size).reshape(counts.shape).T.flat])
+    runs = blocks(rows, counts.ravel())
+    return np.concatenate([runs[index] for index in np.arange(counts.size).reshape(counts.shape).T.flat])
 
 
 def _experts(a, rows, counts):
     weights = _oriented(a.weight, a.transpose_weight)
-    return np.concatenate([product(x, w) for x, w in zip(_blocks(rows, counts.sum(0)), weights, strict=True)])
+    return np.concatenate([product(x, w) for x, w in zip(blocks(rows, counts.sum(0)), weights, strict=True)])
 
 
-def _exchanged(a, rows):
-    blocks = _blocks(rows, np.reshape(a.send_counts, (a.ep_size, -1)).sum(1))
-    return np.concatenate(communicator(a.group).exchange(blocks)).reshape(sum(a.recv_counts), rows.shape[1])
+def exchanged(a, rows):
+    runs = blocks(rows, np.reshape(a.send_counts, (a.ep_size, -1)).sum(1))
+    return np.concatenate(communicator(a.group).exchange(runs)).reshape(sum(a.recv_counts), rows.shape[1])
 
 
 def _shared_expert(a):
@@ -109,13 +109,13 @@ def _shared_expert(a):
 
 def all_to_all_v_grouped_matmul(a):
     counts = np.reshape(a.recv_counts, (a.ep_size, -1))
-    permuted = _regrouped(_exchanged(a, a.x), counts)
+    permuted = regrouped(exchanged(a, a.x), counts)
     return _experts(a, permuted, counts), _shared_expert(a), permuted
 
 
 def grouped_matmul_all_to_all_v(a):
     counts = np.reshape(a.send_counts, (a.ep_size, -1))
-    return _exchanged(a, _regrouped(cast(_experts(a, a.x, counts), a.y.dtype), counts.T)), _shared_expert(a)
+    return exchanged(a, regrouped(cast(_experts(a, a.x, counts), a.y.dtype), counts.T)), _shared_expert(a)
 
 
 def matmul_all_to_all(a):

@@ -62,12 +62,12 @@ def not_empty(a):
     require(all(a.x1.shape + a.x2.shape), "x1 and x2 must not be empty.")
 
 
-def _transposed(tensor):
+def transposed(tensor):
     return min(tensor.shape[-2:]) > 1 and tensor.strides[-2] < tensor.strides[-1]
 
 
-def _may_be_transposed(tensor):
-    return min(tensor.shape[-2:]) <= 1 or _transposed(tensor)
+def may_be_transposed(tensor):
+    return min(tensor.shape[-2:]) <= 1 or transposed(tensor)
 
 
 def _ceil(size, step):
@@ -87,7 +87,7 @@ def operands_fit(a):
         len(a.x1.shape) in (2, 3) and len(a.x2.shape) == 2, "x1 must have 2 or 3 axes and x2 must have 2."
     )
     require(a.x1.shape[-1] == a.x2.shape[0], "The k-axis of x1 and x2 must be the same.")
-    require(not _transposed(a.x1), "x1 must not be transposed.")
+    require(not transposed(a.x1), "x1 must not be transposed.")
     require(not a.bias or a.bias.shape == a.x2.shape[1:], "The shape of bias must be (n).")
     require(a.y.shape[-1] == a.x2.shape[1], "The n-axis of the output and x2 must be the same.")
     shaped("x3", a.x3, a.y.shape)
@@ -104,7 +104,7 @@ def quant_all_reduce_matmul(a):
     m, k, n = _sizes(a)
     not_empty(a)
     within("The k-axis", k, 1, MAX_AXIS)
-    require(n <= MAX_AXIS or _may_be_transposed(a.x2), f"The n-axis must be at most {MAX_AXIS}.")
+    require(n <= MAX_AXIS or may_be_transposed(a.x2), f"The n-axis must be at most {MAX_AXIS}.")
     require(a.x2_scale, "The scale of x2 must not be null.")
     if a.x1.dtype.name == "int8":
         _int8_all_reduce(a, n)
@@ -151,7 +151,7 @@ def _in_blocks(a):
         shaped("x1_scale", a.x1_scale, *([*each, _ceil(k, 64), 2] for each in rows))
         shaped("x2_scale", a.x2_scale, [_ceil(k, 64), n, 2])
         if a.x1.dtype.name == FP4:
-            require(_may_be_transposed(a.x2), "An fp4 x2 must be transposed.")
+            require(may_be_transposed(a.x2), "An fp4 x2 must be transposed.")
             require(a.comm_mode or _ceil(k, 32) % 2 == 0, "fp4 needs an even number of blocks along k.")
     else:
         typed("bias", a.bias)
@@ -239,9 +239,13 @@ def _second_version_on_910d(a, gathers):
 
 def routed(a):
     """AlltoAllvGroupedMatMul and GroupedMatMulAlltoAllv."""
-    dispatches = "permute" in a
     for name in ("x", "weight", "mm_x", "mm_weight", "y"):
         typed(name, a[name], *(dtype for dtype in HALF if dtype == a.x.dtype.name))
+    routed_shapes(a)
+
+
+def routed_shapes(a):
+    dispatches = "permute" in a
     require(len(a.x.shape) == 2 and len(a.weight.shape) == 3, "gmmX must have 2 axes and gmmWeight 3.")
     experts, received = a.weight.shape[0], sum(a.recv_counts)
     require(a.x.shape[1] == a.weight.shape[2 if a.transpose_weight else 1], "H1 differs between the inputs.")
@@ -284,11 +288,11 @@ def even_exchange(a):
     if CHIP == "910D":
         typed("bias", a.bias, a.x1.dtype.name, "float32")
     else:
-        typed("bias", a.bias, _bias_beside(a.x1))
-        require(not _transposed(a.x2), "x2 must be contiguous.")
+        typed("bias", a.bias, bias_beside(a.x1))
+        require(not transposed(a.x2), "x2 must be contiguous.")
 
 
-def _bias_beside(x):
+def bias_beside(x):
     return "float16" if x.dtype.name == "float16" else "float32"
 
 
@@ -310,15 +314,19 @@ def grouped(a):
         within("The last axis", max(x.shape[-1], weight.shape[-1]), 0, MAX_AXIS)
         typed("x", x, *HALF)
         typed("weight", weight, x.dtype.name)
-        typed("bias", bias, _bias_beside(x))
+        typed("bias", bias, bias_beside(x))
         shaped("bias", bias, weight.shape[1:])
+
+
+def two_groups(a):
+    require(a.group != a.tp_group, "groupEp and groupTp must differ.")
+    require((a.ep_size, a.tp_size) == (_ranks(a), communicator(a.tp_group).size), "A world size is wrong.")
+    within("The shard type", a.shard_type, 0, 1)
 
 
 def sharded_experts(a):
     """AlltoAllAllGatherBatchMatMul."""
-    require(a.group != a.tp_group, "groupEp and groupTp must differ.")
-    require((a.ep_size, a.tp_size) == (_ranks(a), communicator(a.tp_group).size), "A world size is wrong.")
-    within("xShardType", a.shard_type, 0, 1)
+    two_groups(a)
     within("actType", a.activation, 0, 4)
     require(a.activation or not a.feature, "y3 needs an activation.")
     experts, hidden, n = a.weight.shape
@@ -330,7 +338,7 @@ def sharded_experts(a):
     within("M/tp", n, 1, MAX_AXIS)
     typed("x", a.x, *HALF)
     typed("weight", a.weight, a.x.dtype.name)
-    typed("bias", a.bias, _bias_beside(a.x))
+    typed("bias", a.bias, bias_beside(a.x))
     shaped("bias", a.bias, [experts, n], [experts, 1, n])
 
 

@@ -1,16 +1,18 @@
 """The MC2 symbols that torch_npu does not bind. The packages and the C++ runner reach them."""
 
+import math
 from collections import Counter
 
 import numpy as np
 
 from standin_cann import refusals
-from standin_cann.aclnn import define
-from standin_cann.fused import REDUCE
+from standin_cann.aclnn import Arguments, define
+from standin_cann.fused import REDUCE, matmul_all_reduce
 from standin_cann.hccl import communicator
 from standin_cann.matmuls import plus, product
-from standin_cann.memory import widened
-from standin_cann.refusals import checks
+from standin_cann.memory import cast, widened
+from standin_cann.process import require
+from standin_cann.refusals import checks, shaped, typed, within
 
 _window_messages = Counter()
 # Each communicator's Engram table, which lives in host memory. Every rank keeps a copy of all the shards.
@@ -40,6 +42,52 @@ def all_to_all_all_gather_batch_matmul(a):
         return np.maximum(v, 0) if a.activation else v, tokens, v
     gates = {1: 1.5957691 * (v + 0.044715 * v**3), 2: v, 4: 1.702 * v}
     return v / (1 + np.exp(-gates[a.activation])), tokens, v
+
+
+def batch_matmul_reduce_scatter_all_to_all(a):
+    terms = cast(product(a.x, a.weight), a.y.dtype)
+    by_peer = np.stack(np.split(terms, a.ep_size, 1))
+    shards = np.stack(np.split(by_peer, a.tp_size, 2 if a.shard_type else 3))
+    [own] = communicator(a.tp_group).reduce_scatter(shards)
+    biased = plus(widened(own), None if a.bias is None else a.bias.reshape(len(terms), 1, -1))
+    return np.concatenate(communicator(a.group).all_to_all(list(biased)))
+
+
+def scattered_experts(a):
+    refusals.two_groups(a)
+    (experts, rows, k), hidden = a.x.shape, a.weight.shape[2]
+    shaped("weight", a.weight, [experts, k, hidden])
+    within("E", experts * a.ep_size, 2, 512)
+    within("E/ep", experts, 1, 32)
+    within("H", hidden, 1, refusals.MAX_AXIS)
+    within("M/tp", k, 1, refusals.MAX_AXIS)
+    require(rows and rows % a.ep_size == 0, "The rows of x must be a positive multiple of ep.")
+    require((rows // a.ep_size if a.shard_type else hidden) % a.tp_size == 0, "The axis must divide by tp.")
+    typed("x", a.x, *refusals.HALF)
+    typed("weight", a.weight, a.x.dtype.name)
+    typed("bias", a.bias, refusals.bias_beside(a.x))
+    shaped("bias", a.bias, [experts, a.y.shape[2]], [experts, 1, a.y.shape[2]])
+
+
+def matmul_all_reduce_add_rms_norm(a):
+    total = matmul_all_reduce(Arguments(a, y=a.residual))
+    y = widened(total).reshape(a.residual.shape) + widened(a.residual)
+    return y, y / np.sqrt(np.square(y).mean(-1, keepdims=True) + np.float32(a.epsilon)) * widened(a.gamma)
+
+
+def normed_sum(product_rule):
+    def rule(a):
+        for each in (refusals.operands_fit, product_rule):
+            each(Arguments(a, y=a.norm))
+        require(a.x1.shape[-1], "The k-axis must not be 0.")
+        require(0 < a.epsilon < 1, f"epsilon must lie in (0, 1), but it is {a.epsilon}.")
+        within("The axes of residual", len(a.residual.shape), 3, 3)
+        require(math.prod(a.residual.shape[:2]) == math.prod(a.x1.shape[:-1]), "b*s must be the rows of x1.")
+        shaped("gamma", a.gamma, a.x2.shape[1:])
+        for name in ("residual", "gamma"):
+            typed(name, a[name], a.norm.dtype.name)
+
+    return rule
 
 
 def dequantised_sum(a):
@@ -87,6 +135,24 @@ define(
     all_to_all_all_gather_batch_matmul,
     checks({"910C": (2, 32)}, refusals.sharded_experts),
 )
+define(
+    "BatchMatMulReduceScatterAlltoAll",
+    "x weight bias group:str tp_group:str ep_size:int tp_size:int shard_type:int y:out",
+    batch_matmul_reduce_scatter_all_to_all,
+    checks({"910C": (2, 32)}, scattered_experts),
+)
+for kind, scales, last, product_rule in (
+    ("", "", "", refusals.one_half_dtype),
+    ("Quant", "x2_scale", "", refusals.quant_all_reduce_matmul),
+    ("WeightQuant", "antiquant_scale antiquant_offset", "antiquant_group_size:int", refusals.weight_quant),
+):
+    for place, residual, y in (("", "residual", "y:out"), ("Inplace", "residual:out", "")):
+        define(
+            f"{place}{kind}MatmulAllReduceAddRmsNorm",
+            f"x1 x2 bias {scales} {residual} gamma epsilon:double {REDUCE} {last} {y} norm:out",
+            matmul_all_reduce_add_rms_norm,
+            checks({"910B": (1, 8)}, normed_sum(product_rule)),
+        )
 
 # The C signatures of the rest change between releases. These are our own, and only the packages use them.
 define(
