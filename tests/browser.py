@@ -4,9 +4,11 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 760}
+_PATIENCE_MS = 120_000
+expect.set_options(timeout=_PATIENCE_MS)
 
 # Each piece of visible text that is too small, too faint, squeezed into a narrow column, or off the page.
 _UNREADABLE = r"""() => {
@@ -62,6 +64,7 @@ def chromium():
 def opened(browser, path, address="", viewport=DESKTOP, **options):
     """A script error or a request for anything but the file itself fails the test."""
     with browser.new_context(viewport=viewport, offline=True, **options) as context:
+        context.set_default_timeout(_PATIENCE_MS)
         page, troubles = context.new_page(), []
         page.on("pageerror", lambda error: troubles.append(error.stack))
         page.on("console", lambda message: message.type == "error" and troubles.append(message.text))

@@ -16,10 +16,11 @@ function errorPicture({ title, caption, tiles, rows, rowTitle, columns }) {
     tickvals: bounds.filter((_, index) => index % Math.ceil((bounds.length - 1) / 4) === 0 || index === bounds.length - 1),
     tickformat: "d", ticks: "outside", showgrid: false,
   });
-  const colorbar = { thickness: 10, outlinewidth: 0, tickvals: [0, 4.5, 9], ticktext: ["right", "half", "all wrong"] };
-  const map = { type: "heatmap", x, y, z, text, hoverinfo: "text", zmin: 0, zmax: 9, xgap: 1, ygap: 1, colorscale, colorbar };
+  const map = { type: "heatmap", x, y, z, text, hoverinfo: "text", zmin: 0, zmax: 9, xgap: 1, ygap: 1, colorscale, showscale: false };
   const layout = { xaxis: { title: "column", ...ticks(x) }, yaxis: { title: rowTitle, autorange: "reversed", ...ticks(y) } };
-  return plot(title, [map], layout, caption);
+  const key = { line: "right", "few-wrong": "partly wrong", "all-wrong": "all wrong" };
+  const swatch = ([name, words]) => [having(element("i.swatch"), { style: `background: var(--${name})` }), words];
+  return element("div", plot(title, [map], layout, caption), element("small", Object.entries(key).map(swatch)));
 }
 
 function rerunBox({ rerun, rerunOn }) {

@@ -1,13 +1,13 @@
 // The page of trends: each case's figures, run by run.
 
-const MOST_TICKS = 8;
+const MOST_TICKS = 6;
 
 function trendPlots(each) {
   const x = each.runs.map((_, index) => index);
   const runs = each.runs.map((place) => data.runs[place]);
-  const names = runs.map((run) => asLabel([run.day, run.label?.slice(0, 12)].filter(Boolean).join(" ")));
+  const names = runs.map((run) => `${run.day}<br>${asLabel(run.label?.slice(0, 12) ?? "")}`);
   const text = runs.map((run) => asLabel([run.id, run.label].filter(Boolean).join(", label ")));
-  const panel = (figure, title, unit, traces) => {
+  const panel = (figure, title, unit, traces, caption) => {
     const steps = each.steps.filter((step) => step.figure === figure).map((step) => ({ ...step, x: each.runs.indexOf(step.run) }));
     // A run that stepped is always named, and the regular ticks make room for it.
     const gap = Math.ceil(x.length / MOST_TICKS);
@@ -21,16 +21,16 @@ function trendPlots(each) {
       text: each.failures.map(([index, status]) => `${status} in ${text[index]}`), hoverinfo: "text",
       mode: "markers", marker: { symbol: "x", size: 9, color: colour("bad") }, visible: each.failures.length > 0,
     };
-    return plot(title, [...traces.map((trace) => ({ ...trace, text, hoverinfo: "y+text" })), failed], {
-      xaxis: { title: "run: day and label", tickvals, ticktext: tickvals.map((index) => names[index]), range: [-0.5, x.length - 0.5] },
+    return plot(title, [...traces.map((trace) => ({ ...trace, text, hoverinfo: "y+text", cliponaxis: false })), failed], {
+      xaxis: { title: "run: day and label", tickvals, ticktext: tickvals.map((index) => names[index]), ticklabeloverflow: "allow", range: [-0.5, x.length - 0.5] },
       yaxis: { title: unit, rangemode: "tozero" },
-      shapes: steps.map((step) => verticalMark(step.x, `step ${size(step)}`, step.after > step.before ? "bad" : "good")),
+      shapes: steps.map((step) => verticalMark(step.x, `step ${size(step)}`, step.after > step.before ? "bad" : "good", "bottom")),
       showlegend: true,
-    });
+    }, caption);
   };
   const plots = [
     each.time && panel("time", "Time", "µs", [line("fused", x, each.time, "accent"), line("cascade", x, each.cascade ?? [], "quiet")]),
-    each.margin && panel("margin", "Error margin", "noise units", [line("worst element", x, each.margin, "accent")]),
+    each.margin && panel("margin", "Error margin", "noise units", [line("worst element", x, each.margin, "accent")], "Lower is better."),
   ];
   return plots.some(Boolean) ? element("div.grid", plots) : element("p.quiet", "No run has stored a time or an error margin for it.");
 }
