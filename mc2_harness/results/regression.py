@@ -2,7 +2,8 @@
 
 Each fused sample is divided by the cascade sample taken beside it, so that a change in the machine's own
 speed cancels. A case is slower when a one-sided Mann-Whitney test finds these ratios larger than the
-baseline's by more than the smallest effect, after Holm's correction for the number of cases.
+baseline's by more than the smallest effect, after Holm's correction for the number of cases. Its own
+time must have grown by that much too, so that a faster cascade alone is no regression.
 """
 
 import math
@@ -97,6 +98,10 @@ def _judge(
         earlier, later = ratios[index]
         ratio = float(np.median(later) / np.median(earlier))
         notes = [_drift(*timings, limit)]
+        # The part of the change that both the ratios and the fused times show.
+        shared = float(np.median([1, ratio, timings[1].fused.median_us / timings[0].fused.median_us]))
+        if 1 / limit <= shared <= limit and not 1 / limit <= ratio <= limit:
+            verdict, ratio = "unchanged", shared
         if verdict == "unchanged" and not 1 / limit <= ratio <= limit:
             # Not even with every sample beyond all of the baseline's could the test have said otherwise.
             if math.comb(len(earlier) + len(later), len(later)) < cases / FALSE_ALARM_RATE:

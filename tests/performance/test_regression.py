@@ -53,7 +53,9 @@ def test_many_cases_at_the_smallest_effect_raise_no_alarm(rng):
         (130, 195, "unchanged", "both slowed"),
         (170, 195, "slower", "the machine does not explain"),
         (70, 105, "unchanged", "the cascade changed too"),
-        (100, 105, "slower", "the cascade changed too"),
+        (100, 105, "unchanged", "the cascade changed too"),
+        (100, 300, "unchanged", "the cascade changed too"),
+        (120, 75, "slower", "the cascade changed too"),
     ],
 )
 def test_the_cascade_is_the_control(rng, fused_us, cascade_us, verdict, note):
