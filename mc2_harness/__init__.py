@@ -12,6 +12,7 @@ _MODULES = {
     "Operator": "op_interface.operator",
     "Pairs": "op_interface.pairs",
     "addend": "op_interface.inputs",
+    "capture": "captures.capturing",
     "choice": "op_interface.parameters",
     "data": "op_interface.inputs",
     "factor": "op_interface.inputs",
@@ -25,6 +26,7 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
+    from mc2_harness.captures.capturing import capture as capture
     from mc2_harness.cases.columns import ColumnError as ColumnError
     from mc2_harness.devices.groups import process_group as process_group
     from mc2_harness.op_interface.inputs import addend as addend

@@ -38,6 +38,16 @@ class Origin(BaseModel):
         return where + (f" ({column})" if column else "")
 
 
+class SavedInputs(BaseModel):
+    """Where each rank finds a case's tensors."""
+
+    paths: list[str]
+    """Its folder in a capture, or its file from a failed case."""
+    calls: list[int] = []
+    """In a capture: which of its calls this is."""
+    digest: str
+
+
 class Case(BaseModel):
     """One case as its source gave it. No cell is parsed yet."""
 
@@ -55,6 +65,10 @@ class Case(BaseModel):
     unnamed: dict[str, Raw] = {}
     """The cells that are under no header, by their column's letter."""
     origin: Origin = Origin()
+    notes: tuple[str, ...] = ()
+    """What its source has to say beside its result."""
+    saved: SavedInputs | None = None
+    """Set if it runs on these, and not on drawn data."""
 
     @classmethod
     def of(
@@ -78,6 +92,8 @@ class Case(BaseModel):
         content = sorted(item for item in self.cells.items() if item[1] is not None)
         if path := self.text(ROUTING_FILE):
             content.append((ROUTING_FILE, digest_of(path)))
+        if self.saved:
+            content.append(("", self.saved.digest))
         return hashlib.sha256(json.dumps([*content, *sorted(self.problems)]).encode()).hexdigest()[:16]
 
     def text(self, column: str) -> str | None:

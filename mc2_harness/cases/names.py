@@ -11,6 +11,13 @@ from mc2_harness.cases.cells import plain_text
 # File systems allow 255, and outputs put a prefix or a suffix on the name.
 MAX_FOLDER_BYTES = 200
 
+FIRST_SHEET = "Sheet1"
+ILLEGAL_SHEET = "exception"
+# The shipped workbooks have these beside their first sheet. They run only when they are asked for.
+OPTIONAL_SHEETS = (ILLEGAL_SHEET, "models", "huge")
+# `import` writes these columns. They do not change how a case runs.
+PRODUCTION_CALLS, PRODUCTION_US, IMPORT_NOTES = "production_calls", "production_us", "import_notes"
+
 _FILE_ENCODING = sys.getfilesystemencoding()
 _HARMLESS = re.compile(r"\w[\w.+=,@-]*")
 _COPY_MARKS = re.compile(r"^(copy of |副本 ?)+|([ _-]*(\(\d+\)|副本)|[ _-]+\(?copy( \d+)?\)?| \d+)+$", re.I)

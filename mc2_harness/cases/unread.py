@@ -9,20 +9,24 @@ from pydantic import TypeAdapter
 from mc2_harness.cases.case import Case
 from mc2_harness.cases.cells import Raw, excerpt, parse_cell
 from mc2_harness.cases.columns import ColumnError, Columns, RowError, list_columns
+from mc2_harness.cases.csv_book import SHEET_COLUMN
 from mc2_harness.cases.headers import Meant, meant_column
-from mc2_harness.cases.names import operator_name
-from mc2_harness.cases.workbook import find_workbooks, unread_files
+from mc2_harness.cases.names import IMPORT_NOTES, PRODUCTION_CALLS, PRODUCTION_US, operator_name
+from mc2_harness.cases.workbook import IsOperator, find_workbooks, unread_files
 from mc2_harness.errors import InputError
 
 # Established workbooks hold these, and they have no effect in the established tool either.
 _IDLE_COLUMNS = {"golden_type", "save_rank", "op_name", "sheet_name", "bin_name", "is_dequant_scale"}
+_IDLE_COLUMNS |= {SHEET_COLUMN, PRODUCTION_CALLS, PRODUCTION_US, IMPORT_NOTES}
 _OTHER_SPREADSHEETS = {".xls", ".xlsb", ".xltx", ".csv", ".tsv", ".ods", ".et"}
 
 
-def about_unread_files(paths: Sequence[Path], operators: Collection[str]) -> list[str]:
+def about_unread_files(
+    paths: Sequence[Path], operators: Collection[str], is_operator: IsOperator
+) -> list[str]:
     """Warnings about the folders among the paths. Raises `InputError` if cases would be lost."""
-    unread = unread_files(paths)
-    read = {operator_name(path).casefold() for path in find_workbooks(paths)}
+    unread = unread_files(paths, is_operator)
+    read = {operator_name(path).casefold() for path in find_workbooks(paths, is_operator)}
     not_read = {name.casefold() for name in operators} - read
     lost = [
         str(file)
@@ -30,8 +34,12 @@ def about_unread_files(paths: Sequence[Path], operators: Collection[str]) -> lis
         if file.suffix.lower() in _OTHER_SPREADSHEETS and operator_name(file).casefold() in not_read
     ]
     if lost:
-        raise InputError(f"cannot read {', '.join(lost)}: save each as .xlsx, or move it out of the folder")
-    return [f"only .xlsx and .xlsm files are read, and not {', '.join(map(str, unread))}"] if unread else []
+        raise InputError(
+            f"cannot read {', '.join(lost)}: save each as .xlsx or .csv "
+            "under its operator's exact name, or move it out of the folder"
+        )
+    kinds = ".xlsx and .xlsm files, and .csv files with an operator's name,"
+    return [f"only {kinds} are read, and not {', '.join(map(str, unread))}"] if unread else []
 
 
 def refuse_misplaced_cells(case: Case, columns: type[Columns]) -> None:

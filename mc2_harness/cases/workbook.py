@@ -1,21 +1,25 @@
 """Finds the table of cases in a sheet and reads its rows."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from openpyxl.utils import get_column_letter
 
+from mc2_harness.cases import csv_book, xlsx
 from mc2_harness.cases.case import Case, Origin, name_of
 from mc2_harness.cases.cells import Raw, excerpt
+from mc2_harness.cases.choosing import Spans, numbered
+from mc2_harness.cases.csv_book import is_csv
 from mc2_harness.cases.headers import meant_column
-from mc2_harness.cases.names import column_name, operator_name
-from mc2_harness.cases.xlsx import Grid, Stored, Unreadable, read_grid, read_grids, sheet_names
+from mc2_harness.cases.names import ILLEGAL_SHEET, OPTIONAL_SHEETS, column_name, operator_name
+from mc2_harness.cases.xlsx import Grid, Stored, Unreadable
 from mc2_harness.errors import InputError
 
 __all__ = [
+    "ILLEGAL_SHEET",
     "NoHeaderError",
     "Sheet",
     "find_workbooks",
@@ -28,9 +32,8 @@ __all__ = [
 ]
 
 MAX_COLUMNS = 256
-ILLEGAL_SHEET = "exception"
-# The shipped workbooks have these beside their first sheet. They run only when they are asked for.
-_OPTIONAL_SHEETS = {ILLEGAL_SHEET, "models", "huge"}
+
+IsOperator = Callable[[str], bool]
 
 
 class NoHeaderError(InputError):
@@ -44,24 +47,26 @@ class Sheet:
     """About what the file holds and the cases do not."""
 
 
-def find_workbooks(paths: Iterable[Path]) -> list[Path]:
+def find_workbooks(paths: Iterable[Path], is_operator: IsOperator) -> list[Path]:
     """The paths, with each folder replaced by the workbooks directly in it."""
     found = []
     for path in paths:
         if not path.is_dir():
             found.append(path)
             continue
-        inside = [file for file in _listed(path) if _is_workbook(file)]
+        inside = [file for file in _listed(path) if _is_workbook(file, is_operator)]
         if not inside:
-            raise InputError(f"the folder {path} holds no .xlsx workbook")
+            raise InputError(
+                f"the folder {path} holds no .xlsx workbook, and no .csv file with an operator's name"
+            )
         found += inside
     return found
 
 
-def unread_files(paths: Sequence[Path]) -> list[Path]:
+def unread_files(paths: Sequence[Path], is_operator: IsOperator) -> list[Path]:
     """What the folders among the paths hold, and `find_workbooks` leaves out."""
     inside = [file for path in dict.fromkeys(paths) if path.is_dir() for file in _listed(path)]
-    return [file for file in inside if not _is_workbook(file) and file not in paths]
+    return [file for file in inside if not _is_workbook(file, is_operator) and file not in paths]
 
 
 def _listed(folder: Path) -> list[Path]:
@@ -69,45 +74,37 @@ def _listed(folder: Path) -> list[Path]:
     return sorted(folder.glob("[!~.]*"))
 
 
-def _is_workbook(file: Path) -> bool:
-    return file.suffix.lower() in (".xlsx", ".xlsm")
+def _is_workbook(file: Path, is_operator: IsOperator) -> bool:
+    """A folder may hold CSV files of other kinds, such as results."""
+    return is_operator(operator_name(file)) if is_csv(file) else file.suffix.lower() in (".xlsx", ".xlsm")
+
+
+def read_grids(path: Path) -> list[Grid]:
+    return csv_book.read_grids(path) if is_csv(path) else xlsx.read_grids(path)
+
+
+def sheet_names(path: Path) -> list[str]:
+    return [grid.sheet for grid in read_grids(path)]
 
 
 def read_rows(path: Path, sheet: str | None, first: int | None = None, last: int | None = None) -> list[Case]:
-    return read_sheet(path, sheet, first, last).cases
+    return read_sheet(path, sheet, () if first is None or last is None else [(first, last)]).cases
 
 
-def read_sheet(path: Path, sheet: str | None, first: int | None = None, last: int | None = None) -> Sheet:
-    """Cases `first` to `last` of a sheet. The default is all the cases of the first visible sheet."""
-    grid = read_grid(path, sheet)
+def read_sheet(path: Path, sheet: str | None, spans: Spans = ()) -> Sheet:
+    """The default is all the cases of the first visible sheet."""
+    grid = csv_book.read_grid(path, sheet) if is_csv(path) else xlsx.read_grid(path, sheet)
     whole = _Table(path, grid).read()
     warnings = whole.warnings
     passed_over = [
         f"{name} (hidden)" if is_hidden else name
         for name, is_hidden in grid.others.items()
-        if is_hidden or name.strip().casefold() not in _OPTIONAL_SHEETS
+        if is_hidden or name.strip().casefold() not in OPTIONAL_SHEETS
     ]
     if sheet is None and passed_over:
         listed = ", ".join(passed_over)
         warnings.append(f"{path.name}: only {grid.sheet} is read, and not {listed}. --sheet chooses a sheet")
-    return Sheet(_chosen(whole.cases, f"{path.name}, {grid.sheet}", first, last), warnings)
-
-
-def _chosen(rows: list[Case], where: str, first: int | None, last: int | None) -> list[Case]:
-    if first is None and last is None:
-        return rows
-    if not rows:
-        raise InputError(f"{where} has no cases under its header")
-    first = 1 if first is None else first
-    if not 1 <= first <= rows[-1].origin.number:
-        raise InputError(f"{where} has no case {first}: its cases are 1 to {rows[-1].origin.number}")
-    if last is not None and last < first:
-        raise InputError(f"cases {first} to {last} run backwards: give the smaller number first")
-    chosen = [row for row in rows if first <= row.origin.number <= (last or row.origin.number)]
-    if not chosen:
-        blank = f"case {first} is a blank row" if first == last else f"cases {first} to {last} are blank rows"
-        raise InputError(f"{where}: {blank}")
-    return chosen
+    return Sheet(numbered(whole.cases, spans, f"{path.name}, {grid.sheet}"), warnings)
 
 
 def read_sheets(path: Path) -> dict[str, Sheet]:

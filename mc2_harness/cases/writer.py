@@ -1,4 +1,4 @@
-"""Writes cases as a workbook that is pleasant to edit in Excel."""
+"""Writes cases as a workbook that is pleasant to edit in Excel, or as a CSV file."""
 
 import io
 import re
@@ -18,6 +18,8 @@ from openpyxl.worksheet.worksheet import Worksheet
 from mc2_harness.cases.case import Case
 from mc2_harness.cases.cells import MAX_LENGTH, Raw, excerpt
 from mc2_harness.cases.columns import ColumnInfo, Columns, list_columns
+from mc2_harness.cases.csv_book import SHEET_COLUMN, csv_content, is_csv
+from mc2_harness.cases.names import FIRST_SHEET
 from mc2_harness.cases.xlsx import MAX_ROWS
 from mc2_harness.errors import InputError
 
@@ -34,7 +36,10 @@ Sheets = Mapping[str, Sequence[Mapping[str, object]]]
 def write_workbook(path: Path, sheets: Sheets, columns: type[Columns]) -> None:
     """Each sheet gets the operator's own columns, and any other that one of its cases uses."""
     content = io.BytesIO()
-    _book(sheets, columns).save(content)
+    if is_csv(path):
+        content.write(_csv(sheets, columns))
+    else:
+        _book(sheets, columns).save(content)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.getvalue())
@@ -45,6 +50,8 @@ def write_workbook(path: Path, sheets: Sheets, columns: type[Columns]) -> None:
 def holds(path: Path, sheets: Sheets, columns: type[Columns]) -> bool:
     """Whether the file has the cells, notes and drop-downs that `write_workbook` would give it."""
     try:
+        if is_csv(path):
+            return path.read_bytes() == _csv(sheets, columns)
         found = load_workbook(path)
     except Exception:  # A missing or damaged file raises nearly anything.
         return False
@@ -79,12 +86,27 @@ def _book(sheets: Sheets, columns: type[Columns]) -> Workbook:
     return book
 
 
-def _fill(sheet: Worksheet, cases: Sequence[Mapping[str, Raw]], columns: type[Columns]) -> None:
+def _csv(sheets: Sheets, columns: type[Columns]) -> bytes:
+    has_sheets = any(cases for title, cases in sheets.items() if title != FIRST_SHEET)
+    rows = [
+        Case.of({**case, SHEET_COLUMN: title if has_sheets else None}).cells
+        for title, cases in sheets.items()
+        for case in cases
+    ]
+    headers = _headers(rows, columns)
+    return csv_content([headers, *([row.get(name) for name in headers] for row in rows)])
+
+
+def _headers(cases: Sequence[Mapping[str, Raw]], columns: type[Columns]) -> list[str]:
     known = {column.name: column for column in list_columns(columns)}
     used = dict.fromkeys(name for case in cases for name, value in case.items() if value is not None)
     left_out = Columns.model_fields.keys() - {"case_name", "world_size", "seed"} - used.keys()
-    headers = [name for name in {**known, **used} if name not in left_out or known[name].required]
-    for index, name in enumerate(headers, 1):
+    return [name for name in {**known, **used} if name not in left_out or known[name].required]
+
+
+def _fill(sheet: Worksheet, cases: Sequence[Mapping[str, Raw]], columns: type[Columns]) -> None:
+    known = {column.name: column for column in list_columns(columns)}
+    for index, name in enumerate(_headers(cases, columns), 1):
         values = [name, *(case.get(name) for case in cases)]
         for line, value in enumerate(values, 1):
             _put(sheet, line, index, value)

@@ -55,9 +55,9 @@ class Grid:
     """The workbook's other sheets that hold anything, and whether each is hidden."""
 
 
-def sheet_names(path: Path) -> list[str]:
-    with _opened(path) as (book, _):
-        return [sheet.title for sheet in book.worksheets]
+def no_such_sheet(path: Path, sheet: str, names: list[str]) -> InputError:
+    listed = ", ".join(names)
+    return InputError(f"{path} has no sheet {sheet!r}. Its sheets: {listed}.{did_you_mean(sheet, names)}")
 
 
 def read_grid(path: Path, sheet: str | None) -> Grid:
@@ -65,10 +65,7 @@ def read_grid(path: Path, sheet: str | None) -> Grid:
     with _opened(path) as (book, archive):
         names = [each.title for each in book.worksheets]
         if sheet is not None and sheet not in names:
-            listed = ", ".join(names)
-            raise InputError(
-                f"{path} has no sheet {sheet!r}. Its sheets: {listed}.{did_you_mean(sheet, names)}"
-            )
+            raise no_such_sheet(path, sheet, names)
         chosen = min(book.worksheets, key=_is_hidden) if sheet is None else book[sheet]
         others = {
             each.title: _is_hidden(each) for each in book.worksheets if each is not chosen and _is_used(each)
@@ -99,7 +96,7 @@ def _grid(path: Path, archive: ZipFile, sheet: Any, others: dict[str, bool]) -> 
         for column, cell in enumerate(cells, 1):
             if (line, column) in markup.uncalculated:
                 values[column] = _UNCALCULATED
-            elif cell.value is not None and (value := _stored(cell.value, cell.data_type)) is not None:
+            elif cell.value is not None and (value := stored_value(cell.value, cell.data_type)) is not None:
                 values[column] = value
         if values:
             rows[line] = values
@@ -108,7 +105,7 @@ def _grid(path: Path, archive: ZipFile, sheet: Any, others: dict[str, bool]) -> 
     return Grid(sheet.title, rows, markup.merged, _is_hidden(sheet), others)
 
 
-def _stored(value: object, data_type: str) -> Stored | None:
+def stored_value(value: object, data_type: str) -> Stored | None:
     if isinstance(value, str):
         if data_type == "e" or value in _ERROR_VALUES:
             return Unreadable(f"found the spreadsheet error {value}, expected a value")
@@ -142,6 +139,6 @@ def _opened(path: Path) -> Iterator[tuple[Any, ZipFile]]:
         if traceback.extract_tb(error.__traceback__)[-1].filename == __file__:
             raise  # The file is not at fault: this module calls something that openpyxl does not have.
         raise InputError(
-            f"cannot read {path}: it is damaged, encrypted or in another format, such as .xls or .csv. "
-            "Save it as an Excel workbook (.xlsx) with no password."
+            f"cannot read {path}: it is damaged, encrypted or in another format, such as .xls. "
+            "Save it as an Excel workbook (.xlsx) with no password, or as .csv."
         ) from error

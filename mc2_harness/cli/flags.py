@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from mc2_harness.cases.arithmetic import WORDS, words_in
+from mc2_harness.cases.choosing import spans_in
 from mc2_harness.cases.values import DATA_KINDS
+from mc2_harness.cli.terminal import speaks_for_server, warn
 from mc2_harness.devices.choice import CHIPS
 from mc2_harness.engine.config import DEFAULT_SCENE, DEFAULT_TIMEOUT, CaseSource, RunConfig
 from mc2_harness.errors import InputError
@@ -56,11 +58,32 @@ def add_plugin_flag(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--plugin", action="append", default=[], metavar="FILE.py|MODULE", help=meaning)
 
 
+class _LastCounts(argparse.Action):
+    """As argparse does, but it says so: the first value would choose cases that then do not run."""
+
+    def __call__(
+        self, parser: object, namespace: argparse.Namespace, value: Any, flag: object = None
+    ) -> None:
+        if getattr(namespace, self.dest) not in (self.default, value) and speaks_for_server():
+            warn(f"{flag} is given twice, and only the last counts")
+        setattr(namespace, self.dest, value)
+
+
+def add_choosing_flags(parser: argparse._ActionsContainer) -> None:
+    add = parser.add_argument
+    numbers = "one case, the first and the last, or a list such as 1,4-5"
+    add("--cases", "--num", nargs="+", action=_LastCounts, default=[], metavar="N", help=numbers)
+    names = "only the cases with this name, or in whose names it is found"
+    add("-k", "--grep", action=_LastCounts, metavar="REGEX", help=names)
+
+
 def add_case_flags(parser: argparse.ArgumentParser, required: bool = True) -> None:
     group = parser.add_argument_group("cases")
     add = group.add_argument
     source = group.add_mutually_exclusive_group(required=required).add_argument
-    source("--xlsx", nargs="+", type=Path, metavar="FILE", help="workbooks, or folders of them")
+    source(
+        "--xlsx", nargs="+", type=Path, metavar="FILE", help="workbooks (.xlsx or .csv), or folders of them"
+    )
     source("--op", metavar="NAME", help="an operator, with no workbook: its own cases, or those of --set")
     add(
         "--set",
@@ -71,16 +94,9 @@ def add_case_flags(parser: argparse.ArgumentParser, required: bool = True) -> No
         help="parameters or columns of --op; n=64,128 multiplies out, m=16..4096 doubles; may be repeated",
     )
     add_plugin_flag(group)
-    add("--sheet", help="default: the first sheet")
-    add(
-        "--cases",
-        "--num",
-        nargs="+",
-        type=count,
-        default=[],
-        metavar="N",
-        help="one case, or the first and last",
-    )
+    add("--sheet", nargs="+", action=_LastCounts, default=[], metavar="NAME", help="default: the first sheet")
+    add_choosing_flags(group)
+    add("--seed", type=count, metavar="N", help="the seed of the data, in place of each case's own")
     add("--ep", type=count, default=0, help="ranks in each expert-parallel group; needs --tp")
     add("--tp", type=count, default=0, help="ranks in each tensor-parallel group; needs --ep")
 
@@ -95,14 +111,15 @@ class _AddWords(argparse.Action):
             raise argparse.ArgumentError(self, str(error)) from None
 
 
-def add_check_flags(parser: argparse.ArgumentParser) -> None:
+def add_check_flags(parser: argparse.ArgumentParser, draws_data: bool = True) -> None:
     add = parser.add_argument_group("what is checked").add_argument
     add("--scene", default=DEFAULT_SCENE, help=f"default: {DEFAULT_SCENE}. One of {', '.join(SCENES)}")
     add("--standard", choices=STANDARDS, help="a named standard decides, in place of the default checks")
     add("--stress", type=count, default=0, metavar="N", help="N more calls, back to back")
-    add("--weight_same", **SWITCH, help="1: equal weights on all ranks")
-    add("--data", choices=DATA_KINDS, help="the kind of input data, in place of each case's own")
-    add("--subgroups", type=rank_count, metavar="N", help="N groups of ranks each run the case")
+    if draws_data:
+        add("--weight_same", **SWITCH, help="1: equal weights on all ranks")
+        add("--data", choices=DATA_KINDS, help="the kind of input data, in place of each case's own")
+        add("--subgroups", type=rank_count, metavar="N", help="N groups of ranks each run the case")
     add(
         "--arithmetic",
         nargs="+",
@@ -171,14 +188,21 @@ def config_of(args: argparse.Namespace) -> RunConfig:
     )
 
 
+def names_cases(args: argparse.Namespace) -> bool:
+    return bool(args.xlsx or args.op is not None or args.given_cases)
+
+
 def _source_of(args: argparse.Namespace) -> CaseSource:
     from mc2_harness.engine.books import WorkbookSource
     from mc2_harness.tools.generate.operator_source import OperatorSource
 
-    if len(args.cases) > 2:
-        raise InputError(f"--cases takes one number, or a first and a last, not {len(args.cases)} numbers")
+    if given := getattr(args, "given_cases", None):
+        from mc2_harness.tools.pytest_cases.source import WantedSource
+
+        return WantedSource(given)
+    sheets, spans = tuple(args.sheet), spans_in(args.cases)
     if args.op is not None:
-        return OperatorSource(args.op, tuple(map(tuple, args.set)), args.sheet, tuple(args.cases))
+        return OperatorSource(args.op, tuple(map(tuple, args.set)), sheets, spans)
     if args.set:
         raise InputError("--set needs --op in place of --xlsx")
-    return WorkbookSource(tuple(args.xlsx), args.sheet, tuple(args.cases))
+    return WorkbookSource(tuple(args.xlsx), sheets, spans)

@@ -1,31 +1,18 @@
 """Chooses between a sweep and a subcommand, and turns errors into exit statuses."""
 
-import argparse
 import errno
 import importlib
 import pkgutil
-import re
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
 
 from mc2_harness.cli import commands, terminal
+from mc2_harness.cli.parser import Parser
 from mc2_harness.errors import InputError, did_you_mean
 from mc2_harness.results.exit_status import INTERRUPTED, NOTHING_RAN
 
 CLOSED_PIPE = 141
 SUBCOMMANDS = [module.name for module in pkgutil.iter_modules(commands.__path__)]
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        # An unknown argument is echoed, and may be a database address with a password.
-        message = re.sub(r"://\S*@", "://***@", message)
-        raise InputError(f"{message} (see {self.prog} --help)")
-
-    def print_help(self, file: Any = None) -> None:
-        if terminal.speaks_for_server():
-            print(self.format_help(), end="", file=file, flush=True)
 
 
 def main(argv: Sequence[str]) -> int:

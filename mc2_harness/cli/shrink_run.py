@@ -49,11 +49,10 @@ def shrink(config: RunConfig, budget_seconds: float) -> int:
 
 
 def _the_case(config: RunConfig) -> tuple[Operator, Case]:
-    assert config.source is not None
     tell = warn if config.topology.is_server_head else lambda _: None
-    cases = plan_cases(config.source.cases(config, tell), config, tell).cases
+    cases = plan_cases(config.chosen_cases(tell), config, tell).cases
     if len(cases) > 1:
-        raise InputError(f"shrink takes one case, not {len(cases)}: choose it with --cases N")
+        raise InputError(f"shrink takes one case, not {len(cases)}: choose it with --cases N or -k NAME")
     [case] = cases
     if case.early_result or case.operator is None:
         raise InputError(f"this case cannot run: {case.early_result and case.early_result.message}")

@@ -2,12 +2,12 @@
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from mc2_harness import __version__
 from mc2_harness.cli import flags
-from mc2_harness.cli.main import Parser
+from mc2_harness.cli.parser import Parser
 from mc2_harness.engine.config import RunConfig
 from mc2_harness.errors import InputError
 from mc2_harness.results.record import SuitePart
@@ -28,9 +28,23 @@ def on_refusal(words: Sequence[str], error: InputError) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--version", action="version", version=f"mc2-test {__version__}")
     flags.add_case_flags(parser, required=False)
+    parser.add_argument("--given-cases", type=Path, help=argparse.SUPPRESS)  # For the pytest plug-in.
     flags.add_check_flags(parser)
     flags.add_performance_flags(parser)
     flags.add_rank_flags(parser)
+    add = add_prompt_flags(parser).add_argument
+    add("--repeat", type=flags.count, metavar="N", help="run each case with N seeds, from its own or --seed")
+    add_unattended_flags(parser)
+
+
+def add_prompt_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("at the prompt")
+    group.add_argument("-x", "--stop-on-failure", action="store_true", help="stop at the first failure")
+    group.add_argument("--show-output", action="store_true", help="show what kernels print, by rank and call")
+    return group
+
+
+def add_unattended_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("unattended runs").add_argument
     add(
         "--resume",
@@ -66,17 +80,17 @@ def _config_of(args: argparse.Namespace) -> RunConfig:
         from mc2_harness.cli.rerun import config_of_rerun
 
         return config_of_rerun(args, _parse)
-    if not args.xlsx and args.op is None:
+    if not flags.names_cases(args):
         raise InputError("one of the arguments --xlsx --op is required (see mc2-test --help)")
     return flags.config_of(args)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace, config_of: Callable[[argparse.Namespace], RunConfig] = _config_of) -> int:
     from mc2_harness.cli.console import SweepConsole
     from mc2_harness.engine.run import run_sweep
 
     try:
-        config = _config_of(args)
+        config = config_of(args)
     except InputError as error:
         on_refusal(args.command, error)
         raise

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 
 from mc2_harness.cases.case import Case
 from mc2_harness.cases.cells import Raw
+from mc2_harness.cases.choosing import named
 from mc2_harness.devices.choice import configure_hccl, import_torch, sign_of_ascend
 from mc2_harness.engine.scene import SCENE_SETTINGS, Scene
 from mc2_harness.errors import InputError
@@ -45,6 +46,7 @@ class RunConfig:
     scene: Scene
     source: CaseSource | None = None
     """None for a tool that makes its own cases."""
+    grep: str | None = None
     plugins: tuple[str, ...] = ()
     kernels: Path | None = None
 
@@ -62,6 +64,8 @@ class RunConfig:
     data: str | None = None
     subgroups: int | None = None
     arithmetic: str | None = None
+    seed: int | None = None
+    repeat: int | None = None
     baseline: str | None = None
     time_budget: float | None = None
     smallest_effect: float | None = None
@@ -72,6 +76,8 @@ class RunConfig:
     mix: bool = False
     shard: tuple[int, int] | None = None
     fail_on_skip: bool = False
+    stop_on_failure: bool = False
+    show_output: bool = False
     waivers: Path | None = None
     retries: int = 0
     rerun_of: str | None = None
@@ -87,6 +93,8 @@ class RunConfig:
                 raise InputError(f"--{flag} would do nothing in the scene {self.scene.name}")
         if self.data and not self.scene.checks_cells:
             raise InputError(f"--data would do nothing in the scene {self.scene.name}")
+        if self.repeat == 0:
+            raise InputError("--repeat 0 would run nothing")
         if self.smallest_effect and self.baseline is None:
             raise InputError("--smallest-effect needs --baseline")
         if self.kernels and not (self.kernels.is_file() and os.access(self.kernels, os.R_OK)):
@@ -106,6 +114,7 @@ class RunConfig:
     def overrides(self) -> dict[str, Raw]:
         """The flags that replace the cell of the same name in every case."""
         given = {name: value for name in CELL_FLAGS if (value := getattr(self, name))}
+        given |= {} if self.seed is None else {"seed": self.seed}
         # The other kinds of data are planned from the golden, which an illegal case may not have.
         return given if self.scene.checks_cells else given | {"data": "uniform"}
 
@@ -119,6 +128,8 @@ class RunConfig:
             "--tp": self.tp,
             **{f"--{name}": getattr(self, name) for name in CELL_FLAGS},
             "--weight_same": int(self.weight_same),
+            "--seed": None if self.seed is None else str(self.seed),
+            "--repeat": self.repeat,
         }
 
     @cached_property
@@ -127,6 +138,11 @@ class RunConfig:
         from mc2_harness.op_interface.loading import load_operators
 
         return load_operators(self.plugins)
+
+    def chosen_cases(self, warn: Warn) -> list[Case]:
+        assert self.source is not None
+        cases = self.source.cases(self, warn)
+        return cases if self.grep is None else named(cases, self.grep)
 
     def import_torch(self) -> None:
         """Sets the device's environment first. Import whatever needs torch only after this."""

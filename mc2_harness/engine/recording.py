@@ -85,7 +85,7 @@ def agreement(config: RunConfig, cases: Sequence[Case]) -> dict[str, object]:
 
 def _info(config: RunConfig) -> RunInfo:
     assert config.source is not None
-    chosen = [config.source.words, config.checks, config.shard, config.kernels, config.plugins]
+    chosen = [config.source.words, config.grep, config.checks, config.shard, config.kernels, config.plugins]
     return RunInfo(
         command=["mc2-test", *config.command],
         identity=_digest([config.device, config.ranks_asked_for, *chosen]),

@@ -10,13 +10,12 @@ from mc2_harness.engine.recording import agreement, recording
 
 def run_sweep(config: RunConfig, listener: Listener) -> int:
     """Every process of a launch calls this. Only the leader writes the record."""
-    assert config.source is not None
     topology = config.topology
     with ExitStack() as record:
         opened = record.enter_context(recording(config, listener)) if topology.is_leader else None
         with without_collector():
             # One process of each server reads the cases, so that the servers can compare them.
-            given = config.source.cases(config, listener.warn) if topology.is_server_head else []
+            given = config.chosen_cases(listener.warn) if topology.is_server_head else []
             config.import_torch()
             from mc2_harness.engine.hccl_buffer import size_buffers
             from mc2_harness.engine.plan_record import write_plan
@@ -30,7 +29,8 @@ def run_sweep(config: RunConfig, listener: Listener) -> int:
         if opened:
             size_buffers(plan.cases, config.soc, listener)
             write_plan(opened[0], plan, config)
-        with open_ranks(config, runner, agreement(config, [case.given for case in plan.cases])) as cluster:
+        identity = agreement(config, [case.given for case in plan.cases])
+        with open_ranks(config, runner, identity, listener.say if config.show_output else None) as cluster:
             if opened is None:
                 return cluster.follow()
             run, watcher = opened

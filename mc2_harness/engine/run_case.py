@@ -53,6 +53,7 @@ class CaseRunner(ABC):
                 result.notes.append(
                     f"{config.kernels} has no {' or '.join(sorted(own))}, so the device's own ran"
                 )
+        result.notes += case.notes
         result.seconds.device = case.device_seconds
         if case.operator.subgroups > 1:
             return answer_of_subgroup(result, case.group)

@@ -7,7 +7,16 @@ from pathlib import Path
 from mc2_harness.results.record import Purpose
 
 # The settings of a RunConfig that count only in some scenes.
-SCENE_SETTINGS = ("kernels", "standard", "stress", "subgroups", "baseline", "time_budget", "smallest_effect")
+SCENE_SETTINGS = (
+    "kernels",
+    "standard",
+    "stress",
+    "subgroups",
+    "repeat",
+    "baseline",
+    "time_budget",
+    "smallest_effect",
+)
 
 
 @dataclass(frozen=True)

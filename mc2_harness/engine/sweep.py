@@ -3,7 +3,7 @@
 import pkgutil
 import secrets
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
 from pathlib import Path
 
@@ -15,8 +15,9 @@ from mc2_harness.engine.known_failures import report_known_failures
 from mc2_harness.engine.listener import Listener
 from mc2_harness.engine.outcomes import keep_reports, result_of
 from mc2_harness.engine.plan_record import stored_form
-from mc2_harness.engine.planned import Planned
+from mc2_harness.engine.planned import Planned, parse, place
 from mc2_harness.engine.planning import Plan, by_layout
+from mc2_harness.engine.production import against_production
 from mc2_harness.engine.unused_kernels import refuse_unused_kernels, unused_kernels
 from mc2_harness.engine.workers import task_of
 from mc2_harness.errors import InputError
@@ -28,8 +29,8 @@ from mc2_harness.op_interface.layout import Layout
 from mc2_harness.op_interface.limits import Target
 from mc2_harness.op_interface.objections import objections, why_not_to_try
 from mc2_harness.op_interface.operator import Operator
-from mc2_harness.results.exit_status import NOTHING_RAN, exit_status
-from mc2_harness.results.record import CaseRecord, Result, RowKey, Status, row_key
+from mc2_harness.results.exit_status import NOTHING_RAN, exit_status, is_red
+from mc2_harness.results.record import CaseRecord, Result, RowKey, Seconds, Status, row_key
 from mc2_harness.results.run_writer import RunWriter, storable
 from mc2_harness.results.store import RUNS, load_run
 
@@ -58,12 +59,16 @@ class Sweep:
         self.listener.sweep_started(self.run, len(pending), len(self.plan.cases))
         early = True
         try:
-            for case, result in chain(self._all_results(pending), self._retries(pending)):
-                self.watcher.check()
-                record = self.record_of(case, result)
-                self.run.append(record)
-                self.listener.case_ended(record)
-            early = False
+            left = len(pending)
+            for case, result in self._all_results(pending):
+                record, left = self._record(case, result), left - 1
+                if left and self._stops_at(record):
+                    self.run.update(error=f"-x stopped the run at {record.case_name}")
+                    self.listener.say(f"{self.run.info.error}, so {left} case(s) did not run")
+                    break
+            for case, result in self._retries(pending):
+                self._record(case, result)
+            early = bool(left)
         finally:
             self.listener.sweep_ended(self.run, early)
         return self.conclude()
@@ -122,7 +127,21 @@ class Sweep:
         return Path(RUNS, self.run.info.id, "cases", name)
 
     def record_of(self, case: Planned, result: Result) -> CaseRecord:
-        return CaseRecord(**dict(result), **dict(stored_form(case, self.plan, self.config)))
+        config = self.config
+        if config.repeat and "seed" in case.given.overrides and result.status is not Status.PASS:
+            config = replace(config, seed=int(str(case.given.overrides["seed"])), repeat=None)
+        return CaseRecord(**dict(result), **dict(stored_form(case, self.plan, config)))
+
+    def _record(self, case: Planned, result: Result) -> CaseRecord:
+        self.watcher.check()
+        record = self.record_of(case, result)
+        self.run.append(record)
+        self.listener.case_ended(record)
+        return record
+
+    def _stops_at(self, record: CaseRecord) -> bool:
+        is_red_skip = self.config.fail_on_skip and record.status is Status.SKIP
+        return self.config.stop_on_failure and (is_red(record) or is_red_skip)
 
     def _pending(self) -> list[Planned]:
         failed_too = self.config.resume == "failed"
@@ -144,12 +163,33 @@ class Sweep:
                     yield case, Result(status=Status.SKIP, message=reason)
                 else:
                     tried.append(case)
-            for case, result in self.results(layout, tried):
+            repeated = (self._repeated(layout, case) for case in tried)
+            for case, result in repeated if self.config.repeat else self.results(layout, tried):
                 assert case.operator is not None
-                if result.status is not Status.SKIP:
+                if result.status is not Status.SKIP and not case.early_result:
                     self.annotate(case.operator, result)
-                    result.notes += self.objections(case)
+                    result.notes += [*self.objections(case), *against_production(case.given, result)]
+                result.notes += case.given.notes
                 yield case, result
+
+    def _repeated(self, layout: Layout, case: Planned) -> tuple[Planned, Result]:
+        """The case under its first seed that does not pass, or else under its last."""
+        assert case.operator is not None and self.config.repeat
+        first, seconds = case.operator.seed or 0, Seconds()
+        for seed in range(first, first + self.config.repeat):
+            given = case.given.model_copy(update={"overrides": case.given.overrides | {"seed": seed}})
+            seeded = parse(type(case.operator), given)
+            place(seeded, self.plan.world_size, self.config.ep, self.config.tp)
+            result = seeded.early_result or next(self.results(layout, [seeded]))[1]
+            seconds.total += result.seconds.total
+            seconds.device += result.seconds.device
+            if result.status is not Status.PASS:
+                result.notes.append(f"this is with seed {seed}, after {seed - first} seed(s) that passed")
+                break
+        else:
+            result.notes.append(f"it passed with each of the seeds {first} to {seed}")
+        result.seconds = seconds
+        return seeded, result
 
     def _retries(self, pending: Sequence[Planned]) -> Iterator[tuple[Planned, Result]]:
         """Each round starts new workers. A resumed run also makes up the retries that it had not reached."""

@@ -47,10 +47,18 @@ def task_of(operator: Operator, case: Case) -> dict[str, Json]:
     }
 
 
+def flags_to_keep(config: RunConfig) -> str:
+    """Those that decide which kernel a failure was of, and how it was judged."""
+    kernels = f"--kernels {config.kernels.name}" if config.kernels else "no --kernels"
+    standard = f" --standard {config.standard}" if config.standard else ""
+    return f"--device {config.device} --scene {config.scene.name}{standard} and {kernels}"
+
+
 def open_ranks(
     config: RunConfig,
     handle: Callable[[Worker, Json], Json],
     identity: Mapping[str, Json] | None = None,
+    show: Callable[[str], None] | None = None,
 ) -> Cluster:
     """Run tasks with a Layout as the setup."""
 
@@ -67,7 +75,9 @@ def open_ranks(
     _ = config.operators
     if config.scene.graph:
         import_compiler(config.device)
-    return Cluster(config.topology, start, identity, keeps_workers=lambda error: is_refusal(str(error)))
+    return Cluster(
+        config.topology, start, identity, keeps_workers=lambda error: is_refusal(str(error)), show=show
+    )
 
 
 def open_device(name: str, local_rank: int) -> Device:
@@ -101,4 +111,13 @@ def _join(context: RankContext, layout: Layout, config: RunConfig) -> Rank:
             "replaced": sorted(kernels.replaced),
         }
     )
-    return Rank(device, group, kernel_group, kernels, context.phase, context.pause_clock, config.scene.graph)
+    return Rank(
+        device,
+        group,
+        kernel_group,
+        kernels,
+        context.phase,
+        context.pause_clock,
+        config.scene.graph,
+        begin_call=context.begin_call,
+    )

@@ -43,7 +43,10 @@ class Cluster:
         identity: Mapping[str, Json] | None = None,
         keeps_workers: Callable[[BaseException], bool] = lambda _: False,
         bounds: Bounds | None = None,
+        show: Callable[[str], None] | None = None,
     ) -> None:
+        """`show` is given what the workers print, as they print it."""
+        self._show = show
         self.worker_infos: list[Json] = []
         self.late_start = ""
         """How long the newest workers waited for their cards, and why. Empty if they did not."""
@@ -176,7 +179,7 @@ class Cluster:
         self._cleanup.callback(store.kill_and_wait)
         network = self._rendezvous.gather(self._links, store_port)
         self._fork_supervisor(network)
-        self._pool = WorkerPool(self._links, self._job.bounds)
+        self._pool = WorkerPool(self._links, self._job.bounds, self._show)
 
     def _fork_supervisor(self, network: Network) -> None:
         ours, theirs = socket_pair()

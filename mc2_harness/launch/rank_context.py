@@ -35,6 +35,7 @@ class RankContext:
         store: Store,
         phase: PhaseSlot,
         notify: Callable[[str], None],
+        label_output: Callable[[str], None],
     ) -> None:
         self.rank = rank
         self.world_size = world_size
@@ -45,12 +46,20 @@ class RankContext:
         self.exit_callbacks = contextlib.ExitStack()
         self._phase = phase
         self._notify = notify
+        self._label_output = label_output
+        self._calls = 0
         self._group_names: dict[ProcessGroup, str] = {}
         self._counted_from: dict[ProcessGroup, int] = {}
 
     def phase(self, name: str) -> None:
         """Names what the rank is doing, for the report of a failure."""
         self._phase.write(name)
+        self._label_output(name)
+
+    def begin_call(self) -> None:
+        """Counts the task's calls of the code under test, to label what each one prints."""
+        self._calls += 1
+        self._label_output(f"call {self._calls}")
 
     @contextlib.contextmanager
     def pause_clock(self) -> Iterator[None]:
@@ -84,7 +93,7 @@ class RankContext:
         self.exit_callbacks.callback(callback)
 
     def begin_task(self, upcoming: Json | None) -> None:
-        self.upcoming = upcoming
+        self.upcoming, self._calls = upcoming, 0
         self.phase("")
         self._counted_from = {group: collectives_begun(group) or 0 for group in self._counted_from}
 

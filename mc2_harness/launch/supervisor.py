@@ -5,52 +5,28 @@ A supervisor forks, so it starts no threads and computes no tensors.
 
 import os
 import signal
-import tempfile
 import time
 from collections.abc import Collection
 
 from mc2_harness.launch.channel import Channel, Message, encode, readable
 from mc2_harness.launch.processes import Child, handling, socket_pair
 from mc2_harness.launch.rank_context import PhaseSlot
-from mc2_harness.launch.worker import DUMP_AND_DIE, TAIL_BYTES, Job, Network, WorkerProcess, capture_output
+from mc2_harness.launch.worker import DUMP_AND_DIE, Job, Network, WorkerProcess, capture_output
+from mc2_harness.launch.worker_output import OutputFile, ShownOutput
 
 _DUMP_SECONDS = 0.5
-_MOST_CAPTURED_BYTES = 1 << 20
 _LIMIT_SECONDS = 0.2
 
 
-class _Capture:
-    """A temporary file that a worker appends to."""
-
-    def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
-        self._tail = b""
-        self._size = 0
-
-    def limit(self) -> None:
-        """A rank can print gigabytes, and only the end is shown."""
-        if os.fstat(self.file.fileno()).st_size > _MOST_CAPTURED_BYTES:
-            self._drain()
-
-    def take_tail(self) -> str:
-        self._drain()
-        tail, skipped = self._tail.decode(errors="replace"), self._size - len(self._tail)
-        self._tail, self._size = b"", 0
-        return f"[{skipped} earlier bytes left out]\n{tail}" if skipped else tail
-
-    def _drain(self) -> None:
-        if size := self.file.seek(0, os.SEEK_END):
-            self.file.seek(max(0, size - TAIL_BYTES))
-            self._tail = (self._tail + self.file.read(TAIL_BYTES))[-TAIL_BYTES:]
-            self._size += size
-            self.file.truncate(0)
-
-
 class _WorkerHandle:
-    def __init__(self, job: Job, network: Network, rank: int, start: Message) -> None:
+    def __init__(self, job: Job, network: Network, rank: int, start: Message, leader: Channel) -> None:
+        def show(label: str, lines: list[str]) -> None:
+            leader.send("output", rank=rank, label=label, lines=lines)
+
         self.rank = rank
         self.unanswered_probes = 0
-        self._phase, self.output, self._stacks = PhaseSlot(), _Capture(), _Capture()
+        self._phase, self._stacks = PhaseSlot(), OutputFile()
+        self.output = ShownOutput(show) if start["shows_output"] else OutputFile()
         (orders, their_orders), (probes, their_probes) = socket_pair(), socket_pair()
         orders.settimeout(job.bounds.silence / 2)
         self.orders, self.probes = Channel(orders), Channel(probes)
@@ -155,7 +131,7 @@ class Supervisor:
     def _start_workers(self, order: Message) -> None:
         for rank in self._job.topology.owned_ranks(order["size"]):
             try:
-                self._workers.append(_WorkerHandle(self._job, self._network, rank, order))
+                self._workers.append(_WorkerHandle(self._job, self._network, rank, order, self._leader))
             except OSError as error:
                 cause = {"exception_type": type(error).__name__, "exception_text": str(error)}
                 self._leader.send("report", rank=rank, state="raised", phase="fork", **cause)

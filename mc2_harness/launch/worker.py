@@ -23,6 +23,8 @@ from mc2_harness.launch.topology import Topology
 
 TAIL_BYTES = 1 << 16
 DUMP_AND_DIE = signal.SIGUSR1
+# In a worker's output, the rest of this line labels what follows.
+LABEL_MARK = b"\0\x1elabel "
 Handler = Callable[[Json], Json]
 
 
@@ -52,6 +54,11 @@ def capture_output(output: int, stacks: int) -> None:
     sys.stdout = sys.stderr = os.fdopen(1, "w", 1, "utf-8", "backslashreplace", closefd=False)
     faulthandler.enable(stacks)
     faulthandler.register(DUMP_AND_DIE, stacks, chain=True)
+
+
+def _label_output(label: str) -> None:
+    flush_output()
+    os.write(1, LABEL_MARK + label.encode() + b"\n")
 
 
 class WorkerProcess:
@@ -88,7 +95,8 @@ class WorkerProcess:
         _share_cores(topology, size)
         client = connect_store(network.store_host, network.store_port, self._job.bounds.start)
         store = PrefixStore(str(order["generation"]), client)
-        self._context = RankContext(self._rank, size, local_rank, store, self._phase, self._notify)
+        label = _label_output if order["shows_output"] else lambda _: None
+        self._context = RankContext(self._rank, size, local_rank, store, self._phase, self._notify, label)
         self._handler = self._job.start(self._context, order["setup"])
         return self._context.worker_info
 

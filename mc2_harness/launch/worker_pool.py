@@ -15,6 +15,7 @@ from mc2_harness.launch.bounds import Bounds, LaunchError
 from mc2_harness.launch.channel import Channel, Json, Message, encode, readable
 from mc2_harness.launch.outcome import Outcome, RankReport
 from mc2_harness.launch.processes import interrupt
+from mc2_harness.results.files import printable
 
 _GRACE_SECONDS = 0.3  # after the first failure, for the others to fail or get stuck
 _CATCH_UP_SECONDS = 3.0  # for slower ranks to reach the same exception
@@ -39,7 +40,8 @@ class Link:
 
 
 class WorkerPool:
-    def __init__(self, links: list[Link], bounds: Bounds) -> None:
+    def __init__(self, links: list[Link], bounds: Bounds, show: Callable[[str], None] | None) -> None:
+        self._show = show
         self.size = 0  # of the workers that are up
         self._links = {link.channel: link for link in links}
         self._bounds = bounds
@@ -50,7 +52,8 @@ class WorkerPool:
     def start(self, size: int, setup: Json) -> Outcome:
         self.size = size
         self._serial += 1
-        return self._run_order(self._bounds.start, "start", size=size, setup=setup, generation=self._serial)
+        fields = {"size": size, "setup": setup, "generation": self._serial, "shows_output": bool(self._show)}
+        return self._run_order(self._bounds.start, "start", **fields)
 
     def run(self, task: Json, upcoming: Json, timeout: float) -> Outcome:
         return self._run_order(timeout, "task", task=task, upcoming=upcoming)
@@ -100,7 +103,8 @@ class WorkerPool:
         while self._unfinished() and not self._in_state("raised", "died"):
             paused, before = self._pauses > 0, time.monotonic()
             left = bounds[paused] - spent[paused]
-            if not self._receive(min(left, _QUIET_SECONDS)):
+            # A rank that prints without end must run out of time too.
+            if left < -_QUIET_SECONDS or not self._receive(min(left, _QUIET_SECONDS)):
                 if left <= _QUIET_SECONDS:
                     return f"{bounds[paused]:g} s{' of compilation' if paused else ''}"
                 if self._waits_for_returned_rank():
@@ -205,6 +209,9 @@ class WorkerPool:
                 vars(report).update(message, output=report.output + message.get("output", ""))
             case "answer" if message["serial"] == self._serial and not self._halting:
                 self._handle_answer(message)
+            case "output" if self._show:
+                label = ", ".join(filter(None, [f"rank {message['rank']}", message["label"]]))
+                self._show(printable("\n".join(f"[{label}] {line}" for line in message["lines"])))
             case "paused":
                 self._pauses += 1
             case "resumed":

@@ -16,12 +16,12 @@ from typing import NamedTuple, TypeVar
 
 from mc2_harness.devices.python_files import import_file, importable_from
 from mc2_harness.errors import InputError, did_you_mean
+from mc2_harness.op_interface import SHIPPED_PACKAGE
 from mc2_harness.op_interface.extras import class_extras_of
 from mc2_harness.op_interface.mistakes import authors_frame, one_line
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.vetting import first_mistake
 
-SHIPPED_PACKAGE = "op_class"
 CANN_DEFECTS = Path(__file__).parents[2] / SHIPPED_PACKAGE / "cann_defects.toml"
 """The shipped waivers."""
 ENTRY_POINT_GROUP = "mc2_test.operators"
@@ -87,6 +87,10 @@ class Operators(Mapping[str, type[Operator]]):
 
     def __len__(self) -> int:
         return len(self._usable)
+
+    def may_have(self, name: str) -> bool:
+        """Whether it is an operator, or may be one of a broken plug-in."""
+        return name in self or self.problem_of(name) is not None
 
     def problem_of(self, name: str) -> str | None:
         """Why an operator is missing, if a broken plug-in may be the cause."""

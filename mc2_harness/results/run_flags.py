@@ -6,7 +6,18 @@ from pathlib import PurePath
 
 from mc2_harness.results.record import RunInfo
 
-_CHECK_FLAGS = ("stress", "weight_same", "kernels", "ep", "tp", "data", "subgroups", "arithmetic")
+_CHECK_FLAGS = (
+    "stress",
+    "weight_same",
+    "kernels",
+    "ep",
+    "tp",
+    "data",
+    "subgroups",
+    "arithmetic",
+    "seed",
+    "repeat",
+)
 
 
 def flags_given(info: RunInfo, names: Sequence[str]) -> dict[str, list[str]]:

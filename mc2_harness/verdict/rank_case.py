@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -56,6 +57,8 @@ class Rank:
     graph: bool = False
     """Whether kernels run compiled."""
     earlier_outputs: EarlierOutputs = field(default_factory=EarlierOutputs)
+    begin_call: Callable[[], None] = lambda: None
+    """Numbers the calls of the kernel, for what they print."""
 
 
 @dataclass
@@ -80,6 +83,11 @@ class RankCase:
         self.specs = self._rounds[0][1]
         self.arithmetic = words_in(operator.arithmetic)
         self.kernels_called: set[str] = set()
+        self.saved_inputs: HostInputs | None = None
+        """Real tensors, which take the place of the case's drawn data."""
+        self.notes: list[str] = []
+        self.keep_inputs: Callable[[Path, HostInputs], None] | None = None
+        """Writes this rank's inputs into a folder, so that they can be replayed."""
         self._history = _History()
         self._drawn_ahead: dict[int, Future[HostInputs]] = {}
 
@@ -130,6 +138,8 @@ class RankCase:
 
     def random_inputs(self, call: int = 0, calibrated: bool = True) -> HostInputs:
         self.rank.phase("making inputs")
+        if self.saved_inputs is not None and self.operator.routing_round == 0:
+            return dict(self.saved_inputs)
         drawn = self._drawn_ahead.pop(call, None)
         inputs = drawn.result() if drawn else self._draw(call)
         if calibrated and any(spec.role is Role.CALIBRATED for spec in self.specs.values()):
@@ -165,6 +175,7 @@ class RankCase:
     def fused(self, upload: Upload) -> dict[str, Tensor]:
         """Launches the kernel, and does not wait for it."""
         inputs = Inputs(upload.for_a_call(), self.arguments(upload).prepared)
+        self.rank.begin_call()
         if not self.rank.graph:
             return self.operator.fused(inputs, self.eager_kernels, self.rank.kernel_group)
         with self._graph.required(nz=[upload.tensors[name] for name in self.specs if self.specs[name].nz]):

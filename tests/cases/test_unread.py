@@ -219,7 +219,7 @@ def test_an_operators_cases_in_another_format_are_an_error(check, tmp_path, caps
 def test_a_sweep_and_a_suite_say_what_check_says(tmp_path, capsys):
     books = tmp_path / "books"
     (books / "older").mkdir(parents=True)
-    for name in ("aclnnMatmulAllReduce.csv", "aclnnAllGatherMatmul_result.csv", f"~${BOOK}", ".DS_Store"):
+    for name in ("aclnnMatmulAllReduce.ods", "aclnnAllGatherMatmul_result.csv", f"~${BOOK}", ".DS_Store"):
         (books / name).touch()
     write(books, [[*line, "skip" if line[0] == "case_name" else 1] for line in table("is_bias (0/1)")])
     write(books, [HEADER], name="aclnnAllGatherMatmul.xlsx")
@@ -233,7 +233,7 @@ def test_a_sweep_and_a_suite_say_what_check_says(tmp_path, capsys):
     ]
     for output in outputs:
         text = output.replace(f"{books}/", "")
-        assert "and not aclnnAllGatherMatmul_result.csv, aclnnMatmulAllReduce.csv, older\n" in text
+        assert "and not aclnnAllGatherMatmul_result.csv, aclnnMatmulAllReduce.ods, older\n" in text
         assert "aclnnAllGatherMatmul.xlsx, level0 has no cases under its header" in text
         assert "Is it meant to be is_bias?" in text
         assert "does not read these columns: skip" in text

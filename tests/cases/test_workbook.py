@@ -247,13 +247,14 @@ def test_too_many_columns(tmp_path):
 
 def test_folders_expand(tmp_path):
     with pytest.raises(InputError, match="holds no"):
-        find_workbooks([tmp_path])
-    for name in ["b.xlsx", "a.XLSX", "~$b.xlsx", "._b.xlsx", ".~lock.b.xlsx#", "c.csv"]:
+        find_workbooks([tmp_path], {}.__contains__)
+    for name in ["b.xlsx", "a.XLSX", "~$b.xlsx", "._b.xlsx", ".~lock.b.xlsx#", "c.csv", "d.csv"]:
         (tmp_path / name).touch()
-    assert find_workbooks([Path("z.xlsx"), tmp_path]) == [
+    assert find_workbooks([Path("z.xlsx"), tmp_path], {"d"}.__contains__) == [
         Path("z.xlsx"),
         tmp_path / "a.XLSX",
         tmp_path / "b.xlsx",
+        tmp_path / "d.csv",
     ]
 
 

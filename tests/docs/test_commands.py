@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 
+from mc2_harness.cases.choosing import spans_in
 from mc2_harness.engine.books import read_books
 from mc2_harness.errors import InputError
 from mc2_harness.op_interface.loading import load_operators, operator_called
@@ -51,7 +52,7 @@ def check_cases(args):
     if getattr(args, "op", None) and not args.plugin:
         operator_called(args.op, load_operators())
     if getattr(args, "xlsx", None) and "sheet" in args and not NOT_SHIPPED.intersection(map(str, args.xlsx)):
-        read_books(args.xlsx, args.sheet, args.cases)
+        read_books(args.xlsx, args.sheet, spans_in(args.cases), load_operators().may_have)
 
 
 def check(words):

@@ -57,7 +57,7 @@ def test_every_operator_has_a_legal_case_when_no_size_is_given(op):
 @pytest.mark.parametrize("sheet", [None, "exception"])
 def test_without_set_the_cases_are_those_of_the_shipped_sheet(sheet):
     shipped = read_rows(ROOT / f"excel/{OP}.xlsx", sheet, 2, 3)
-    cases = cases_of(sheet=sheet, numbers=(2, 3))
+    cases = cases_of(sheets=(sheet,) if sheet else (), spans=[(2, 3)])
     assert [(c.name, c.fingerprint, c.illegal) for c in cases] == [
         (c.name, c.fingerprint, c.illegal) for c in shipped
     ]
@@ -76,8 +76,8 @@ def test_without_set_the_cases_are_those_of_the_shipped_sheet(sheet):
         ("seed=soon", {}, "--set seed: found 'soon'"),
         ("m=[1", {}, "brackets that match"),
         (" ".join(f"{key}={','.join(map(str, range(22)))}" for key in "mkn"), {}, "10,648 cases"),
-        ("m=1,2", {"numbers": (3,)}, "its cases are 1 to 2"),
-        ("m=1", {"sheet": "models"}, "would do nothing"),
+        ("m=1,2", {"spans": [(3, 3)]}, "its cases are 1 to 2"),
+        ("m=1", {"sheets": ["models"]}, "would do nothing"),
         ("m=1", {"op": "aclnnMatmulAllReduse"}, f"Did you mean {OP}"),
     ],
     ids=lambda value: str(value)[:20],

@@ -8,8 +8,8 @@ from mc2_harness.golden.trace import Trace
 from tests.tool import ROOT
 
 NAMES = (
-    "ColumnError Example Operator Pairs addend choice data factor given left process_group register "
-    "right run size"
+    "ColumnError Example Operator Pairs addend capture choice data factor given left process_group "
+    "register right run size"
 )
 HOOKS = {
     "inputs": "self rank",

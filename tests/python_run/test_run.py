@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import mc2_harness as mc2
 from mc2_harness.cli import sweep
-from mc2_harness.cli.main import Parser
+from mc2_harness.cli.parser import Parser
 from mc2_harness.tools.python_run.function import flag_words
 from mc2_harness.tools.python_run.process import FinishedRun
 from tests.conformance.sources import RIGHT

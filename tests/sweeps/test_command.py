@@ -11,7 +11,7 @@ import pytest
 from torch.distributed.run import parse_args
 
 from mc2_harness.cli import sweep as sweep_command
-from mc2_harness.cli.main import Parser
+from mc2_harness.cli.parser import Parser
 from tests.sweeps.books import ALL_REDUCE, GATHER, KERNELS, SCATTER, book, case, deed, plain_cases
 from tests.tool import ROOT, launch, records_in, statuses
 

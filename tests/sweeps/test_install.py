@@ -13,7 +13,15 @@ from tests.tool import ROOT, records_in, statuses
 
 pytestmark = pytest.mark.slow
 
-SOURCES = ("mc2_harness", "op_class", "mc2_test.py", "pyproject.toml", "requirements.txt", "README.md")
+SOURCES = (
+    "mc2_harness",
+    "op_class",
+    "mc2_test.py",
+    "pytest_mc2.py",
+    "pyproject.toml",
+    "requirements.txt",
+    "README.md",
+)
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")
 RIGHT_CASES = ("--op", "Right", "--set", "m=3,33", "--world_size", 2)

@@ -27,8 +27,8 @@ aclnnMatmulAllReduce = 2
 
 
 def read_cases(paths, sheet):
-    sheets = read_books(paths, sheet, []).sheets.values()
-    return [parse(OPERATORS[case.op], case) for each in sheets for case in each.cases]
+    books = read_books(paths, [sheet] if sheet else [], [], OPERATORS.may_have).values()
+    return [parse(OPERATORS[case.op], case) for [each] in books for case in each.cases]
 
 
 def names(cases):

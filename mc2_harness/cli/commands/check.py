@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     from mc2_harness.cases.names import operator_name
     from mc2_harness.cases.workbook import find_workbooks
 
-    operators = declared_operators(args, map(operator_name, find_workbooks(args.paths)))
+    operators = declared_operators(args, map(operator_name, find_workbooks(args.paths, lambda _: True)))
     from mc2_harness.tools.check.workbooks import check_paths
     from mc2_harness.tools.generate.scope import Scope
 

@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=flags.count, default=0, help="another seed gives other cases (default: 0)")
     add_scope_flags(parser, ranks="default: an empty cell, with sizes that fit 2, 4, 8 and 16 ranks")
     add("--budget", type=float, metavar="MB", help="a rank's inputs and outputs (default: 16, or 48 if tall)")
-    add("--xlsx-out", type=Path, metavar="FILE", help="default: OP.generated.xlsx")
+    add("--xlsx-out", type=Path, metavar="FILE", help="an .xlsx or .csv file (default: OP.generated.xlsx)")
+    add("--csv", action="store_true", help="write OP.generated.csv")
     add("--force", action="store_true", help="replace the file if it exists")
     flags.add_plugin_flag(parser)
 
@@ -52,8 +53,10 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(
             f"{op.name} is not documented for {args.world_size} ranks; see `mc2-test ops {op.name}`"
         )
-    path = args.xlsx_out or Path(f"{op.name}.generated.xlsx")
-    if operator_name(path) != op.name or path.suffix.lower() != ".xlsx":
+    path = args.xlsx_out or Path(f"{op.name}.generated.{'csv' if args.csv else 'xlsx'}")
+    if args.csv and path.suffix.lower() != ".csv":
+        raise InputError(f"--csv contradicts --xlsx-out {path}")
+    if operator_name(path) != op.name or path.suffix.lower() not in (".xlsx", ".csv"):
         raise InputError(f"{path}: a workbook is named after its operator, such as {op.name}.mine.xlsx")
     if path.exists() and not args.force:
         raise InputError(f"{path} exists: give another --xlsx-out, or --force to replace it")

@@ -20,7 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="to draw and to shrink (default: 120)",
     )
     add("--count", type=flags.count, metavar="N", help="stop after so many cases")
-    add("--seed", type=flags.count, default=0, help="another seed gives another hunt (default: 0)")
+    add(
+        "--seed",
+        dest="hunt_seed",
+        metavar="SEED",
+        type=flags.count,
+        default=0,
+        help="another seed gives another hunt (default: 0)",
+    )
     flags.add_plugin_flag(parser)
     flags.add_check_flags(parser)
     flags.add_rank_flags(parser, timeout=_TIMEOUT)
@@ -37,4 +44,4 @@ def run(args: argparse.Namespace) -> int:
     config.import_torch()
     from mc2_harness.cli.hunt_run import hunt
 
-    return hunt(config, args.op, args.seed, args.hunt_seconds, args.count)
+    return hunt(config, args.op, args.hunt_seed, args.hunt_seconds, args.count)

@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", nargs="?", type=Path, default=Path(), metavar="DIR", help="default: here")
     parser.add_argument("--op", nargs="+", default=[], metavar="NAME", help="only these operators' workbooks")
     parser.add_argument("--force", action="store_true", help="also replace files that differ")
+    parser.add_argument("--csv", action="store_true", help="write .csv files in place of .xlsx")
     add_plugin_flag(parser)
 
 
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     chosen = {name: operator_called(name, operators) for name in args.op or operators}
     counts: Counter[str] = Counter()
     files: Iterable[Shipped | ShippedWaivers] = chain(
-        shipped_workbooks(chosen, args.folder), [ShippedWaivers(args.folder)]
+        shipped_workbooks(chosen, args.folder, ".csv" if args.csv else ".xlsx"), [ShippedWaivers(args.folder)]
     )
     for shipped in files:
         if shipped.is_current():

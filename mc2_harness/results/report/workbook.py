@@ -1,18 +1,20 @@
 """Copies of the workbooks with each case's result beside its row."""
 
 import io
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import cast
 
-from openpyxl import load_workbook
+from openpyxl import Workbook, load_workbook
 from openpyxl.cell import Cell
 from openpyxl.styles import Font, PatternFill
 from openpyxl.worksheet.worksheet import Worksheet
 
 from mc2_harness.cases.case import Case
-from mc2_harness.cases.workbook import read_rows
-from mc2_harness.cases.xlsx import read_grid
+from mc2_harness.cases.csv_book import is_csv
+from mc2_harness.cases.workbook import read_grids, read_rows
+from mc2_harness.cases.xlsx import Grid, Unreadable
 from mc2_harness.errors import InputError
 from mc2_harness.results.files import printable, replace_file
 from mc2_harness.results.record import Status
@@ -49,10 +51,11 @@ def _destinations(sources: Sequence[Path], path: Path) -> list[Path]:
     else:
         copies = []
         for source in sources:
-            copy, namesakes = path / source.name, 1
+            suffix = ".xlsx" if is_csv(source) else source.suffix
+            copy, namesakes = path / f"{source.stem}{suffix}", 1
             while copy in copies:
                 namesakes += 1
-                copy = path / f"{source.stem} ({namesakes}){source.suffix}"
+                copy = path / f"{source.stem} ({namesakes}){suffix}"
             copies.append(copy)
     for copy in copies:
         if copy.exists() and any(copy.samefile(source) for source in sources):
@@ -64,22 +67,36 @@ def _annotated(source: Path, entries: Sequence[Entry]) -> bytes:
     by_sheet = grouped(entries, lambda entry: entry.record.sheet)
     # Reading the rows comes first: it is what refuses a damaged workbook with a clear message.
     rows = {sheet: read_rows(source, sheet) for sheet in by_sheet}
-    book = load_workbook(source, keep_vba=source.suffix.lower() == ".xlsm", rich_text=True)
+    grids = {grid.sheet: grid for grid in read_grids(source)}
+    if is_csv(source):
+        sheets = _new_sheets(book := Workbook(), grids)
+    else:
+        book = load_workbook(source, keep_vba=source.suffix.lower() == ".xlsm", rich_text=True)
+        sheets = {name: book[name] for name in by_sheet}
     for sheet, on_sheet in by_sheet.items():
-        column = _last_column(source, sheet) + 1
+        column = _last_column(grids[sheet]) + 1
         # Each device and scene gets columns of its own.
         blocks = grouped(on_sheet, lambda entry: f"{entry.record.scene} on {entry.target}")
         for label, results in blocks.items():
-            _add_block(book[sheet], rows[sheet], column, label, results)
+            _add_block(sheets[sheet], rows[sheet], column, label, results)
             column += len(COLUMNS)
     content = io.BytesIO()
     book.save(content)
     return content.getvalue()
 
 
-def _last_column(source: Path, sheet: str) -> int:
+def _new_sheets(book: Workbook, grids: dict[str, Grid]) -> dict[str, Worksheet]:
+    book.remove(book.worksheets[0])
+    sheets = {name: book.create_sheet(re.sub(r"[][\\*?:/]", "_", printable(name))[:31]) for name in grids}
+    for name, grid in grids.items():
+        for line, row in grid.rows.items():
+            for column, value in row.items():
+                _put(sheets[name], line, column, None if isinstance(value, Unreadable) else value)
+    return sheets
+
+
+def _last_column(grid: Grid) -> int:
     """The last that holds something. A sheet's own count includes columns that are merely formatted."""
-    grid = read_grid(source, sheet)
     return max(
         [max(cells, default=0) for cells in grid.rows.values()] + [area.max_col for area in grid.merged]
     )

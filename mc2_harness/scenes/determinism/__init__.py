@@ -16,7 +16,7 @@ _EAGER = Scene(
     "determin",
     f"{__name__}.ranks:DeterminismRunner",
     purpose="determinism",
-    settings=("kernels", "standard", "stress", "subgroups"),
+    settings=("kernels", "standard", "stress", "subgroups", "repeat"),
     set_npu_environment=_make_hccl_deterministic,
 )
 

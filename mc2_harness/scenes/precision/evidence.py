@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from mc2_harness.captures.kept import KEPT_FILES
 from mc2_harness.golden.views import EVERYTHING, Chosen, Selection
 from mc2_harness.verdict.call_checks import sample_of
 from mc2_harness.verdict.calls import Call, adds_something, is_large
@@ -17,7 +18,8 @@ RUN_BYTES = 2 << 30
 def keep_evidence(case: RankCase, calls: Sequence[Call], folder: Path) -> list[str]:
     """Writes rank<r>.pt, with each call's inputs, outputs and expected outputs. Returns notes."""
     calls = [call for call in calls if adds_something(case, call)]
-    spent = sum(file.stat().st_size for file in folder.parent.glob("*/rank*.pt") if file.parent != folder)
+    files = (file for pattern in ("rank*.pt", KEPT_FILES) for file in folder.parent.glob(f"*/{pattern}"))
+    spent = sum(file.stat().st_size for file in files if file.parent != folder)
     budget = min(CASE_BYTES, RUN_BYTES - spent) / (case.group.size * case.operator.subgroups)
     output_bytes = sum(tensor.nbytes for call in calls for tensor in call.outputs.values())
     # Each expected value takes 8 bytes, and an output at least 2. A large case has few of them.
@@ -35,10 +37,16 @@ def keep_evidence(case: RankCase, calls: Sequence[Call], folder: Path) -> list[s
         }
         for call in calls
     ]
+    # `replay` reads these. They are written apart, since rank<r>.pt is a pickle.
+    own = next((call.inputs for call in calls if not call.is_probe), None) or case.random_inputs()
+    own_bytes = output_bytes + input_bytes * with_inputs + sum(tensor.nbytes for tensor in own.values())
+    keep_inputs = None if case.group.anyone(own_bytes > budget) else case.keep_inputs
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / f"rank{case.group.first + case.group.rank}.pt").open("wb") as file:
             torch.save(kept, file)
+        if keep_inputs:
+            keep_inputs(folder, own)
     except (OSError, RuntimeError) as error:
         return [f"its tensors could not be kept: {error}"]
     return [f"its {'inputs and ' if with_inputs else ''}outputs are kept in {folder}"]

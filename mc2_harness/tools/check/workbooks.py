@@ -27,10 +27,10 @@ class Findings:
 
 def check_paths(paths: Sequence[Path], operators: Operators, scope: Scope) -> Iterator[Findings]:
     """One for each workbook, and one for the other files of the folders."""
-    for path in find_workbooks(paths):
+    for path in find_workbooks(paths, operators.may_have):
         yield check_workbook(path, operators, scope)
     try:
-        yield Findings(warnings=about_unread_files(paths, operators))
+        yield Findings(warnings=about_unread_files(paths, operators, operators.may_have))
     except InputError as error:
         yield Findings(errors=[str(error)])
 

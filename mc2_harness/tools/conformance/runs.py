@@ -14,8 +14,7 @@ from mc2_harness.results.record import Status
 from mc2_harness.tools.generate.draws import generate
 from mc2_harness.tools.generate.scope import Scope
 from mc2_harness.tools.generate.shipped import declared_cases
-from mc2_harness.tools.python_run.function import flag_words
-from mc2_harness.tools.python_run.process import describe, run_command
+from mc2_harness.tools.python_run.process import describe, flag_words, run_command
 
 CASES = 3
 _BUDGET_MB = 1

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from mc2_harness.cases.assignments import combinations
 from mc2_harness.cases.case import Case
+from mc2_harness.cases.choosing import Spans, numbered
 from mc2_harness.engine.config import RunConfig, Warn
 from mc2_harness.errors import InputError
 
@@ -13,18 +14,17 @@ class OperatorSource:
     op: str
     sets: tuple[tuple[str, ...], ...] = ()
     """The words of each --set. With none, the cases are those of a sheet that `init` would write."""
-    sheet: str | None = None
-    numbers: tuple[int, ...] = ()
-    """None, one, or the first and the last."""
+    sheets: tuple[str, ...] = ()
+    spans: Spans = ()
     is_mixed = False
 
     @property
     def words(self) -> tuple[str, ...]:
         sets = (word for each in self.sets for word in ("--set", *each))
-        return "--op", self.op, *sets, "--sheet", self.sheet or "", "--cases", *map(str, self.numbers)
+        return "--op", self.op, *sets, "--sheet", *self.sheets, "--cases", *map(str, self.spans)
 
     def cases(self, config: RunConfig, warn: Warn) -> list[Case]:
-        if self.sets and self.sheet:
+        if self.sets and self.sheets:
             raise InputError("--sheet would do nothing beside --set")
         assignments = [each for words in self.sets for each in combinations(words)]
         operators = config.operators
@@ -33,12 +33,7 @@ class OperatorSource:
 
         op = operator_called(self.op, operators)
         if assignments:
-            cases = assigned_cases(op, assignments, config.ranks_asked_for, warn)
+            sheets = [assigned_cases(op, assignments, config.ranks_asked_for, warn)]
         else:
-            cases = sheet_cases(op, self.sheet, config.soc)
-        first, last = (self.numbers[0], self.numbers[-1]) if self.numbers else (1, len(cases))
-        if not 1 <= first <= len(cases):
-            raise InputError(f"--op {self.op} has no case {first}: its cases are 1 to {len(cases)}")
-        if last < first:
-            raise InputError(f"cases {first} to {last} run backwards: give the smaller number first")
-        return cases[first - 1 : last]
+            sheets = [sheet_cases(op, name, config.soc) for name in dict.fromkeys(self.sheets or [""])]
+        return [case for cases in sheets for case in numbered(cases, self.spans, f"--op {self.op}")]

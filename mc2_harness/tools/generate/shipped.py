@@ -50,11 +50,13 @@ class ShippedWaivers:
         replace_file(self.path, CANN_DEFECTS.read_bytes())
 
 
-def shipped_workbooks(operators: Mapping[str, type[Operator]], root: Path) -> Iterator[Shipped]:
+def shipped_workbooks(
+    operators: Mapping[str, type[Operator]], root: Path, suffix: str = ".xlsx"
+) -> Iterator[Shipped]:
     for folder, chips in FOLDERS.items():
         for op in operators.values():
             if set(op.chips or [CHIPS[0]]) & set(chips):
-                yield Shipped(op, root / folder / f"{op.name}.xlsx", sheets_of(op, chips))
+                yield Shipped(op, root / folder / f"{op.name}{suffix}", sheets_of(op, chips))
 
 
 def sheets_of(op: type[Operator], chips: Sequence[str] = ()) -> Sheets:

@@ -6,21 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from mc2_harness.cases.cells import format_cell
-from mc2_harness.op_interface.loading import SHIPPED_PACKAGE, registered_class, stop_if_loading
+from mc2_harness.op_interface import SHIPPED_PACKAGE
+from mc2_harness.op_interface.loading import registered_class, stop_if_loading
 from mc2_harness.op_interface.operator import Operator
-from mc2_harness.tools.python_run.process import OUR_FOLDER, FinishedRun, run_command
-
-# The established tool's flags. Newer flags have hyphens.
-_WITH_UNDERSCORES = (
-    "world_size",
-    "weight_same",
-    "server_num",
-    "server_index",
-    "dev_num",
-    "master_ip",
-    "master_port",
-)
-_REPEATED = ("plugin",)
+from mc2_harness.tools.python_run.process import OUR_FOLDER, FinishedRun, flag_words, run_command
 
 
 def run(
@@ -32,20 +21,11 @@ def run(
     Each keyword is a flag of the command line. Raises ValueError if a flag or a case is refused.
     """
     stop_if_loading()
-    words = [*_operator_words(operator), *_case_words(cases)]
+    words = [*operator_words(operator), *_case_words(cases)]
     words += [word for name, value in flags.items() for word in flag_words(name, value)]
     if flags.get("out") is None:
         words.append(f"--out={tempfile.mkdtemp(prefix='mc2-test-')}")
     return run_command(words)
-
-
-def flag_words(keyword: str, value: object) -> list[str]:
-    flag = f"--{keyword if keyword in _WITH_UNDERSCORES else keyword.replace('_', '-')}"
-    if value is None or isinstance(value, bool):
-        return [flag] if value else []
-    if not isinstance(value, list | tuple):
-        return [f"{flag}={value}"]
-    return [f"{flag}={each}" for each in value] if keyword in _REPEATED else [flag, *map(str, value)]
 
 
 def _case_words(cases: Iterable[Mapping[str, object]] | None) -> Iterator[str]:
@@ -59,7 +39,7 @@ def _case_words(cases: Iterable[Mapping[str, object]] | None) -> Iterator[str]:
         yield from (f"{key}={format_cell(value)}" for key, value in case.items())
 
 
-def _operator_words(operator: type[Operator] | str) -> list[str]:
+def operator_words(operator: type[Operator] | str) -> list[str]:
     if isinstance(operator, str):
         op = registered_class(operator)
         return [f"--op={operator}", *(_plugin_words(op) if op else [])]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import mc2_harness
-from mc2_harness.op_interface.loading import SHIPPED_PACKAGE
+from mc2_harness.op_interface import SHIPPED_PACKAGE
 from mc2_harness.results.exit_status import NOTHING_RAN
 from mc2_harness.results.record import CaseRecord, Status
 from mc2_harness.results.store import load_run
@@ -17,6 +17,18 @@ from mc2_harness.results.store import load_run
 OUR_FOLDER = Path(mc2_harness.__file__).parents[1]
 _STOP_SECONDS = 10
 _OUTPUT_SHOWN = 2000
+# The established tool's flags. Newer flags have hyphens.
+_WITH_UNDERSCORES = (
+    "world_size",
+    "weight_same",
+    "server_num",
+    "server_index",
+    "dev_num",
+    "master_ip",
+    "master_port",
+)
+_REPEATED = ("plugin",)
+_SHORT = {"k": "--grep", "x": "--stop-on-failure"}
 # Our packages come from our own folder. Every other import finds what it would find in the caller.
 _PROGRAM = """
 import sys
@@ -52,6 +64,16 @@ class FinishedRun:
 def describe(result: CaseRecord) -> str:
     words = filter(None, (f"{result.status.value} {result.case_name}", result.fault, result.message))
     return f"{': '.join(words)}\n  rerun: {result.repro}"
+
+
+def flag_words(keyword: str, value: object) -> list[str]:
+    flag = f"--{keyword if keyword in _WITH_UNDERSCORES else keyword.replace('_', '-')}"
+    flag = _SHORT.get(keyword, flag)
+    if value is None or isinstance(value, bool):
+        return [flag] if value else []
+    if not isinstance(value, list | tuple):
+        return [f"{flag}={value}"]
+    return [f"{flag}={each}" for each in value] if keyword in _REPEATED else [flag, *map(str, value)]
 
 
 def run_command(words: Sequence[str]) -> FinishedRun:

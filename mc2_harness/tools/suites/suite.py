@@ -174,9 +174,9 @@ def _sheets(
 ) -> Iterator[tuple[Path, str, list[Planned]]]:
     """Those that have cases. A folder gives only the operators that are documented for the chip."""
     named = [Path(normpath(folder / name)) for name in sweeps.workbooks]
-    for warning in about_unread_files(named, operators):
+    for warning in about_unread_files(named, operators, operators.may_have):
         warn(warning)
-    for path in dict.fromkeys(find_workbooks(named)):
+    for path in dict.fromkeys(find_workbooks(named, operators.may_have)):
         if problem := operators.problem_of(operator_name(path)):
             # The sweep records these cases as errors.
             error = Result(status=Status.ERROR, message=problem)

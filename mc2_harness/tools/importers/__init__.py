@@ -1,0 +1,1 @@
+"""Turns profiles, models and ATK's files into rows of workbooks."""

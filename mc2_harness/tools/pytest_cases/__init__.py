@@ -1,0 +1,1 @@
+"""Runs the cases of a pytest session in as few launches as their flags allow."""

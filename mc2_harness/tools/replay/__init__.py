@@ -1,0 +1,1 @@
+"""Saved tensors as a source of cases."""

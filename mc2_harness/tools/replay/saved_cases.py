@@ -1,0 +1,158 @@
+"""The cases of a capture, and those of the failures that a run has kept."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from mc2_harness.captures.arguments import SIZE_ARGUMENTS
+from mc2_harness.captures.folder import SavedCall, SavedTensor, rank_folder, read_capture
+from mc2_harness.captures.kept import KEPT_FILES, kept_file, read_kept
+from mc2_harness.captures.replayed import rerouted
+from mc2_harness.cases.case import Case, SavedInputs
+from mc2_harness.engine.config import RunConfig, Warn
+from mc2_harness.engine.workers import flags_to_keep
+from mc2_harness.errors import InputError
+from mc2_harness.op_interface.call_readers import reader_of_entry
+from mc2_harness.op_interface.extras import entries_of
+from mc2_harness.op_interface.loading import load_operators
+from mc2_harness.op_interface.seen_calls import NoRow, SeenCall, SeenTensor
+from mc2_harness.results.plans import digest_of
+from mc2_harness.results.wording import name_ranks
+from mc2_harness.tensors.formats import FORMATS
+from mc2_harness.tools.importers.imported import checked, row_of
+
+
+class _Member(NamedTuple):
+    """One rank's part in a call."""
+
+    place: int
+    """Among the rank's calls."""
+    rank: int
+    call: SavedCall
+
+
+def captured_cases(capture: Path, warn: Warn) -> list[Case]:
+    calls, groups = _joint_calls(read_capture(capture))
+    cases, lost = [], list[str]()
+    for (group, _), members in calls.items():
+        first = members[0]
+        name = f"call{first.place + 1}_{first.call.kernel}" + f"_from_rank{first.rank}" * bool(first.rank)
+        if reasons := [member.call.not_saved for member in members if member.call.not_saved]:
+            lost.append(f"{name}: {reasons[0]}")
+            continue
+        try:
+            if absent := sorted(groups[group] - {member.rank for member in members}):
+                raise NoRow(f"{name_ranks(absent)} did not make it")
+            cases.append(_captured_case(capture, name, members))
+        except InputError as reason:
+            op = next(
+                (op.name for op in load_operators().values() if first.call.kernel in entries_of([op])), ""
+            )
+            if not op:
+                raise InputError(
+                    f"{capture} has a call of {first.call.kernel}, which no operator makes"
+                ) from None
+            cases.append(
+                Case(op=op, name=name, cells={}, problems={"case_name": f"it cannot be replayed: {reason}"})
+            )
+    if not cases:
+        raise InputError(f"{capture} holds no saved call" + (f" ({lost[0]})" if lost else ""))
+    if lost:
+        warn(
+            f"{len(lost)} of {len(calls)} calls were not saved, and are not replayed. The first is {lost[0]}"
+        )
+    return cases
+
+
+def _joint_calls(
+    by_rank: Sequence[Sequence[SavedCall]],
+) -> tuple[dict[tuple[str, int], list[_Member]], dict[str, set[int]]]:
+    """By communicator and turn, in the order in which they were made. With the ranks of each communicator."""
+    calls, groups = defaultdict[tuple[str, int], list[_Member]](list), defaultdict[str, set[int]](set)
+    for rank, own in enumerate(by_rank):
+        turns: Counter[str] = Counter()
+        for place, call in enumerate(own):
+            turns[call.group] += 1
+            calls[call.group, turns[call.group]].append(_Member(place, rank, call))
+            groups[call.group].add(rank)
+    return dict(sorted(calls.items(), key=lambda item: item[1][0][:2])), groups
+
+
+def _captured_case(capture: Path, name: str, members: Sequence[_Member]) -> Case:
+    call, ranks = members[0].call, len(members)
+    if not (reader := reader_of_entry(call.kernel)):
+        raise NoRow(f"calls of {call.kernel} are saved, but no case takes their tensors")
+    if any(
+        (each.call.kernel, each.call.tensors.keys()) != (call.kernel, call.tensors.keys()) for each in members
+    ):
+        raise NoRow("the ranks made different calls")
+    if (size := next(filter(None, map(call.settings.get, SIZE_ARGUMENTS)), ranks)) != ranks:
+        raise NoRow(f"it is for {size} ranks, but {ranks} made it on the communicator {call.group!r}")
+    renamed = {argument: reader.entries[call.kernel].get(argument, argument) for argument in call.tensors}
+    tensors = {
+        renamed[argument]: _seen(each, call.settings.get(f"{renamed[argument]}_dtype"))
+        for argument, each in call.tensors.items()
+    }
+    seen = SeenCall(call.kernel, tensors, dict(call.settings), ranks, is_captured=True)
+    row = row_of(reader, seen)
+    if unread := seen.unread(seen.tensors):
+        raise NoRow(f"{row.op.name} is tested without {', '.join(unread)}")
+    saved = SavedInputs(
+        paths=[str(rank_folder(capture, member.rank)) for member in members],
+        calls=[member.place for member in members],
+        digest=digest_of("".join(member.call.model_dump_json() for member in members).encode()),
+    )
+    rerouted(checked(row), saved)
+    case = Case.of({"case_name": name, **row.cells}, op=row.op.name)
+    return case.model_copy(update={"saved": saved, "notes": tuple(seen.notes)})
+
+
+def _seen(tensor: SavedTensor, named_dtype: object) -> SeenTensor:
+    """Another argument names a format that torch lacks. Two 4-bit values share a byte."""
+    dtype, shape = named_dtype if isinstance(named_dtype, str) else tensor.dtype, list(tensor.shape)
+    if shape and dtype in FORMATS and FORMATS[dtype].bits == 4:
+        shape[-2 if tensor.transposed else -1] *= 2
+    return SeenTensor(tuple(shape), dtype, transposed=tensor.transposed)
+
+
+def kept_cases(folder: Path, config: RunConfig, warn: Warn) -> list[Case]:
+    """Of one failed case's folder, or of all in a run's."""
+    folders = sorted(
+        {path.parent for path in [*folder.glob(KEPT_FILES), *folder.glob(f"cases/*/{KEPT_FILES}")]}
+    )
+    if not folders:
+        raise InputError(
+            f"{folder} holds no capture, and no inputs of a failed case. Give the folder of `capture`, "
+            "the one that a failure's note names, or a run's"
+        )
+    if others := {path for path in folder.glob("cases/*") if path not in folders}:
+        warn(f"{len(others)} failed case(s) kept no inputs, and are not replayed, such as {min(others).name}")
+    cases, flags = [], dict[str, None]()
+    for each in folders:
+        case, used = read_kept(min(each.glob(KEPT_FILES)))
+        paths = list(_kept_files(each, case))
+        digest = digest_of(b"".join(digest_of(path.read_bytes()).encode() for path in paths))
+        # A captured call's routing is only in its capture.
+        saved = (
+            case.saved
+            if case.saved and case.saved.calls
+            else SavedInputs(paths=list(map(str, paths)), digest=digest)
+        )
+        cases.append(case.model_copy(update={"saved": saved}))
+        flags[used] = None
+    for used in flags.keys() - {flags_to_keep(config)}:
+        warn(f"it failed with {used}, and this replay has {flags_to_keep(config)}")
+    return cases
+
+
+def _kept_files(folder: Path, case: Case) -> Iterator[Path]:
+    ranks = 1
+    for column in ("world_size", "subgroups"):
+        with suppress(ValueError):
+            ranks *= int(str(case.cells.get(column)))
+    for rank in range(ranks):
+        if not (path := kept_file(folder, rank)).is_file():
+            raise InputError(f"{folder} lacks {path.name}: copy every server's files into it")
+        yield path
