@@ -52,6 +52,7 @@ def _block_matmul(
 ) -> Tensor:
     assert left_scale.block is not None
     assert right_scale.block is not None
+    left, right = _without_offset(left), _without_offset(right)
     (height, depth), (_, width) = left_scale.block, right_scale.block
     keywords = _codes(x1=left, x2=right, scale=right_scale, pertoken_scale=left_scale)
     keywords |= {"output_dtype": out.stored, "group_sizes": [height, width, depth]}
@@ -66,7 +67,7 @@ def _block_matmul(
         return result
 
     if left.data.ndim == 2:
-        return product(left.data, left_scale.data)
+        return product(left.data, in_row_major_order(left_scale.data))
     batches, rows, _ = left.data.shape
     scales = left_scale.data.expand(
         batches, *left_scale.data.shape[-3 if left_scale.format is E8M0 else -2 :]
@@ -106,6 +107,11 @@ def widened(x: Value, dtype: torch.dtype) -> Tensor:
 def in_row_major_order(tensor: Tensor) -> Tensor:
     """torch_npu also reads the stride of an axis of length 1, which `contiguous` leaves as it is."""
     return tensor.flatten().view(tensor.shape)
+
+
+def _without_offset(x: Value) -> Value:
+    """torch_npu doubles a 4-bit tensor's sizes but not its offset, so that must be 0."""
+    return x.map(Tensor.clone) if x.format.bits == 4 and x.data.storage_offset() else x
 
 
 def _columns(weight: Value) -> int:

@@ -7,6 +7,7 @@ import pytest
 from op_class.parts.modes import Mode
 from tests.namespaces import network_hosts
 from tests.npu.sweeps import row, sweep, tensor
+from tests.operators.established_rows import ROWS, numbered
 from tests.operators.quant_rows import SHARE, SUM, V4, WEIGHT
 from tests.operators.routing_rows import FETCH, GRADIENT, GROUPED
 from tests.standin.machine import Fault, StandIn
@@ -18,6 +19,7 @@ pytestmark = pytest.mark.slow
 QUANT = "aclnnQuantMatmulAllReduce"
 SIZES = {"m": 6, "k": 256, "n": 24}
 FP4 = {"dtype": "fp4_e2m1", "out": "fp16", "blocking": "mx", "transposed": True}
+QUANTISED_EXCHANGES = [op for op in ROWS if "Quant" in op and "Allto" in op]
 LATE_LOGS = Path(__file__).with_name("late_logs.py")
 
 
@@ -43,6 +45,7 @@ def compiled_on_910d(tmp_path_factory):
         row(SHARE, "share", **wide),
         row(GRADIENT, "gradient", **table),
         row(FETCH, "fetch", **table),
+        *((op, numbered(op)[2] | {"case_name": op}) for op in QUANTISED_EXCHANGES),
     ]
     return sweep(StandIn(tmp_path_factory.mktemp("graph"), "910D", packages=True), rows, "--scene", "graph")
 
@@ -82,7 +85,7 @@ def test_a_4_bit_weight_enters_in_tiles_of_its_packed_bytes(compiled_on_910d, dt
 def test_only_the_entries_that_no_graph_can_hold_are_skipped(compiled, compiled_on_910d):
     for record in (compiled.record("grouped"), *map(compiled_on_910d.record, ("sum", "gradient"))):
         assert record.status == "SKIP" and "cannot be traced into a graph" in record.message, record
-    for name in ("share", "fetch"):
+    for name in ("share", "fetch", *QUANTISED_EXCHANGES):
         assert compiled_on_910d.record(name).status == "PASS", compiled_on_910d.record(name).message
         assert compiled_on_910d.calls(name, "GeGraph")
 

@@ -45,3 +45,10 @@ class ElasticBuffer:
 
     def engram_fetch(self, indices):
         return lambda: self.table[indices * 0 if FAULT == "first_row" else indices]
+
+
+def npu_mm_all_reduce_add_rms_norm_(x1, x2, residual, gamma, hcom, epsilon):
+    """For one rank."""
+    y = (x1.float() @ x2.float()).view(residual.shape) + residual
+    norm = y * (y.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gamma
+    return y.to(x1.dtype) if FAULT else residual.copy_(y), norm.to(x1.dtype)

@@ -99,6 +99,18 @@ def test_the_script_replays_an_entry_that_is_a_class(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_script_expects_an_input_that_is_overwritten_to_change(tmp_path):
+    op = OPERATORS["aclnnMatmulAllReduceAddRmsNorm"]
+    case = example_cells(op, Example("bug", {"ranks": 1, "m": 2, "k": 8, "n": 8, "in_place": True}))
+    write_workbook(tmp_path / "aclnnInplaceMatmulAllReduceAddRmsNorm.xlsx", {"Sheet1": [case]}, op)
+    words = ["shrink", "--xlsx", tmp_path, "--kernels", KERNELS, "--device", "cpu"]
+    status, output = launch(tmp_path, *words, FAULT="not_in_place").status_and_output
+    assert status == 0 and "which reproduces it" in output, output
+    script = "shrunk/mararn_bug/reproduce.py"
+    assert launch(tmp_path, program=script, FAULT="").status_and_output == (0, "PASS\n")
+
+
+@pytest.mark.slow
 def test_an_exception_is_not_traded_for_another(tmp_path):
     flags = ["--kernels", KERNELS, "--device", "cpu", "--world_size", 1]
     status, output, report = shrink(tmp_path, *flags, FAULT="raises")

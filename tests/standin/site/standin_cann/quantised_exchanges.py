@@ -54,6 +54,18 @@ def all_to_all_quant_matmul(a):
     ), x
 
 
+def unpack_words(a):
+    """An int32 holds eight int4 along the last axis."""
+    for tensor in (a.x1, a.x2, a.all_to_all_out):
+        if tensor and tensor.dtype == np.int32:
+            tensor.dtype, tensor.packed = np.dtype(ml_dtypes.int4), True
+            tensor.shape[1], tensor.strides[0], tensor.offset = (
+                8 * tensor.shape[1],
+                8 * tensor.strides[0],
+                8 * tensor.offset,
+            )
+
+
 def even_rules(a):
     exchanges_first, ranks = "all_to_all_out" in a, communicator(a.group).size
     (m, width), (k, n) = a.x1.shape, a.x2.shape
@@ -181,7 +193,7 @@ def routed_rules(a):
 TENSORS = "x1 x2 bias x1_scale x2_scale comm_scale x1_offset x2_offset"
 MODES = "x1_mode:int x2_mode:int comm_quant_mode:int comm_quant_dtype:int"
 LAST = "group_size:int transpose_x1:bool transpose_x2:bool y:out"
-EVEN = checks({"910B": (2, 8), "910D": (2, 16)}, even_rules)
+EVEN = checks({"910B": (2, 8), "910D": (2, 16)}, unpack_words, even_rules)
 define("QuantMatmulAlltoAll", f"{TENSORS} axes:ints group:str {MODES} {LAST}", quant_matmul_all_to_all, EVEN)
 define(
     "AlltoAllQuantMatmul",
