@@ -141,19 +141,29 @@ class Trace:
         return self._product(left, _checked(right)._reshaped(right.shape[1:]), _checked(left).format)
 
     def grouped_quant_matmul(
-        self, left: Traced, right: Traced, ends: Index, out: Dtype, **scales: Traced
+        self, left: Traced, right: Traced, ends: Index, out: Dtype, *, left_scale: Traced, right_scale: Traced
     ) -> Traced:
         weight = _checked(right)._reshaped(right.shape[1:])
-        return self._product(left, weight, as_format(out), *scales.values())
+        return self._product(left, weight, as_format(out), left_scale, right_scale)
 
     def dynamic_quant_matmul(
-        self, left: Traced, right: Traced, out: Dtype, *, codes: Format, **others: Traced | None
+        self,
+        left: Traced,
+        right: Traced,
+        out: Dtype,
+        *,
+        codes: Format,
+        smooth: Traced | None,
+        right_scale: Traced,
+        bias: Traced | None = None,
     ) -> Traced:
         if is_computed(_checked(left)):
             raise TypeError("ops.dynamic_quant_matmul quantises an input, not a computed value")
-        return self._product(self._mixed(left.shape, codes), right, as_format(out), *others.values())
+        return self._product(self._mixed(left.shape, codes), right, as_format(out), smooth, right_scale, bias)
 
-    def in_column_blocks(self, blocks: int, product: Callable[..., Traced], *operands: object) -> Traced:
+    def in_column_blocks(
+        self, blocks: int, product: Callable[..., Traced], *operands: Traced | None
+    ) -> Traced:
         *rows, columns = (whole := _checked(product(*operands))).shape
         return whole._reshaped((blocks, *rows, columns // blocks))
 
