@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from mc2_harness.devices.kernels import Kernels
 from mc2_harness.errors import InputError
 from mc2_harness.golden.values import Inputs
 from mc2_harness.op_interface.call_readers import reader_of_entry
+from mc2_harness.op_interface.extras import entries_of
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.tensors.formats import E8M0
 from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec
@@ -62,16 +63,16 @@ def _captured_inputs(case: RankCase, folder: Path, call: SavedCall) -> HostInput
     """The operator shows which view of which input is each argument, and the saved one is copied into it."""
     drawn = case.random_inputs(calibrated=False)
     stored = {name: spec.store(drawn[name]).clone() for name, spec in case.specs.items()}
-    kernel, tensors, settings = _first_call(case, stored)
+    opaque: list[Tensor] = []
+    kernel, tensors, settings = _call_of(case, stored, opaque)
     if kernel != call.kernel:
         raise InputError(
             f"this call of {call.kernel} cannot be replayed: {case.operator.name} calls {kernel}"
         )
     names = {_address(tensor): name for name, tensor in stored.items()}
     for argument, view in tensors.items():
-        if not view.numel() or (
-            _address(view) in names and case.specs[names[_address(view)]].role is Role.INDEX
-        ):
+        is_routing = _address(view) in names and case.specs[names[_address(view)]].role is Role.INDEX
+        if not view.numel() or is_routing or any(view is each for each in opaque):
             continue
         saved = read_tensor(folder, call.tensors[argument]) if argument in call.tensors else torch.empty(0)
         if _address(view) not in names or (saved.numel(), saved.element_size()) != (
@@ -96,14 +97,20 @@ def _captured_inputs(case: RankCase, folder: Path, call: SavedCall) -> HostInput
 
 
 class _Called(Exception):
-    """Stops an operator at its first kernel."""
+    """Stops an operator at a kernel."""
 
 
-def _first_call(
-    case: RankCase, stored: Mapping[str, Tensor]
+def _call_of(
+    case: RankCase, stored: Mapping[str, Tensor], opaque: list[Tensor]
 ) -> tuple[str, dict[str, Tensor], dict[str, Any]]:
-    def stop(kernel: str, /, *args: Sequence[Any], **keywords: Any) -> NoReturn:
-        raise _Called(kernel, *by_name(kernel, args, keywords))
+    """Earlier MC2 kernels run, as dispatch does before combine. `opaque` gets their outputs."""
+
+    def stop(kernel: str, /, *args: Sequence[Any], **keywords: Any) -> Any:
+        if kernel in entries_of([type(case.operator)]) or not reader_of_entry(kernel):
+            raise _Called(kernel, *by_name(kernel, args, keywords))
+        outputs = case.find_kernel(kernel)(*args, **keywords)
+        opaque.extend(outputs)
+        return outputs
 
     views = {name: spec.view(stored[name]) for name, spec in case.specs.items()}
     kernels, group = Kernels(lambda name: partial(stop, name), case.device.chip), case.rank.kernel_group

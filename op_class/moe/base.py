@@ -29,7 +29,7 @@ SHARED_TEXT = (
     "Shared experts. one_rank: rank 0 holds one. half_of_ranks: the first half of the ranks hold one or two."
 )
 _MASKED, _UNEQUAL = ("masked_tokens", "masked_pairs"), ("unequal", "roomy")
-_SPECIAL_KINDS = ("zero", "copy", "const")
+SPECIAL_KINDS = ("zero", "copy", "const")
 _IDS_OF_A_SPECIAL_KIND = 2
 _ACTIVE_SHARE = 0.7
 _Count = Annotated[Integer, Field(ge=0)] | None
@@ -63,7 +63,7 @@ class Distribute(RoutedTokens):
     )
     shared: str = mc2.choice(*SHARED, doc=SHARED_TEXT)
     special: str = mc2.choice(
-        "none", *_SPECIAL_KINDS, "all", doc="Two ids of each such kind follow those of the routed experts."
+        "none", *SPECIAL_KINDS, "all", doc="Two ids of each such kind follow those of the routed experts."
     )
     moe_expert_num: _Count = Field(None, description="All routed experts, in place of local_experts.")
     shared_expert_num: _Count = Field(None, description="Replaces what the column shared gives.")
@@ -81,7 +81,7 @@ class Distribute(RoutedTokens):
 
     @property
     def special_experts(self) -> dict[str, int]:
-        return {kind: _IDS_OF_A_SPECIAL_KIND * (self.special in (kind, "all")) for kind in _SPECIAL_KINDS}
+        return {kind: _IDS_OF_A_SPECIAL_KIND * (self.special in (kind, "all")) for kind in SPECIAL_KINDS}
 
     @property
     def has_shared_experts(self) -> bool:

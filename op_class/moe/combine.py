@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -53,7 +53,7 @@ def signs_of(experts: Numbers) -> NDArray[np.int8]:
     return np.where(bits[..., None] >> np.arange(_PERIOD, dtype=np.uint32) & 1, np.int8(-1), np.int8(1))
 
 
-class _Pair(Distribute):
+class AfterDispatch(Distribute):
     """Calls dispatch, applies each expert's function, and gives the results to a combine."""
 
     shared: str = mc2.choice(
@@ -73,7 +73,7 @@ class _Pair(Distribute):
         shape = (tokens, self.h)
         yield mc2.data("x", shape, self.dtype)
         yield from self.routing_inputs(rank)
-        yield mc2.given("expert_scales", self._weights(rank), "fp32")
+        yield mc2.given("expert_scales", self.weights_of(rank), "fp32")
         if self.shared.startswith("local"):
             yield mc2.addend(
                 "shared_expert_x", (1, *shape) if self.shared == "local_3d" else shape, self.dtype
@@ -85,7 +85,7 @@ class _Pair(Distribute):
             bound = 1 if name == _CONSTANTS[-1] else 2 / max(self.h, 1) ** 0.5
             yield mc2.data(name, (special["const"], self.h), self.dtype, range=(-bound, bound))
 
-    def _weights(self, rank: int) -> NDArray[np.float64]:
+    def weights_of(self, rank: int) -> NDArray[np.float64]:
         """Not drawn by role: the probe's weights would be equal, and would hide their order."""
         random = self.random(1, rank)
         weights = random.uniform(0.05, 1, (self.tokens(rank), self.k))
@@ -99,10 +99,10 @@ class _Pair(Distribute):
         return {"x": exact_in_int8(drawn["x"])} if self.quant_mode else {}
 
     def total(self, x: Inputs[Value], ops: SmallOps, residual: Value | None = None) -> Value:
-        """Each token's sum in fp32. Signs commute with every step between, so they are applied last."""
+        """Each token's sum in fp32."""
         traffic = self.traffic(ops.group.rank)
-        own, rows = traffic.own, ops.take(x.x, traffic.leaving_tokens)
-        results = ops.take(self.arrived(rows, ops), traffic.by_source)
+        own, (rows, slot_signs) = traffic.own, self.results_and_signs(x, ops)
+        results = ops.take(rows, traffic.by_source)
         returned = self.compressed(ops.all_to_all_v(results, traffic.received, traffic.sent), ops)
 
         # Each slot takes a row of a table: a returned row, a special expert's result, or zeros at its end.
@@ -117,7 +117,7 @@ class _Pair(Distribute):
             lambda each: each.reshape(*places.shape, self.h)
         )
 
-        signs = ops.given(np.where(own.is_sent[..., None], signs_of(own.slot_experts), 1), "int8")
+        signs = ops.given(np.where(own.is_sent[..., None], slot_signs, 1), "int8")
         addends = [each for each in (x.get("shared_expert_x"), residual) if each]
         if self.is_hierarchy:
             # Each server rounds its own part of the sum.
@@ -126,6 +126,14 @@ class _Pair(Distribute):
         else:
             total = ops.apply(_weighted_sum, terms, signs, x.expert_scales, *addends, out=FP32)
         return total
+
+    def results_and_signs(self, x: Inputs[Value], ops: SmallOps) -> tuple[Value, NDArray[np.int8]]:
+        """This rank's rows, and its slots' signs. Signs commute with every step, so they come last."""
+        traffic = self.traffic(ops.group.rank)
+        return self.arrived(ops.take(x.x, traffic.leaving_tokens), ops), signs_of(traffic.own.slot_experts)
+
+    def through_experts(self, x: Inputs[Tensor], rows: Tensor) -> Tensor:
+        return rows * cast(Tensor, x.prepared)
 
     def compressed(self, rows: Value, ops: SmallOps) -> Value:
         """What the return trip leaves of the rows."""
@@ -164,7 +172,7 @@ class _Pair(Distribute):
             del keywords["comm_alg"]
         if self.is_hierarchy:
             keywords["expand_scales"] = weights
-        tensors = rows * x.prepared, x.expert_ids, assist, counts, x.expert_scales
+        tensors = self.through_experts(x, rows), x.expert_ids, assist, counts, x.expert_scales
         return self.combine(x, kernels, tensors, self.group_arguments(group), keywords)
 
     @abstractmethod
@@ -189,7 +197,7 @@ class _Pair(Distribute):
 
 
 @mc2.register("aclnnMoeDistributeCombineV2")
-class Combine(_Pair):
+class Combine(AfterDispatch):
     """After a dispatch, brings each pair's result back to its token, and sums them with their weights."""
 
     entry = "npu_moe_distribute_combine_v2"
@@ -243,7 +251,7 @@ Combine.options = {**Combine.options, "comm_alg": ALGORITHMS}
 
 
 @mc2.register("aclnnMoeDistributeCombineAddRmsNorm")
-class CombineAddRmsNorm(_Pair):
+class CombineAddRmsNorm(AfterDispatch):
     """A combine that also adds a residual to each token's sum, and normalises it."""
 
     entry = "npu_moe_distribute_combine_add_rms_norm"

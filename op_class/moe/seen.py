@@ -1,10 +1,7 @@
 """Rows of dispatch and combine from profiles, ATK's cases, captures and models."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from math import prod
-from typing import Any
-
-import numpy as np
 
 from mc2_harness.op_interface.seen_calls import (
     CallReader,
@@ -16,11 +13,11 @@ from mc2_harness.op_interface.seen_calls import (
     plain_dtype,
 )
 from op_class.common import HALF
+from op_class.moe.base import SPECIAL_KINDS
+from op_class.moe.captured import ROUTING, rerouted, with_captured_results
 from op_class.moe.combine import Combine, CombineAddRmsNorm
 from op_class.moe.dispatch import Dispatch
 from op_class.moe.quantising import MX, NONE, PER_GROUP, PER_TOKEN, QUANTS, RARE_QUANTS, STATIC, Quant
-from op_class.moe.traffic import Mask
-from op_class.parts.expert_routing import Ids
 from op_class.parts.seen_products import Cells, apply_test_options
 
 _DISPATCH_INPUTS = "x expert_ids scales x_active_mask expert_scales elastic_info performance_info"
@@ -30,7 +27,12 @@ _COMBINE_OPTIONS = (
     "tp_counts x_active_mask activation_scale weight_scale group_list expand_scales shared_expert_x "
     "elastic_info ori_x const_expert_alpha_1 const_expert_alpha_2 const_expert_v performance_info"
 )
-_SPECIAL = ("zero", "copy", "const")
+_COMBINE_NAMES = {
+    "assist_info_for_combine": "assist",
+    "expand_idx": "assist",
+    "ep_send_counts": "ep_counts",
+    "tp_send_counts": "tp_counts",
+}
 _RANKS_OF_A_SERVER = 8
 
 
@@ -95,7 +97,7 @@ def _cells(call: SeenCall, x: SeenTensor, shown: Mapping[str, SeenTensor]) -> Ce
         raise NoRow(f"x_active_mask is {mask.dtype} {list(mask.shape)}, expected bool {list(ids.shape)}")
     call.drop("elastic_info", "in a case all ranks take part")
     call.drop("performance_info", "it is not tested", changes_result=False)
-    special = [kind for kind in _SPECIAL if call.setting(f"{kind}_expert_num")]
+    special = [kind for kind in SPECIAL_KINDS if call.setting(f"{kind}_expert_num")]
     if not call.is_captured:
         call.note("assumed a uniform routing" + (" and a random mask" if mask else ""))
     if x.range:
@@ -169,11 +171,12 @@ def _read_combine(call: SeenCall) -> Row:
     constants = [call.get(f"const_expert_{name}") for name in ("alpha_1", "alpha_2", "v")]
     if call.get("ori_x"):
         cells["special"] = "const" if any(constants) else "copy"
-        call.note(f"assumed two {cells['special']} experts")
+        if not call.is_captured:
+            call.note(f"assumed two {cells['special']} experts")
     cells["quant_mode"] = call.setting("quant_mode", 0)
     if "norm" in call.name.lower():
         call.need("residual_x", 2, 3), call.need("gamma", 1)
-        return Row(CombineAddRmsNorm, cells)
+        return Row(CombineAddRmsNorm, cells | {"norm_eps": call.setting("norm_eps")})
     return Row(Combine, cells | {"comm_quant_mode": call.setting("comm_quant_mode", 0, matters=True)})
 
 
@@ -188,41 +191,6 @@ def _from_atk(call: SeenCall) -> None:
         call.put("scales", SeenTensor((ranks, x.shape[1]), "fp32"))
     elif is_smooth:
         call.note("dropped the smoothing scales")
-
-
-def _rerouted(operator: Dispatch, by_rank: Sequence[Mapping[str, Any]]) -> Dispatch:
-    """The first round has the captured ids. In the others, each token takes the next experts."""
-    all_ids = [np.array(each["expert_ids"], np.int32).reshape(-1, operator.k) for each in by_rank]
-    masks = [
-        None if each.get("x_active_mask") is None else np.array(each["x_active_mask"], bool)
-        for each in by_rank
-    ]
-    limit = operator.experts.routed + sum(operator.special_experts.values())
-    for ids, mask in zip(all_ids, masks, strict=True):
-        active = ids if mask is None else ids[mask]
-        if ((active < 0) | (active >= limit)).any():
-            raise NoRow(f"expert_ids has an id outside 0 to {limit - 1}, which can corrupt a card's memory")
-    most = max(by_rank[0].get("global_bs", 0) // len(by_rank), *map(len, all_ids))
-
-    class CapturedDispatch(Dispatch):
-        @property
-        def has_equal_batches(self) -> bool:
-            return not by_rank[0].get("global_bs") and all(len(ids) == most for ids in all_ids)
-
-        @property
-        def most_tokens(self) -> int:
-            return int(most)
-
-        def tokens(self, rank: int) -> int:
-            return len(all_ids[rank])
-
-        def choices(self, rank: int) -> tuple[Ids, Mask | None]:
-            ids, routed = all_ids[rank], self.experts.routed
-            moved = np.where((ids >= 0) & (ids < routed), (ids + self.routing_round) % routed, ids)
-            return moved, masks[rank]
-
-    cells: dict[str, Any] = dict(operator) | {"bs": max(map(len, all_ids))}
-    return CapturedDispatch.model_construct(**cells)
 
 
 def model_rows(step: ModelStep) -> Iterator[tuple[str, Row]]:
@@ -243,21 +211,27 @@ READERS = [
         _read_dispatch,
         {Dispatch.entry: {}},
         _from_atk,
-        ("expert_ids", "x_active_mask", "global_bs"),
-        _rerouted,
+        ROUTING,
+        rerouted,
     ),
     CallReader(
         ("MoeDistributeCombine",),
         tuple(f"{_COMBINE_INPUTS} {_COMBINE_OPTIONS}".split()),
         ("y",),
         _read_combine,
-        from_atk=_from_atk,
+        {Combine.entry: _COMBINE_NAMES},
+        _from_atk,
+        (*ROUTING, "expert_scales"),
+        with_captured_results,
     ),
     CallReader(
         ("MoeDistributeCombineAddRmsNorm",),
         tuple(f"{_COMBINE_INPUTS} residual_x gamma {_COMBINE_OPTIONS}".split()),
         ("y", "rstd", "x"),
         _read_combine,
-        from_atk=_from_atk,
+        {CombineAddRmsNorm.entry: _COMBINE_NAMES},
+        _from_atk,
+        (*ROUTING, "expert_scales"),
+        with_captured_results,
     ),
 ]

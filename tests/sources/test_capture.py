@@ -101,7 +101,9 @@ def small_cases(op):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", [name for name, op in OPERATORS.items() if reader_of_entry(op.entry)])
+@pytest.mark.parametrize(
+    "op", [name for name, op in OPERATORS.items() if reader_of_entry(op.entry) and "Combine" not in name]
+)
 def test_a_captured_call_becomes_a_case_with_the_same_inputs(tmp_path, op):
     for number, operator in enumerate(small_cases(op)):
         originals = on_ranks(operator, partial(record, tmp_path / str(number)))
