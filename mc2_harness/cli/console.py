@@ -84,6 +84,8 @@ class SweepConsole:
         self._console.print(
             f"{'stopped after ' if early else ''}{counts} in {elapsed:.1f} s on {device.strip()}"
         )
+        if self._config.scene.purpose == "inputs":
+            self._console.print("note: this scene only saves inputs, so no kernel was judged")
         self._console.print(f"record: {self._config.out / 'runs' / info.id}")
 
     def case_ended(self, record: CaseRecord) -> None:

@@ -7,19 +7,19 @@ from itertools import groupby, takewhile
 from typing import NamedTuple
 
 from mc2_harness.results.files import printable
-from mc2_harness.results.record import CaseRecord
+from mc2_harness.results.record import CaseRecord, Status
 from mc2_harness.results.timing import Change, Figures
 from mc2_harness.results.timing_statistics import figures_of
 from mc2_harness.results.wording import counted, name_values
 
-FASTER, SLOWER, UNCLEAR, UNTIMED = "faster", "slower", "no clear difference", "no valid timing"
+TIMED = FASTER, SLOWER, UNCLEAR = "faster", "slower", "no clear difference"
 _MOST_DESCRIBED = 20
+# In a grid, a line with fewer sizes is no curve if its cases are on longer ones.
+_FEWEST_SIZES_IN_A_GRID = 4
 
 
-def outcome_of(figures: Figures | None) -> str:
+def outcome_of(figures: Figures) -> str:
     """The fused kernel wins or loses only if the whole interval of its speed-up says so."""
-    if figures is None:
-        return UNTIMED
     return FASTER if figures.speed_up.low > 1 else SLOWER if figures.speed_up.high < 1 else UNCLEAR
 
 
@@ -29,6 +29,12 @@ class CurvePoint(NamedTuple):
     figures: Figures | None
     baseline: Figures | None
 
+    @property
+    def outcome(self) -> str:
+        if self.figures:
+            return outcome_of(self.figures)
+        return "no valid timing" if self.record.status is Status.PASS else self.record.status.value
+
 
 @dataclass(frozen=True)
 class Crossover:
@@ -37,12 +43,12 @@ class Crossover:
     outcomes: dict[int, str]
 
     @classmethod
-    def of(cls, axis: str, points: Iterable[tuple[int, Figures | None]]) -> "Crossover":
+    def of(cls, axis: str, points: Iterable[tuple[int, str]]) -> "Crossover":
         """Several cases of one size must agree."""
         found = defaultdict(set)
-        for size, figures in points:
-            found[size].add(outcome_of(figures))
-        timed = {size: found[size] - {UNTIMED} or {UNTIMED} for size in sorted(found)}
+        for size, outcome in points:
+            found[size].add(outcome)
+        timed = {size: found[size] & {*TIMED} or {min(found[size])} for size in sorted(found)}
         return cls(axis, {size: min(each) if len(each) == 1 else UNCLEAR for size, each in timed.items()})
 
     @property
@@ -57,17 +63,22 @@ class Crossover:
         if self.size is None:
             wins = FASTER in self.outcomes.values()
             return f"no crossover: fused {'does not stay' if wins else 'is never clearly'} faster"
-        if self.size == self._timed[0]:
-            return f"fused is faster at every timed size, from {self.axis}={self.size}"
-        return f"fused is faster from {self.axis}={self.size}"
+        start = f"from {self.axis}={self.size}"
+        if gaps := self._spans(above=True):
+            return f"fused is faster {start}, but {' and '.join(gaps)}"
+        return f"fused is faster {'at every timed size, ' * (self.size == self._timed[0])}{start}"
 
     @property
     def remarks(self) -> list[str]:
         """What happens at the sizes that the answer does not cover."""
+        return self._spans(above=False)
+
+    def _spans(self, above: bool) -> list[str]:
+        """The outcomes on one side of the crossover, but for the wins that make it."""
         spans, start = defaultdict(list), self.size
         for outcome, group in groupby(self.outcomes, self.outcomes.__getitem__):
             first, *others = group
-            if outcome != FASTER or start is None or first < start:
+            if (start is not None and first >= start) == above and not (above and outcome == FASTER):
                 spans[outcome].append(f"{first} to {others[-1]}" if others else str(first))
         return [f"{outcome} at {self.axis}={', '.join(texts)}" for outcome, texts in spans.items()]
 
@@ -76,7 +87,7 @@ class Crossover:
 
     @property
     def _timed(self) -> list[int]:
-        return [size for size, outcome in self.outcomes.items() if outcome != UNTIMED]
+        return [size for size, outcome in self.outcomes.items() if outcome in TIMED]
 
 
 @dataclass(frozen=True)
@@ -96,16 +107,20 @@ class Curve:
 
     @property
     def crossover(self) -> Crossover:
-        return Crossover.of(self.axis, ((point.size, point.figures) for point in self.points))
+        return Crossover.of(self.axis, ((point.size, point.outcome) for point in self.points))
 
     @property
     def baseline_crossover(self) -> Crossover | None:
-        points = [(point.size, point.baseline) for point in self.points if point.baseline]
+        points = [(point.size, outcome_of(point.baseline)) for point in self.points if point.baseline]
         return Crossover.of(self.axis, points) if points else None
+
+    @property
+    def has_moved(self) -> bool:
+        return (baseline := self.baseline_crossover) is not None and baseline.size != self.crossover.size
 
 
 def curves_of(cases: Iterable[tuple[CaseRecord, Change | None]]) -> list[Curve]:
-    """Of one device and chip. A grid of two sizes gives curves along the one with more values."""
+    """Of one device and chip. A grid may give curves along each of its sizes."""
     lines = defaultdict(list)
     for record, change in cases:
         if record.purpose == "performance":
@@ -121,10 +136,11 @@ def curves_of(cases: Iterable[tuple[CaseRecord, Change | None]]) -> list[Curve]:
     drawn: set[int] = set()
     kept = set()
     for curve in sorted(candidates, key=lambda curve: (-_sizes(curve.points), _place_of_axis(curve))):
-        if not (records := {id(point.record) for point in curve.points}) <= drawn:
+        records = {id(point.record) for point in curve.points}
+        if _sizes(curve.points) >= _FEWEST_SIZES_IN_A_GRID or not records <= drawn:
             drawn |= records
             kept.add(id(curve))
-    return [curve for curve in candidates if id(curve) in kept]
+    return sorted((curve for curve in candidates if id(curve) in kept), key=_place_of_axis)
 
 
 def describe_curves(curves: Sequence[Curve]) -> Iterator[str]:

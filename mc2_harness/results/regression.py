@@ -15,10 +15,11 @@ import numpy as np
 from mc2_harness.errors import InputError
 from mc2_harness.results.record import CaseRecord, RowKey, RunInfo, row_key
 from mc2_harness.results.timing import SMALLEST_EFFECT, Change, Timing
-from mc2_harness.results.timing_statistics import Times, figures_of
+from mc2_harness.results.timing_statistics import FEWEST_PAIRS, Times, figures_of
 
 # The chance of any false "slower" in a whole run, and likewise of any false "faster".
 FALSE_ALARM_RATE = 0.05
+_BEYOND_DOUBT = 2.0
 
 
 def compare_runs(
@@ -110,6 +111,8 @@ def _judge(
                 )
                 continue
             notes.append("beyond the smallest effect, but within the noise")
+        if verdict != "unchanged" and any(timing.noisy for timing in timings):
+            notes.append("the timings are noisy")
         changes[key] = Change(verdict=verdict, ratio=ratio, note="; ".join(filter(None, notes)))
     return changes
 
@@ -120,6 +123,12 @@ def _controlled(timing: Timing) -> Times:
 
 
 def _chance_if_no_larger(samples: Times, others: Times) -> float:
+    # Most cases end here, which spares a large night the slow test.
+    if np.median(samples) <= np.median(others):
+        return 1.0
+    # Ranks ignore distance, so a slow case's few samples could never outweigh the correction of a large run.
+    if min(len(samples), len(others)) >= FEWEST_PAIRS and samples.min() > _BEYOND_DOUBT * others.max():
+        return 0.0
     from scipy.stats import mannwhitneyu
 
     return float(mannwhitneyu(samples, others, alternative="greater").pvalue)
@@ -140,7 +149,7 @@ def _drift(earlier: Timing, later: Timing, limit: float) -> str:
     cascade = later.cascade.median_us / earlier.cascade.median_us
     figures = f"fused {fused - 1:+.0%}, cascade {cascade - 1:+.0%}"
     if cascade > limit and fused > cascade * limit:
-        return f"both slowed ({figures}), but the fused kernel more, which the machine does not explain"
+        return f"both slowed ({figures}), but the fused kernel by more"
     if min(fused, cascade) > limit:
         return f"both slowed ({figures}): the machine, or something that they share"
     return "" if 1 / limit <= cascade <= limit else f"the cascade changed too ({figures})"

@@ -21,6 +21,8 @@ class Step(NamedTuple):
     length: int
     before: float
     after: float
+    is_gradual: bool
+    """Whether less than half of the move happened at `start`."""
 
 
 def find_steps(values: Sequence[float], smallest_change: float, noise: float = 0.0) -> list[Step]:
@@ -41,8 +43,11 @@ def find_steps(values: Sequence[float], smallest_change: float, noise: float = 0
         levels = [median(values[start:end]) for start, end in pairwise(bounds)]
         heights = [abs(math.log(after / before)) for before, after in pairwise(levels)]
         if not heights or min(heights) >= math.log1p(smallest_change):
-            spans = zip(pairwise(bounds[1:]), pairwise(levels), strict=True)
-            return [Step(start, end - start, *pair) for (start, end), pair in spans]
+            spans = zip(pairwise(bounds[1:]), pairwise(levels), heights, strict=True)
+            return [
+                Step(start, end - start, *pair, bool(abs(logs[start] - logs[start - 1]) < height / 2))
+                for (start, end), pair, height in spans
+            ]
         del bounds[1 + heights.index(min(heights))]
 
 

@@ -55,12 +55,13 @@ def curves(records):
         ),
         ("++-", None, "no crossover: fused does not stay faster; faster at m=16 to 32; slower at m=64"),
         ("-+-++", 128, "fused is faster from m=128; slower at m=16, 64; faster at m=32"),
+        ("-+FF", 32, "fused is faster from m=32, but FAIL at m=64 to 128; slower at m=16"),
         ("-=+", 64, "fused is faster from m=64; slower at m=16; no clear difference at m=32"),
-        ("-F+s+", 64, "fused is faster from m=64; slower at m=16; no valid timing at m=32, 128"),
+        ("-F+s+", 64, "fused is faster from m=64, but SKIP at m=128; slower at m=16; FAIL at m=32"),
         (
             "--F",
             None,
-            "no crossover: fused is never clearly faster; slower at m=16 to 32; no valid timing at m=64",
+            "no crossover: fused is never clearly faster; slower at m=16 to 32; FAIL at m=64",
         ),
     ],
 )
@@ -88,6 +89,12 @@ def test_cases_that_differ_in_anything_else_are_on_other_curves():
     found = curves([*records, *sweep("+++", world_size=4), *sweep("+++", op="other")])
     assert [(curve.axis, len(curve.points)) for curve in found] == [("m", 3)] * 6
     assert found[3].conditions == "k=1024 n=512 fp16 bias=1, 2 ranks"
+
+
+def test_a_large_grid_has_curves_along_both_sizes():
+    rng = np.random.default_rng(0)
+    found = curves(point(rng, m, form=form(m, n)) for m in range(1, 5) for n in range(1, 6))
+    assert [curve.axis for curve in found] == ["m"] * 5 + ["n"] * 4
 
 
 def test_one_size_untimed_cases_and_other_scenes_make_no_curve():

@@ -4,7 +4,7 @@ import pytest
 from mc2_harness.errors import InputError
 from mc2_harness.results.record import Status
 from mc2_harness.results.regression import compare_runs
-from tests.performance.samples import record, timing
+from tests.performance.samples import record, steady_timing, timing
 
 pytestmark = pytest.mark.slow
 
@@ -51,7 +51,7 @@ def test_many_cases_at_the_smallest_effect_raise_no_alarm(rng):
     ("fused_us", "cascade_us", "verdict", "note"),
     [
         (130, 195, "unchanged", "both slowed"),
-        (170, 195, "slower", "the machine does not explain"),
+        (170, 195, "slower", "but the fused kernel by more"),
         (70, 105, "unchanged", "the cascade changed too"),
         (100, 105, "unchanged", "the cascade changed too"),
         (100, 300, "unchanged", "the cascade changed too"),
@@ -62,6 +62,21 @@ def test_the_cascade_is_the_control(rng, fused_us, cascade_us, verdict, note):
     found = change(record(timing(rng)), record(timing(rng, fused_us, cascade_us)))
     assert found.verdict == verdict
     assert note in found.note
+
+
+def test_a_gross_slowdown_needs_few_samples_even_in_a_large_run():
+    def run(fused_us):
+        return [record(steady_timing(fused_us, 150))]
+
+    before, gross, slight = run(100), run(2000), run(130)
+    for [each] in (before, gross, slight):
+        del each.timing.fused.samples_us[6:]
+    verdicts = [
+        each.verdict
+        for after in (gross, slight)
+        for each in compare_runs(before, after, cases=10_000).values()
+    ]
+    assert verdicts == ["slower", "not compared"]
 
 
 def test_too_few_samples_say_so(rng):

@@ -104,5 +104,6 @@ def test_a_range_gives_a_curve_and_a_sleeping_rank_is_named(tmp_path):
     assert "curve over m: aclnnMatmulAllReduce  k=300 n=64 fp16, 2 ranks" in done.stdout
     assert "fused is faster from m=128" in done.stdout and "of the limit: perfect overlap" in done.stdout
     assert "rank 1 is steadily slower than the others in the fused call" in done.stdout
+    assert "slow rank: rank 1, in 1 of 3 timed case(s)" in done.stdout
     assert [each.timing.slow_rank for each in done.run.records] == [None, None, 1]
     assert done.run.info.working_folder == str(tmp_path)

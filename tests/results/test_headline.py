@@ -41,3 +41,16 @@ def test_a_planned_case_without_a_result_is_missing_and_no_failure(tmp_path):
 def test_a_case_that_ran_only_in_the_baseline_is_not_green(tmp_path, tonight):
     before = stored_run(tmp_path, [record(1), record(2)])
     assert said(merge([stored_run(tmp_path, tonight)], [before]))[0] == "warn"
+
+
+@pytest.mark.parametrize(
+    ("tonight", "warning"),
+    [
+        (record(1, timing=timing(300, 450)), "1 case(s) take longer than before"),
+        (record(1, timing=timing(2000), fingerprint="edited"), "1 of 1 timing(s) could not be compared"),
+    ],
+)
+def test_a_timing_that_the_gate_cannot_judge_is_not_green(tmp_path, tonight, warning):
+    before = stored_run(tmp_path, [record(1, timing=timing())])
+    merged = merge([stored_run(tmp_path, [tonight])], [before])
+    assert said(merged)[0] == "warn" and merged.warnings[0].startswith(warning)

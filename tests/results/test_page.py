@@ -55,8 +55,8 @@ def test_the_first_screen_says_why_the_night_is_red_and_every_view_is_readable(b
     with opened(browser, red_night, **screen) as page:
         seen = first_screen(page)
         assert "Red: 5 failures (3 new), 1 regression, 1 missing result, 1 flaky case" in seen
-        assert f"New failures in {OPERATORS[-1]} (3)" in seen
-        assert "npu 910B : 359 PASS, 1 FAIL" in seen and "q29_fp16_row7_m1024" in seen
+        assert f"New failures in {OPERATORS[-1]} (3 on 910D) Regressions in {OPERATORS[0]}" in seen
+        assert "npu 910B : 359 PASS, 1 FAIL" in seen and "3 new failures" in seen
         red, green, blue = page.evaluate("getComputedStyle(document.body).backgroundColor.match(/\\d+/g)")
         assert (int(red) + int(green) + int(blue) < 200) == (screen["color_scheme"] == "dark")
         [picture] = draw_plots(page)
@@ -92,7 +92,7 @@ def test_the_filter_shows_its_matches_and_survives_leaving(browser, red_night, v
 def test_counts_lead_to_their_cases_and_a_case_gives_its_command(browser, red_night):
     with opened(browser, red_night, permissions=["clipboard-read"]) as page:
         assert page.locator("#operators tbody th").first.inner_text() == OPERATORS[-1]
-        page.click("a.tile >> text=regressions")
+        page.click("a.tile >> text=regression")
         expect(page.locator("#cases .status")).to_have_text(["SLOWER"])
         assert "TFLOPS per rank" in page.inner_text(".body") and "of the limit" in page.inner_text(".body")
         page.focus(".body a")
@@ -103,7 +103,7 @@ def test_counts_lead_to_their_cases_and_a_case_gives_its_command(browser, red_ni
         page.keyboard.press("Enter")
         assert shlex.split(page.evaluate("navigator.clipboard.readText()")) == command
         page.go_back()
-        page.click("#newly-failing a")
+        page.click(".culprits a")
         expect(page.locator("#cases .status")).to_have_text(["FAIL"] * 3)
 
 
@@ -184,13 +184,15 @@ def test_trends_mark_where_a_case_stepped(browser, tmp_path, screen):
         records.append(
             record(3, Status.PASS if day < 11 else Status.CRASH, margin=Margin() if day < 11 else None)
         )
+        records.append(record(4, Status.PASS if day < 8 else Status.SKIP, timing=timing()))
         described = info(
             id=f"night{day}", started=START + timedelta(days=day), versions={"label": f"build{day}"}
         )
         upload(Run(tmp_path, described, records), Database(url, tmp_path))
     assert main(["history", "--db", url, "--html", str(tmp_path / "trends.html")]) == 0
     with opened(browser, tmp_path / "trends.html", **screen) as page:
-        assert "Trends of 3 cases over 12 runs, 1 failing 1 failing 0 flaky 1 stepped" in first_screen(page)
+        assert "Trends of 4 cases over 12 runs, 1 failing 1 failing 0 flaky 1 stepped" in first_screen(page)
+        assert page.locator(".status").all_text_contents() == ["CRASH", "PASS", "OLD", "PASS"]
         plots = draw_plots(page)
         assert [[shape["x0"] for shape in each.evaluate("plot => plot.layout.shapes")] for each in plots] == [
             *([], [5], [9], [])

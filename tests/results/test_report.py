@@ -56,7 +56,7 @@ def test_a_cpu_pass_neither_hides_nor_fixes_an_npu_failure(tmp_path):
     assert news(merged) == {}
     assert merged.warnings == [
         "The baseline has no results on cpu, so those cases are not compared.",
-        "1 case(s) of the baseline have no result here.",
+        "1 case(s) of the baseline have no result here: aclnnMatmulAllReduce case_1.",
     ]
 
 

@@ -33,3 +33,8 @@ def test_noise_alone_is_seldom_a_step(noise):
 
 def test_a_move_within_the_noise_of_one_night_is_no_step():
     assert find_steps([100, 130], 0.1, noise=0.2) == []
+
+
+def test_a_steady_drift_is_not_blamed_on_one_night():
+    assert {step.is_gradual for step in find_steps([100 * 1.03**day for day in range(16)], 0.1)} == {True}
+    assert [step.is_gradual for step in find_steps([100] * 8 + [130] * 8, 0.1)] == [False]

@@ -10,6 +10,7 @@ from mc2_harness.engine.collector import without_collector
 from mc2_harness.errors import InputError
 from mc2_harness.results.exit_status import FAILED, PASSED
 from mc2_harness.results.files import printable
+from mc2_harness.scenes.performance.text import describe_slow_ranks
 
 if TYPE_CHECKING:
     from mc2_harness.results.report.merge import Merged
@@ -35,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from mc2_harness.results.curves import describe_curves
     from mc2_harness.results.junit import junit_before_run, write_junit
+    from mc2_harness.results.pages.headline import tally
     from mc2_harness.results.pages.night import write_html
     from mc2_harness.results.report.merge import NEWS, merge
     from mc2_harness.results.store import LATEST, load_runs
@@ -51,10 +53,11 @@ def run(args: argparse.Namespace) -> int:
     for target in sorted({entry.target for entry in merged.entries}):
         entries = [entry for entry in merged.entries if entry.target == target]
         counts = Counter(entry.status for entry in entries)
-        news = Counter(entry.news for entry in entries)
+        news = tally(entries)
         totals = ", ".join(f"{count} {status}" for status, count in counts.most_common())
         print("; ".join([f"{target}: {totals}", *(f"{kind}: {news[kind]}" for kind in NEWS if news[kind])]))
-        for line in describe_curves([curve for curve, on in merged.curves if on[0].target == target]):
+        curves = [curve for curve, on in merged.curves if on[0].target == target]
+        for line in (*describe_curves(curves), *describe_slow_ranks(entry.record for entry in entries)):
             print(f"  {line}")
     _list_known_failures(merged)
 
@@ -95,7 +98,8 @@ def _gate(merged: "Merged", only_new: bool) -> int:
         print("the gate passes")
         return PASSED
     print(
-        f"the gate fails: {len(red)} {'new ' * only_new}failure(s), {len(merged.gaps)} gap(s) in the results"
+        f"the gate fails: {len(red)} {'newly ' * only_new}red case(s), "
+        + f"{len(merged.gaps)} gap(s) in the results"
         + f", {len(merged.outdated_waivers)} outdated waiver(s)" * bool(merged.outdated_waivers)
     )
     return FAILED

@@ -42,7 +42,9 @@ def _time_change(history: History) -> list[str]:
     if not (change := history.time_change):
         return []
     usual, last = change
-    return [f"{usual:.1f} us -> {last:.1f} us ({last / usual - 1:+.0%})"]
+    return [
+        f"{usual:.1f} us -> {last:.1f} us ({last / usual - 1:+.0%}), from the earlier median to the last run"
+    ]
 
 
 # By title. Each gives no lines for a case that it does not concern.

@@ -88,12 +88,15 @@ class CaseStep(NamedTuple):
     last_before: StoredRun
     first_after: StoredRun
     runs_after: int
+    is_gradual: bool
 
     def __str__(self) -> str:
         if self.figure == "time":
             move = f"time {self.before:,.1f} us -> {self.after:,.1f} us ({self.after / self.before - 1:+.0%})"
         else:
             move = f"error margin {self.before:.2f} -> {self.after:.2f} units"
+        if self.is_gradual:
+            return f"{move} gradually, around {self.first_after}"
         changes = self.first_after.changes_since(self.last_before) or "the same versions"
         return f"{move} in {self.first_after}, for {self.runs_after} run(s); {changes}"
 
@@ -167,7 +170,8 @@ def _steps(
 ) -> Iterator[CaseStep]:
     for step in find_steps([value + floor for _, value in values], smallest_change, noise):
         before, after = (max(level - floor, 0.0) for level in (step.before, step.after))
-        yield CaseStep(figure, before, after, values[step.start - 1][0], values[step.start][0], step.length)
+        around = values[step.start - 1][0], values[step.start][0]
+        yield CaseStep(figure, before, after, *around, step.length, step.is_gradual)
 
 
 def load_histories(

@@ -105,7 +105,7 @@ def _findings(entry: Entry) -> Iterator[str]:
         yield name_ranks(record.ranks)
     if record.is_flaky:
         yield describe_flake(record.earlier_failures)
-    if change and change.verdict in ("slower", "faster"):
+    if change and _is_notable(entry):
         took = f"; fused took {change.baseline.fused_us.value:,.1f} us there" if change.baseline else ""
         yield f"against the baseline: {change}{took}"
     if (timing := record.valid_timing) and timing.slow_rank is not None:
@@ -114,13 +114,19 @@ def _findings(entry: Entry) -> Iterator[str]:
         yield "its inputs were saved, and nothing was judged"
 
 
+def _is_notable(entry: Entry) -> bool:
+    """Whether its comparison with the baseline belongs in the closed row."""
+    is_faster = entry.change is not None and entry.change.verdict == "faster"
+    return entry.regressed or is_faster or entry.looks_slower or entry.is_not_compared
+
+
 def _lines(entry: Entry) -> Iterator[str]:
     record, change = entry.record, entry.change
     yield from _findings(entry)
     if record.timing and not record.valid_timing:
         cause = ", because the result is wrong" if record.status is Status.FAIL else ""
         yield f"its timing is not valid{cause}"
-    elif change and change.verdict in ("unchanged", "not compared"):
+    elif change and not _is_notable(entry):
         yield f"against the baseline: {change}"
     if record.margin:
         sampled = ", on sampled columns" * (record.method == "sampled")

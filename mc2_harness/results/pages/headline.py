@@ -20,6 +20,7 @@ from mc2_harness.results.wording import counted
 Tone = Literal["bad", "warn", "good", "plain"]
 
 FAILURE, MISSING, FLAKY, WAIVED, SLOW_RANK = "failure", "missing result", "flaky", "waived", "slow rank"
+LOOKS_SLOWER, NOT_COMPARED = "may be slower", "not compared"
 # What a case may be marked with, in the order of the tiles: the tile's words, and its tone.
 MARKS: dict[str, tuple[str, Tone]] = {
     FAILURE: ("failures", "bad"),
@@ -28,6 +29,8 @@ MARKS: dict[str, tuple[str, Tone]] = {
     MISSING: ("missing results", "bad"),
     FLAKY: ("flaky", "bad"),
     WAIVED: ("waived", "plain"),
+    LOOKS_SLOWER: ("may be slower", "warn"),
+    NOT_COMPARED: ("not compared", "warn"),
     SLOW_RANK: ("with a slow rank", "warn"),
     NEWLY_SKIPPED: ("newly skipped", "warn"),
     FIXED: ("fixed", "good"),
@@ -50,6 +53,7 @@ def marks_of(entry: Entry) -> Iterator[str]:
         yield WAIVED
     else:
         reasons = {FAILURE: entry.failed, REGRESSION: entry.regressed, FLAKY: record.is_flaky}
+        reasons |= {LOOKS_SLOWER: entry.looks_slower, NOT_COMPARED: entry.is_not_compared}
         yield from (mark for mark, holds in reasons.items() if holds)
     # A new flake is counted as flaky only, so that new failures are a part of the failures.
     if entry.news in (NEWLY_SKIPPED, FIXED) or (entry.news == NEW_FAILURE and entry.failed):
@@ -87,6 +91,6 @@ def headline_of(merged: Merged) -> Headline:
         f"{passed:,} passed",
         *(f"{counts[key]:,} {word}" for key, word in others.items() if counts[key]),
     ]
-    if merged.warnings or counts[NEWLY_SKIPPED]:
+    if merged.warnings or any(counts[mark] for mark, (_, tone) in MARKS.items() if tone == "warn"):
         return Headline("warn", f"Passed with warnings: {', '.join(parts)}")
     return Headline("good", f"Green: {', '.join(parts)}")

@@ -37,19 +37,16 @@ def write_html(merged: Merged, path: Path) -> None:
         counts=tally(entries),
         targets={target: tally(by_target[target]) for target in sorted(by_target)},
         operators=operators,
-        newly_failing=Counter(
-            {op: new for op, of_op in grouped(entries, _op).items() if (new := tally(of_op)[NEW_FAILURE])}
-        ).most_common(),
+        culprits={
+            mark: [(op, target, counts[mark]) for op, target, counts in operators if counts[mark]]
+            for mark in (NEW_FAILURE if merged.baseline else FAILURE, REGRESSION)
+        },
         faults=Counter(fault_of(entry) for entry in entries if FAILURE in marks_of(entry)).most_common(),
         labels=sorted({label for run in merged.runs if (label := run.info.versions.get("label"))}),
         marks=MARKS,
         statuses=[*(status.value for status in Status), SAVED],
         target_of=target_of,
     )
-
-
-def _op(entry: Entry) -> str:
-    return entry.record.op
 
 
 def _urgency(entry: Entry) -> tuple[object, ...]:

@@ -23,7 +23,7 @@ function forgetPlots() {
 function plot(title, traces, { xaxis, yaxis, ...layout }, caption) {
   const axis = (own) => ({
     gridcolor: colour("line"), linecolor: colour("quiet"), showline: true, zeroline: false,
-    automargin: true, fixedrange: true, ...own, title: { text: own.title, standoff: 6 },
+    exponentformat: "none", automargin: true, fixedrange: true, ...own, title: { text: own.title, standoff: 6 },
   });
   const area = element("div.plot");
   area.draw = () => Plotly.newPlot(area, traces, {

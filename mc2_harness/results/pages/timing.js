@@ -7,8 +7,9 @@ const OUTCOME_TONES = { faster: "gain", slower: "loss", "no clear difference": "
 // A logarithmic scale that holds every interval whole, with room for the label at 1.
 function speedScale(cases) {
   const intervals = cases.filter((each) => each.timing).map((each) => each.timing.speedUp);
-  const low = intervals.reduce((least, each) => Math.min(least, each[0]), 0.7);
-  const high = intervals.reduce((most, each) => Math.max(most, each[2]), 1.4);
+  const least = intervals.reduce((found, each) => Math.min(found, each[0]), 0.7);
+  const most = intervals.reduce((found, each) => Math.max(found, each[2]), 1.4);
+  const [low, high] = [Math.min(least, most ** -0.15), Math.max(most, least ** -0.15)];
   return (value) => `${3 + (94 * Math.log(value / low)) / Math.log(high / low)}%`;
 }
 
@@ -87,7 +88,7 @@ function curvePlots({ axis, points, crossover }) {
     && plot(title, traces, { xaxis, yaxis, shapes: [...marks, ...shapes], showlegend: true });
   const noGain = {
     type: "line", xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1, line: { color: colour("quiet"), width: 1 },
-    label: { text: "1 = no gain", textposition: "end", yanchor: "top", xanchor: "right" },
+    label: { text: "1 = no gain", textposition: "start", yanchor: "bottom", xanchor: "left" },
   };
   return element(
     "div.grid",

@@ -17,14 +17,15 @@ function trendPlots(each) {
       ? (after / before - 1).toLocaleString("en", { style: "percent", signDisplay: "always" })
       : `to ${after.toFixed(2)}`);
     const failed = {
-      name: "did not pass", x: each.failures.map(([index]) => index), y: each.failures.map(() => 0), cliponaxis: false,
+      name: "did not pass", x: each.failures.map(([index]) => index), y: each.failures.map(() => 1), yaxis: "y2", cliponaxis: false,
       text: each.failures.map(([index, status]) => `${status} in ${text[index]}`), hoverinfo: "text",
       mode: "markers", marker: { symbol: "x", size: 9, color: colour("bad") }, visible: each.failures.length > 0,
     };
     return plot(title, [...traces.map((trace) => ({ ...trace, text, hoverinfo: "y+text", cliponaxis: false })), failed], {
       xaxis: { title: "run: day and label", tickvals, ticktext: tickvals.map((index) => names[index]), ticklabeloverflow: "allow", range: [-0.5, x.length - 0.5] },
       yaxis: { title: unit, rangemode: "tozero" },
-      shapes: steps.map((step) => verticalMark(step.x, `step ${size(step)}`, step.after > step.before ? "bad" : "good", "bottom")),
+      shapes: steps.map((step) => verticalMark(step.x, `${step.isGradual ? "drift" : "step"} ${size(step)}`, step.after > step.before ? "bad" : "good", "bottom")),
+      yaxis2: { overlaying: "y", range: [0, 1.04], visible: false, fixedrange: true },
       showlegend: true,
     }, caption);
   };

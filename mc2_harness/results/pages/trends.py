@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
 from pathlib import Path
 
 from mc2_harness.results.database.findings import FINDINGS
@@ -10,14 +11,22 @@ from mc2_harness.results.pages.rendering import View, write_page
 from mc2_harness.results.report.completeness import target_of
 from mc2_harness.results.wording import counted
 
-_TONES = {"failing": "bad", "flaky": "bad", "stepped": "warn", "time changed": "warn"}
+_TONES = {
+    "failing": "bad",
+    "flaky": "bad",
+    "stepped": "warn",
+    "time changed": "warn",
+    "not run lately": "warn",
+}
+# A nightly case that is older than this has missed a night.
+_LATELY = timedelta(hours=36)
 
 
 def write_trends(histories: Sequence[History], runs_without_cases: Sequence[str], path: Path) -> None:
     by_id = {outcome.run.id: outcome.run for history in histories for outcome in history.outcomes}
     runs = sorted(by_id.values(), key=lambda run: (run.started_utc, run.id))
     places = {run.id: place for place, run in enumerate(runs)}
-    cases = [_history_view(history, places) for history in histories]
+    cases = [_history_view(history, places, runs[-1].started_utc) for history in histories]
     cases.sort(key=lambda case: [mark not in case["marks"] for mark in _TONES])
     run_views = [
         {"id": run.id, "day": f"{run.started_utc:%m-%d}", "label": run.versions.get("label")} for run in runs
@@ -33,9 +42,11 @@ def write_trends(histories: Sequence[History], runs_without_cases: Sequence[str]
     )
 
 
-def _history_view(history: History, places: Mapping[str, int]) -> View:
+def _history_view(history: History, places: Mapping[str, int], newest: datetime) -> View:
     case, outcomes, last = history.case, history.outcomes, history.outcomes[-1]
     findings = {title.lower(): lines for title, describe in FINDINGS.items() if (lines := describe(history))}
+    if is_old := newest - last.run.started_utc > _LATELY:
+        findings["not run lately"] = [f"skipped or absent since {last.run.started_utc:%Y-%m-%d}"]
     lines = [line for mark in _TONES for line in findings.get(mark, [])]
     where = [f"{case.sheet} case {last.case_number}", f"scene {case.scene}", counted(case.world_size, "rank")]
     return {
@@ -44,7 +55,7 @@ def _history_view(history: History, places: Mapping[str, int]) -> View:
         "op": case.op,
         "target": target_of(case.device, case.chip),
         "status": last.status,
-        "badge": last.status,
+        "badge": "OLD" if is_old and last.passed else last.status,
         "marks": [mark for mark in _TONES if mark in findings],
         "shape": next((each.shape for each in reversed(outcomes) if each.shape), "shape not recorded"),
         "where": " · ".join(filter(None, [*where, case.checks, f"last in {last.run}"])),
@@ -63,6 +74,7 @@ def _history_view(history: History, places: Mapping[str, int]) -> View:
                 "run": places[step.first_after.id],
                 "before": step.before,
                 "after": step.after,
+                "isGradual": step.is_gradual,
             }
             for step in history.steps
         ],

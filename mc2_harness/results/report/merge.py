@@ -1,7 +1,7 @@
 """Merges runs or shards, and says what changed since a baseline."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -9,6 +9,7 @@ from typing import TypeVar
 from mc2_harness.errors import InputError
 from mc2_harness.results.curves import Curve, curves_of
 from mc2_harness.results.exit_status import is_red
+from mc2_harness.results.files import printable
 from mc2_harness.results.record import CaseRecord, RunInfo, Status, Waivers, row_key
 from mc2_harness.results.report.completeness import gaps_between_runs, gaps_in_run, target_of
 from mc2_harness.results.run_flags import checks_of
@@ -22,6 +23,8 @@ NEWLY_SKIPPED = "newly skipped"
 FIXED = "fixed"
 NEWS = (NEW_FAILURE, REGRESSION, NEWLY_SKIPPED, FIXED)
 SAVED = "SAVED"
+_WORTH_A_LOOK = 0.10
+_MOST_NAMED = 2
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")
@@ -66,6 +69,18 @@ class Entry:
         return self.change is not None and self.change.verdict == "slower"
 
     @property
+    def looks_slower(self) -> bool:
+        """Whether its time has clearly grown and it is no regression, as when the cascade has slowed too."""
+        timing, before = self.record.valid_timing, self.change.baseline if self.change else None
+        if not (timing and before) or self.regressed:
+            return False
+        return timing.fused.interval_us[0] > before.fused_us.high * (1 + _WORTH_A_LOOK)
+
+    @property
+    def is_not_compared(self) -> bool:
+        return bool(self.record.valid_timing and self.change and self.change.verdict == "not compared")
+
+    @property
     def news(self) -> str | None:
         if self.record.waiver:
             return None
@@ -93,13 +108,16 @@ class Merged:
 
     @cached_property
     def curves(self) -> list[tuple[Curve, list[Entry]]]:
-        """Each with the entries of its points. A curve may span shards, but not targets or checks."""
+        """Each with the entries of its points. A curve may span shards, but not targets or checks.
+
+        Those whose crossover has moved since the baseline come first.
+        """
         found = []
         for entries in grouped(self.entries, lambda entry: (entry.target, entry.checks)).values():
             by_record = {id(entry.record): entry for entry in entries}
             for curve in curves_of((entry.record, entry.change) for entry in entries):
                 found.append((curve, [by_record[id(point.record)] for point in curve.points]))
-        return found
+        return sorted(found, key=lambda pair: not pair[0].has_moved)
 
 
 def merge(
@@ -121,6 +139,7 @@ def merge(
         warnings += _compare_statuses(earlier, entries)
         _compare_timings(earlier, entries)
     _waive(entries, waivers)
+    warnings += _timing_warnings(entries)
     is_whole = (all_parts and not gaps and not all(run.info.rerun_of for run in runs)) or all(
         is_whole_job(run.info) for run in runs
     )
@@ -206,9 +225,23 @@ def _compare_statuses(earlier: Sequence[Entry], entries: Sequence[Entry]) -> lis
         f"The baseline has no results on {target}, so those cases are not compared."
         for target in sorted({entry.target for entry in entries} - targets)
     ]
-    if gone := by_case.keys() - set(map(_case, entries)):
-        warnings.append(f"{len(gone)} case(s) of the baseline have no result here.")
+    present = set(map(_case, entries))
+    if gone := [namesakes[0] for case, namesakes in by_case.items() if case not in present]:
+        warnings.append(f"{len(gone)} case(s) of the baseline have no result here: {_some(gone)}.")
     return warnings
+
+
+def _timing_warnings(entries: Sequence[Entry]) -> Iterator[str]:
+    if slower := [entry for entry in entries if entry.looks_slower and not entry.record.waiver]:
+        yield f"{len(slower)} case(s) take longer than before, yet pass the gate: {_some(slower)}."
+    if left_out := [entry for entry in entries if entry.is_not_compared]:
+        timed = sum(entry.record.valid_timing is not None for entry in entries)
+        yield f"{len(left_out)} of {timed} timing(s) could not be compared: {_some(left_out)}."
+
+
+def _some(entries: Sequence[Entry]) -> str:
+    names = ", ".join(f"{entry.record.op} {entry.record.case_name}" for entry in entries[:_MOST_NAMED])
+    return printable(names) + " and others" * (len(entries) > _MOST_NAMED)
 
 
 def _case(entry: Entry) -> tuple[str, CaseKey]:

@@ -21,6 +21,7 @@ from mc2_harness.results.timing import SMALLEST_EFFECT, TIME_BUDGET_SECONDS, Cha
 from mc2_harness.scenes.performance.gate import read_baseline, report_regressions
 from mc2_harness.scenes.performance.ranks import END_ROUND, TURNS
 from mc2_harness.scenes.performance.samples import CaseSamples
+from mc2_harness.scenes.performance.text import describe_slow_ranks
 
 # How many cases share a round. On an NPU a round is one profiler capture.
 BATCH_SIZES = {"npu": 32, "cpu": 1}
@@ -41,7 +42,7 @@ class PerformanceSweep(Sweep):
     def conclude(self) -> int:
         run = load_run(self.run.folder)
         cases = ((each, each.timing.change if each.timing else None) for each in run.all_cases)
-        for line in describe_curves(curves_of(cases)):
+        for line in (*describe_curves(curves_of(cases)), *describe_slow_ranks(run.records)):
             self.listener.say(line)
         gate = report_regressions(run, self.baseline is not None, self.listener)
         return super().conclude() or gate

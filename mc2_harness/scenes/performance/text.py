@@ -12,6 +12,8 @@ NOTHING_TO_COMPARE = "nothing to compare: no case has valid timings of the same 
 
 
 def describe_timing(timing: Timing) -> Iterator[str]:
+    from mc2_harness.results.timing_statistics import figures_of
+
     yield f"fused   {_describe_measurement(timing.fused)}"
     if timing.kernels_together_us:
         parts = {**timing.kernels_us, "together": timing.kernels_together_us}
@@ -23,7 +25,9 @@ def describe_timing(timing: Timing) -> Iterator[str]:
         return
     mask_rate = f", mask rate {timing.mask_rate:.2f}" if timing.fused.tflops else ""
     noisy = ", still noisy when sampling had to stop" if timing.noisy else ""
-    yield f"speed-up {timing.speed_up:.2f}{mask_rate}, {samples} samples each{noisy}"
+    low, _, high = figures_of(timing).speed_up
+    speed_up = f"speed-up {timing.speed_up:.2f} ({low:.2f} to {high:.2f})"
+    yield f"{speed_up}{mask_rate}, {samples} samples each{noisy}"
     if limit := describe_limit(timing):
         yield limit
     if slow_rank := describe_slow_rank(timing):
@@ -46,6 +50,13 @@ def _describe_measurement(measured: Measurement) -> str:
 
 def _list_times(times: Iterable[float]) -> str:
     return ", ".join(f"{rank}: {time:,.1f} us" for rank, time in enumerate(times))
+
+
+def describe_slow_ranks(records: Iterable[CaseRecord]) -> Iterator[str]:
+    timings = [timing for record in records if (timing := record.valid_timing)]
+    for rank, cases in Counter(timing.slow_rank for timing in timings).most_common():
+        if rank is not None:
+            yield f"slow rank: rank {rank}, in {cases} of {len(timings)} timed case(s)"
 
 
 def describe_case_change(record: CaseRecord, change: Change) -> str:
