@@ -1,8 +1,8 @@
 """Chooses between a sweep and a subcommand, and turns errors into exit statuses."""
 
+import argparse
 import errno
 import importlib
-import pkgutil
 import sys
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from mc2_harness.errors import InputError, did_you_mean
 from mc2_harness.results.exit_status import INTERRUPTED, NOTHING_RAN
 
 CLOSED_PIPE = 141
-SUBCOMMANDS = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+SUBCOMMANDS = [name for job in commands.BY_JOB.values() for name in job]
 
 
 def main(argv: Sequence[str]) -> int:
@@ -40,11 +40,23 @@ def main(argv: Sequence[str]) -> int:
         return INTERRUPTED
 
 
+def _commands_by_job() -> str:
+    return "\n\n".join(
+        "\n".join([f"commands to {job}:", *(f"  {name:10}{does}" for name, does in named.items())])
+        for job, named in commands.BY_JOB.items()
+    )
+
+
 def _dispatch(argv: list[str]) -> int:
     if not argv or argv[0].startswith("-"):
         command = importlib.import_module("mc2_harness.cli.sweep")
-        epilog = f"Other jobs, each with its own --help: mc2-test {{{', '.join(SUBCOMMANDS)}}}"
-        parser = Parser("mc2-test", description=command.__doc__, epilog=epilog)
+        parser = Parser(
+            "mc2-test",
+            usage="%(prog)s [--xlsx FILE... | --op NAME] [options]\n       %(prog)s COMMAND [--help]",
+            description=command.__doc__,
+            epilog=_commands_by_job(),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
     elif argv[0] in SUBCOMMANDS:
         name = argv.pop(0)
         command = importlib.import_module(f"{commands.__name__}.{name}")

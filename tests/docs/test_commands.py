@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import pkgutil
+import re
 import runpy
 import shlex
 import subprocess
@@ -12,6 +14,8 @@ from unittest import mock
 import pytest
 
 from mc2_harness.cases.choosing import spans_in
+from mc2_harness.cli import commands as subcommands
+from mc2_harness.cli.main import main
 from mc2_harness.engine.books import read_books
 from mc2_harness.errors import InputError
 from mc2_harness.op_interface.loading import load_operators, operator_called
@@ -102,3 +106,10 @@ def test_the_command_is_accepted(words):
 def test_a_stale_command_is_noticed(line):
     with pytest.raises((AssertionError, InputError, SystemExit, subprocess.CalledProcessError)):
         check(line.split())
+
+
+def test_the_help_has_one_line_for_each_subcommand(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    listed = re.findall(r"^  (\w+) ", capsys.readouterr().out.partition("commands to")[2], re.MULTILINE)
+    assert sorted(listed) == sorted(module.name for module in pkgutil.iter_modules(subcommands.__path__))

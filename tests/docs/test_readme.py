@@ -6,12 +6,13 @@ import subprocess
 
 import pytest
 
-from tests.docs.pages import READMES, transcripts
+from tests.docs.pages import name_of, transcripts
 from tests.tool import ROOT, launch
 
 # Seconds and run ids change, and the last digits of a sum depend on the processor.
 VARYING = re.compile(r"\d+\.\d+|\d{8}-\d{6}-\w+")
 OMITTED = "..."
+GUIDE = ROOT / "docs/guide.zh-CN.md"
 
 
 def arguments_of(words):
@@ -24,9 +25,16 @@ def arguments_of(words):
     return arguments
 
 
-def test_the_translation_shows_the_same_output():
-    english, chinese = map(transcripts, READMES)
+@pytest.mark.parametrize("page", [ROOT / "README.zh-CN.md", GUIDE], ids=name_of)
+def test_the_translation_shows_the_same_output(page):
+    english, chinese = transcripts(ROOT / "README.md"), transcripts(page)
     assert chinese and all(transcript in english for transcript in chinese)
+
+
+def test_the_guide_has_the_operator_and_the_commands_that_are_run_in_english():
+    english = (ROOT / "docs/adding-an-operator.md").read_text("utf-8")
+    blocks = re.findall(r"```(?:python|sh)\n.*?```", english, re.DOTALL)
+    assert len(blocks) >= 3 and all(block in GUIDE.read_text("utf-8") for block in blocks[:3])
 
 
 @pytest.mark.parametrize(("words", "shown"), transcripts(ROOT / "README.md"), ids=["demo", "failure"])
