@@ -27,17 +27,14 @@ Matrix finished(const Matrix& left, const Matrix& row_scales, const Rank& rank) 
 }
 
 // Replaces each row by its codes, and returns the scales.
-Matrix quantise_rows(Matrix& rows, const Format& format, double largest) {
+Matrix quantise_rows(Matrix& rows, const Format& format) {
     Matrix scales(rows.rows, 1);
     for (size_t i = 0; i < rows.rows; ++i) {
         double peak = 0;
         for (size_t j = 0; j < rows.columns; ++j) peak = std::max(peak, std::abs(rows(i, j)));
-        scales(i, 0) = peak / largest;
-        for (size_t j = 0; peak > 0 && j < rows.columns; ++j) {
-            const double scaled = rows(i, j) / scales(i, 0);
-            const bool is_integer = format.encoding == Encoding::integer;
-            rows(i, j) = is_integer ? std::nearbyint(scaled) : format.decode(format.encode(scaled));
-        }
+        scales(i, 0) = peak / format.largest();
+        if (peak == 0) continue;
+        for (size_t j = 0; j < rows.columns; ++j) rows(i, j) = format.round(rows(i, j) / scales(i, 0));
     }
     return scales;
 }
@@ -47,7 +44,8 @@ Matrix quantise_rows(Matrix& rows, const Format& format, double largest) {
 void matmul_all_to_all(const Ranks& ranks) {
     std::vector<Matrix> received(ranks.size());
     for (const Rank& source : ranks) {
-        const Matrix scales = scales_sums(source, "x1_scale") ? as_column(source.values("x1_scale")) : Matrix();
+        const Matrix scales =
+            scales_sums(source, "x1_scale") ? as_column(source.values("x1_scale")) : Matrix();
         const Matrix sent = finished(source.dequantized("x1"), scales, source);
         for (size_t r = 0; r < ranks.size(); ++r) received[r].append_rows(sent.column_block(r, ranks.size()));
     }
@@ -69,7 +67,7 @@ void all_to_all_matmul(const Ranks& ranks) {
         if (rank.options.has("codes")) {
             if (rank.find("x1_scale")) multiply(values[r], rank.values("x1_scale"));
             const Format& format = format_named(rank.options.text("codes"));
-            scales = quantise_rows(values[r], format, rank.options.real("largest_code"));
+            scales = quantise_rows(values[r], format);
         } else if (scales_sums(rank, "x1_scale")) {
             scales = as_column(rank.values("x1_scale")).row_block(r, ranks.size());
         }

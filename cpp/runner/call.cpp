@@ -110,7 +110,8 @@ private:
         TensorFile tensor = manifest_.tensor(name);
         if (tensor.swapped.size() != 2 || tensor.format->bits % 8)
             throw std::runtime_error(name + " cannot be copied into its view");
-        const size_t first = tensor.swapped[0], rows = tensor.shape.at(first), columns = tensor.shape.at(first + 1);
+        const size_t first = tensor.swapped[0];
+        const size_t rows = tensor.shape.at(first), columns = tensor.shape.at(first + 1);
         const Bytes stored = tensor.read();
         Bytes copy(stored.size());
         size_t block = static_cast<size_t>(tensor.format->bits) / 8;

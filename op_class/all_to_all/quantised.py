@@ -19,7 +19,7 @@ from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.saved_form import Argument, SavedForm
 from mc2_harness.op_interface.space import Point
-from mc2_harness.tensors.formats import FORMATS, INT4, INT8, MX_BLOCK, Format
+from mc2_harness.tensors.formats import FORMATS, INT4, MX_BLOCK, Format
 from mc2_harness.tensors.specs import TensorSpec
 from op_class.all_to_all import quantisation
 from op_class.all_to_all.operators import AlltoAllMatmul, MatmulAlltoAll
@@ -46,6 +46,7 @@ from op_class.parts.quant_formats import (
     MX,
     PER_CHANNEL,
     PER_TOKEN,
+    as_stored,
     operand_range,
 )
 from op_class.parts.saved_forms import NULL, OUTPUT, integers, listed_form, tensors
@@ -56,10 +57,9 @@ _OPERANDS = ("int8", "int4", *BYTE_FLOATS, *FP4)
 _WORLD = Argument("group", "world")
 # commQuantMode and commQuantDtype.
 _PLAIN_TRAFFIC = (0, -1)
-# CANN's numbers for the dtypes to which x1 is quantised, and for none.
+# CANN's numbers for the floats to which x1 is quantised.
 _FLOAT_CODES = {35: E5M2, 36: E4M3}
-_CODE_NUMBERS = {"int8": 2, "int4": 29} | {name: number for number, name in _FLOAT_CODES.items()}
-_NO_CODES = 28
+_CODE_NUMBERS = {name: number for number, name in _FLOAT_CODES.items()}
 _INT4_PER_WORD = 8
 
 _SMALL = {"m": 48, "k": 64, "n": 144}
@@ -260,6 +260,11 @@ class AlltoAllQuantMatmul(AlltoAllMatmul):
         return FORMATS[_FLOAT_CODES[self.x1_quant_dtype or 0]]
 
     @property
+    def float_codes(self) -> Format:
+        """The argument x1_quant_dtype. Graphs demand it even where it has no effect."""
+        return self.codes if self.codes and self.codes.is_float else FORMATS[E5M2]
+
+    @property
     def bias(self) -> TensorSpec | None:
         bias, codes = super().bias, self.codes
         # Before the scales, it is added to sums of codes.
@@ -309,7 +314,6 @@ class AlltoAllQuantMatmul(AlltoAllMatmul):
         return {"output": output} | ({"all_to_all_out": joined} if self.all2all_out_flag else {})
 
     def fused(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> dict[str, Tensor]:
-        codes = self.codes
         y, joined = kernels.npu_all_to_all_quant_matmul(
             _as_passed(x.x1, self.x1),
             _as_passed(x.x2, self.x2),
@@ -319,12 +323,12 @@ class AlltoAllQuantMatmul(AlltoAllMatmul):
             x1_quant_mode=self.x1_quant_mode,
             x2_quant_mode=self.x2_quant_mode,
             y_dtype=FORMATS[self.output_dtype].stored,
-            **({"x1_quant_dtype": codes.stored} if codes and codes.is_float else {}),
+            x1_quant_dtype=self.float_codes.stored,
             **quantisation.keywords_of(self.scaling, x),
         )
-        if self.all2all_out_flag and self.x1.format is INT4 and isinstance(joined, Tensor):
-            joined = joined.view(INT8.stored)
-        return {"output": y} | ({"all_to_all_out": joined} if self.all2all_out_flag else {})
+        return {"output": y} | (
+            {"all_to_all_out": as_stored(joined, self.x1)} if self.all2all_out_flag else {}
+        )
 
     @classmethod
     def cells(cls, point: Point) -> dict[str, object]:
@@ -345,16 +349,12 @@ class AlltoAllQuantMatmul(AlltoAllMatmul):
 
     def saved_form(self, rank: int, chip: str | None) -> SavedForm:
         codes = self.codes
-        number = _CODE_NUMBERS[codes.name] if codes else _NO_CODES
+        number = _CODE_NUMBERS[self.float_codes.name]
         modes = integers(
             self.x1_quant_mode, self.x2_quant_mode, *_PLAIN_TRAFFIC, number, self.scaling.packed_block
         )
         arguments = [*C_TENSORS, _WORLD, NULL, *modes, *integers(self.x1_transpose, False)]
-        golden: dict[str, object] = {
-            "family": "all_to_all_matmul",
-            "codes": codes and codes.name,
-            "largest_code": codes and codes.largest,
-        }
+        golden: dict[str, object] = {"family": "all_to_all_matmul", "codes": codes and codes.name}
         return listed_form(self, golden, [*arguments, *tensors("output", "all_to_all_out")])
 
 

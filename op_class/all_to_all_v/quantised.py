@@ -33,6 +33,7 @@ from op_class.all_to_all_v.quantisation import (
 )
 from op_class.common import HALF, world_sizes
 from op_class.parts.modes import OFF_ON, folded, unfolded
+from op_class.parts.quant_formats import as_stored
 from op_class.parts.saved_forms import NULL, integers, tensors
 from op_class.parts.scaling import GroupSize
 
@@ -132,7 +133,7 @@ class AlltoAllvQuantGroupedMatMul(AlltoAllvGroupedMatMul):
         return {
             "out": out,
             **({"mm_out": mm_out} if self.mm_out_flag else {}),
-            **({"permute_out": permuted} if self.permute_out_flag else {}),
+            **({"permute_out": as_stored(permuted, self.gmm_x)} if self.permute_out_flag else {}),
         }
 
     @classmethod
@@ -211,7 +212,8 @@ class QuantGroupedMatMulAlltoAllv(GroupedMatMulAlltoAllv):
         return self.scales.prepared(x, group.rank)
 
     def fused(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> dict[str, Tensor]:
-        out, mm_out = self.scales.call(kernels.npu_quant_gmm_alltoallv, x, group.ep)
+        # Graphs demand the reserved mode.
+        out, mm_out = self.scales.call(kernels.npu_quant_gmm_alltoallv, x, group.ep, comm_quant_mode=0)
         return {"out": out} | ({"mm_out": mm_out} if self.mm_out_flag else {})
 
     @classmethod

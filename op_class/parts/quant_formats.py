@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from mc2_harness.tensors.specs import TensorSpec
 from op_class.common import require
 from op_class.parts.modes import rounded_up
@@ -36,6 +38,12 @@ def require_whole_bytes(spec: TensorSpec) -> None:
     length = spec.stored_shape[-1]
     message = f"{spec.name} is {spec.format.name}, two to a byte, so its last axis must be even, not {length}"
     require(spec.format.bits != 4 or length % 2 == 0, "input_tensor_shape", message)
+
+
+def as_stored(copy: Tensor, spec: TensorSpec) -> Tensor:
+    """A kernel's copy of an input. torch_npu returns 4-bit values as int32, or in a dtype of their own."""
+    is_packed = spec.format.bits == 4 and isinstance(copy, Tensor)
+    return copy.view(spec.format.stored) if is_packed else copy
 
 
 def with_even_packed_axes(choices: dict[str, Any]) -> dict[str, Any]:

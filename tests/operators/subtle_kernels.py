@@ -123,7 +123,7 @@ npu_quant_matmul_all_to_all = faults_of(
 def dynamic(*, parts=1, rounds=True, shift=0, bias_is_swapped=False):
     def kernel(correct, x1, x2, *rest, bias, x2_scale, y_dtype, **keywords):
         _, joined = correct(x1, x2, *rest, bias=bias, x2_scale=x2_scale, y_dtype=y_dtype, **keywords)
-        codes = keywords.get("x1_quant_dtype", torch.int8)
+        codes = keywords["x1_quant_dtype"] if x2.is_floating_point() else x2.dtype
         rows = (joined.float() * keywords.get("x1_scale", 1)).unflatten(1, (parts, -1))
         scales = rows.abs().amax(-1, keepdim=True) / (
             torch.finfo(codes).max if codes.is_floating_point else 127

@@ -45,7 +45,7 @@ def compiled_on_910d(tmp_path_factory):
         row(SHARE, "share", **wide),
         row(GRADIENT, "gradient", **table),
         row(FETCH, "fetch", **table),
-        *((op, numbered(op)[2] | {"case_name": op}) for op in QUANTISED_EXCHANGES),
+        *((op, numbered(op)[-1] | {"case_name": op}) for op in QUANTISED_EXCHANGES),
     ]
     return sweep(StandIn(tmp_path_factory.mktemp("graph"), "910D", packages=True), rows, "--scene", "graph")
 
