@@ -16,6 +16,8 @@ from mc2_harness.op_interface.seen_calls import plain_dtype
 from mc2_harness.tensors.formats import format_named_by
 
 GROUP_ARGUMENTS = ("hcom", "hcomm", "group_ep")
+# With this and its size, a call runs on a grid of EP and TP groups.
+TP_ARGUMENT, TP_SIZE_ARGUMENT = "group_tp", "group_tp_worldsize"
 SIZE_ARGUMENTS = ("world_size", "ep_world_size")
 
 

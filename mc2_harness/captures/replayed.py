@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mc2_harness.captures.arguments import GROUP_ARGUMENTS, by_name, is_transposed
+from mc2_harness.captures.arguments import GROUP_ARGUMENTS, TP_ARGUMENT, by_name, is_transposed
 from mc2_harness.captures.folder import SavedCall, read_rank, read_tensor, read_tensors
 from mc2_harness.cases.case import SavedInputs
 from mc2_harness.devices.kernels import Kernels
@@ -86,7 +86,7 @@ def _captured_inputs(case: RankCase, folder: Path, call: SavedCall) -> HostInput
         if is_transposed(view) != call.tensors[argument].transposed:
             case.notes.append(f"{argument} has the captured values, but lies otherwise in memory")
     for name, value in call.settings.items():
-        if name not in GROUP_ARGUMENTS and settings.get(name) != value:
+        if name not in (*GROUP_ARGUMENTS, TP_ARGUMENT) and settings.get(name) != value:
             case.notes.append(f"the model gave {name}={value!r}, and the replay gives {settings.get(name)!r}")
     inputs = {name: _values(spec, stored[name]) for name, spec in case.specs.items()}
     for name in (

@@ -1,5 +1,8 @@
-"""Rows of this family from profiles."""
+"""Rows of this family from profiles and captures."""
 
+from collections.abc import Callable
+
+from mc2_harness import Operator
 from mc2_harness.op_interface.seen_calls import CallReader, NoRow, Row, SeenCall, SeenTensor
 from mc2_harness.tensors.specs import swapped
 from op_class.expert_bmm.operators import AlltoAllAllGatherBatchMatMul
@@ -24,8 +27,24 @@ def _cells(
     return {**cells, **listed, "is_bias": bool(bias), "is_trans": is_transposed}
 
 
+def _captured_cells(call: SeenCall) -> Cells:
+    weight, (ep, tp) = (
+        call.need("weight", 3),
+        (call.setting(f"group_{kind}_worldsize") for kind in ("ep", "tp")),
+    )
+    cells = _cells(call, weight, False, ep, tp, call.setting("shard_type", 0)) | {
+        "is_trans": weight.transposed
+    }
+    return cells | {column: call.setting(column) for column in ("ep_ranks_list", "tp_ranks_list")}
+
+
 def _read_exchange_first(call: SeenCall) -> Row:
     """x is [E,C,H/tp] or [E,C/tp,H], and y [E/ep,ep*C,M/tp]."""
+    if call.is_captured:
+        settings = {
+            name: call.setting(name) for name in ("act_type", "need_allgather_out", "need_activation_feature")
+        }
+        return Row(AlltoAllAllGatherBatchMatMul, _captured_cells(call) | settings)
     x, weight, y = _tensors(call)
     is_transposed, ep = weight.shape[2] != y.shape[2], x.shape[0] // y.shape[0]
     by_columns, by_rows = weight.shape[1 + is_transposed] // x.shape[2], y.shape[1] // (ep * x.shape[1])
@@ -36,6 +55,8 @@ def _read_exchange_first(call: SeenCall) -> Row:
 
 def _read_matmul_first(call: SeenCall) -> Row:
     """x is [E/ep,ep*C,M/tp], and y [E,C,H/tp] or [E,C/tp,H]."""
+    if call.is_captured:
+        return Row(BatchMatMulReduceScatterAlltoAll, _captured_cells(call))
     x, weight, y = _tensors(call)
     is_transposed, ep = weight.shape[1] != x.shape[2], y.shape[0] // x.shape[0]
     by_columns, by_rows = weight.shape[2 - is_transposed] // y.shape[2], x.shape[1] // (ep * y.shape[1])
@@ -44,9 +65,11 @@ def _read_matmul_first(call: SeenCall) -> Row:
 
 
 _INPUTS = ("x", "weight", "bias")
+_READS: dict[type[Operator], Callable[[SeenCall], Row]] = {
+    AlltoAllAllGatherBatchMatMul: _read_exchange_first,
+    BatchMatMulReduceScatterAlltoAll: _read_matmul_first,
+}
 READERS = [
-    CallReader(
-        (AlltoAllAllGatherBatchMatMul.name,), _INPUTS, ("y", "gathered", "feature"), _read_exchange_first
-    ),
-    CallReader((BatchMatMulReduceScatterAlltoAll.name,), _INPUTS, ("y",), _read_matmul_first),
+    CallReader((op.name,), _INPUTS, ("y", "gathered", "feature"), read, {op.entry: {}})
+    for op, read in _READS.items()
 ]

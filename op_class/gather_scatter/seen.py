@@ -6,6 +6,7 @@ from mc2_harness.op_interface.points import cells_of
 from mc2_harness.op_interface.seen_calls import CallReader, ModelStep, Row, SeenCall
 from op_class.common import PLAIN
 from op_class.gather_scatter.all_gather import AllGatherMatmul
+from op_class.gather_scatter.all_gather_batches import AllGatherQuantBatchMatMul
 from op_class.gather_scatter.all_gather_v2 import AllGatherMatmulV2
 from op_class.gather_scatter.reduce_scatter import MatmulReduceScatter
 from op_class.gather_scatter.reduce_scatter_v2 import MatmulReduceScatterV2
@@ -13,6 +14,7 @@ from op_class.parts.seen_products import (
     Cells,
     SeenProduct,
     apply_test_options,
+    listed_cells,
     rows_ratio,
     transposed_unless_k,
 )
@@ -53,6 +55,25 @@ def _read_gather(call: SeenCall) -> Row:
 def _read_scatter(call: SeenCall) -> Row:
     cells = {"world_size": call.ranks(rows_ratio(call.get("x1"), call.outputs.get("y"))), **_cells(call)}
     return Row(MatmulReduceScatterV2 if _is_v2(call) else MatmulReduceScatter, cells)
+
+
+def _read_batches(call: SeenCall) -> Row:
+    """This operator's cell has x2's logical shape."""
+    product, rows = SeenProduct(call), call.get("pertoken_scale")
+    x2, bias = product.x2._replace(shape=(product.k, product.n)), call.get("bias")
+    cells = {
+        "world_size": call.ranks(),
+        **listed_cells(*filter(None, (product.x1, x2, bias))),
+        "is_bias": bool(bias),
+        "is_trans": product.is_transposed,
+        "is_pertoken_scale": bool(rows),
+        **product.scale_cells(("pertoken_scale", "dequant_scale"), rows, call.need("scale", 1)),
+        "output_dtype": call.setting("output_dtype", "fp16"),
+    }
+    return Row(
+        AllGatherQuantBatchMatMul,
+        cells | {name: call.setting(name) for name in ("gather_axis", "gather_output")},
+    )
 
 
 def _from_atk(call: SeenCall) -> None:
@@ -97,6 +118,8 @@ def model_rows(step: ModelStep) -> Iterator[tuple[str, Row]]:
 
 
 READERS = [
+    # No source gives the order of its inputs in a profile.
+    CallReader((), (), (), _read_batches, {AllGatherQuantBatchMatMul.entry: {}}),
     CallReader(
         ("AllGatherMatmul",),
         _INPUTS,

@@ -22,6 +22,7 @@ from mc2_harness.engine.planned import parse, place
 from mc2_harness.errors import InputError
 from mc2_harness.op_interface.call_readers import reader_of_entry
 from mc2_harness.op_interface.loading import load_operators
+from mc2_harness.op_interface.placement import layout_of
 from mc2_harness.op_interface.tracing import traits_of
 from mc2_harness.scenes.precision.ranks import check_precision
 from mc2_harness.scenes.table import SCENES
@@ -43,7 +44,7 @@ def npu_mm_reduce_scatter_base(x1, x2, hcom, world_size, **keywords):
 
 
 def planned(given):
-    return place(parse(OPERATORS[given.op], given), 2)
+    return place(parse(OPERATORS[given.op], given), 4 if "BatchMatMul" in given.op else 2)
 
 
 def replayed(given, work):
@@ -67,12 +68,16 @@ def record(folder, rank_case):
     def kernel(name, *args, **keywords):
         recorder.call(name, stop, args, keywords)
 
-    rank, inputs = rank_case.group.rank, rank_case.random_inputs()
+    rank, size, inputs = rank_case.group.rank, rank_case.group.size, rank_case.random_inputs()
     rank_folder(folder, rank).mkdir(parents=True)
     recorder = _Recorder(rank_folder(folder, rank), 100)
-    recorder.append(Header(rank=rank, world_size=2).model_dump_json())
-    group = SimpleNamespace(hcom="world", rank=rank, size=2)
-    group.ep = group
+    recorder.append(Header(rank=rank, world_size=size).model_dump_json())
+    group, layout = SimpleNamespace(hcom="world", rank=rank, size=size), layout_of(rank_case.operator)
+    for kind, groups in (("ep", layout.ep), ("tp", layout.tp)):
+        members = next((each for each in groups if rank in each), None)
+        setattr(
+            group, kind, SimpleNamespace(hcom=f"{kind}{members}", size=len(members)) if members else group
+        )
     arguments = rank_case.arguments(rank_case.upload(inputs))
     with pytest.raises(Recorded):
         rank_case.operator.fused(arguments, Kernels(lambda name: partial(kernel, name), None), group)
@@ -86,7 +91,7 @@ def small_cases(op):
         for each in map(planned, read_rows(path, None)):
             if (
                 each.early_result
-                or each.world_size != 2
+                or each.world_size > 4
                 or traits_of(each.operator).workload.input_bytes > 1 << 20
             ):
                 continue

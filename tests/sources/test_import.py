@@ -169,6 +169,13 @@ def imported(tmp_path, capsys):
             {"ranks": 8, "local_experts": 16},
         ),
         (
+            "GroupedMatMulAllReduce",
+            f"10,16 {BF16};16,8 {BF16};16,8 {BF16};8 FLOAT;8 FLOAT;2 INT64",
+            f"10,8 {BF16}",
+            "GroupedMatMulAllReduce",
+            {"groups": 2, "m": 5, "k": 64, "split_item": 3, "bias": True},
+        ),
+        (
             "MegaMoe",
             f"9 INT32;6,1024 {BF16};6,2 INT32;6,2 FLOAT;3,1024,1024 INT8;3,512,1024 INT8",
             "",

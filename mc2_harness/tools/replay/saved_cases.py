@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from mc2_harness.captures.arguments import SIZE_ARGUMENTS
+from mc2_harness.captures.arguments import SIZE_ARGUMENTS, TP_ARGUMENT, TP_SIZE_ARGUMENT
 from mc2_harness.captures.folder import SavedCall, SavedTensor, rank_folder, read_capture
 from mc2_harness.captures.kept import KEPT_FILES, kept_file, read_kept
 from mc2_harness.captures.replayed import rerouted
@@ -71,13 +71,38 @@ def _joint_calls(
 ) -> tuple[dict[tuple[str, int], list[_Member]], dict[str, set[int]]]:
     """By communicator and turn, in the order in which they were made. With the ranks of each communicator."""
     calls, groups = defaultdict[tuple[str, int], list[_Member]](list), defaultdict[str, set[int]](set)
+    grids = _grids([call for own in by_rank for call in own])
     for rank, own in enumerate(by_rank):
         turns: Counter[str] = Counter()
         for place, call in enumerate(own):
-            turns[call.group] += 1
-            calls[call.group, turns[call.group]].append(_Member(place, rank, call))
-            groups[call.group].add(rank)
+            group = grids[call.group] if TP_SIZE_ARGUMENT in call.settings else call.group
+            turns[group] += 1
+            calls[group, turns[group]].append(_Member(place, rank, call))
+            groups[group].add(rank)
     return dict(sorted(calls.items(), key=lambda item: item[1][0][:2])), groups
+
+
+def _grids(calls: Sequence[SavedCall]) -> dict[str, str]:
+    """For each EP communicator of a grid, a name for that grid. Its EP groups all meet the same TP groups."""
+    crossing = defaultdict[str, set[str]](set)
+    for call in (call for call in calls if TP_SIZE_ARGUMENT in call.settings):
+        crossing[call.group].add(str(call.settings.get(TP_ARGUMENT)))
+    return {group: str(sorted(names)) for group, names in crossing.items()}
+
+
+def _rank_lists(members: Sequence[_Member]) -> dict[str, object]:
+    """Of a grid, by the ranks' places in it."""
+    names = {
+        "ep": [each.call.group for each in members],
+        "tp": [each.call.settings.get(TP_ARGUMENT) for each in members],
+    }
+    return {
+        f"{kind}_ranks_list": [
+            [place for place, own in enumerate(found) if own == name]
+            for name in dict.fromkeys(map(str, found))
+        ]
+        for kind, found in names.items()
+    }
 
 
 def _captured_case(capture: Path, name: str, members: Sequence[_Member]) -> Case:
@@ -95,7 +120,7 @@ def _captured_case(capture: Path, name: str, members: Sequence[_Member]) -> Case
         renamed[argument]: _seen(each, call.settings.get(f"{renamed[argument]}_dtype"))
         for argument, each in call.tensors.items()
     }
-    seen = SeenCall(call.kernel, tensors, dict(call.settings), ranks, is_captured=True)
+    seen = SeenCall(call.kernel, tensors, call.settings | _rank_lists(members), ranks, is_captured=True)
     row = row_of(reader, seen)
     if unread := seen.unread(seen.tensors):
         raise NoRow(f"{row.op.name} is tested without {', '.join(unread)}")
