@@ -60,7 +60,7 @@ def read_grids(path: Path) -> list[Grid]:
             continue
         if line > MAX_ROWS:
             raise InputError(f"{path}: row {line} is past the limit of {MAX_ROWS:,}")
-        name = row.get(columns.index(SHEET_COLUMN) + 1) if SHEET_COLUMN in columns else None
+        name = row.pop(columns.index(SHEET_COLUMN) + 1, None) if SHEET_COLUMN in columns else None
         sheets.setdefault(FIRST_SHEET if name is None else str(name), {})[line] = row
     return [
         Grid(name, above | rows, [], False, {other: False for other in sheets if other != name})

@@ -9,7 +9,6 @@ from pydantic import TypeAdapter
 from mc2_harness.cases.case import Case
 from mc2_harness.cases.cells import Raw, excerpt, parse_cell
 from mc2_harness.cases.columns import ColumnError, Columns, RowError, list_columns
-from mc2_harness.cases.csv_book import SHEET_COLUMN
 from mc2_harness.cases.headers import Meant, meant_column
 from mc2_harness.cases.names import IMPORT_NOTES, PRODUCTION_CALLS, PRODUCTION_US, operator_name
 from mc2_harness.cases.workbook import IsOperator, find_workbooks, unread_files
@@ -17,7 +16,7 @@ from mc2_harness.errors import InputError
 
 # Established workbooks hold these, and they have no effect in the established tool either.
 _IDLE_COLUMNS = {"golden_type", "save_rank", "op_name", "sheet_name", "bin_name", "is_dequant_scale"}
-_IDLE_COLUMNS |= {SHEET_COLUMN, PRODUCTION_CALLS, PRODUCTION_US, IMPORT_NOTES}
+_IDLE_COLUMNS |= {PRODUCTION_CALLS, PRODUCTION_US, IMPORT_NOTES}
 _OTHER_SPREADSHEETS = {".xls", ".xlsb", ".xltx", ".csv", ".tsv", ".ods", ".et"}
 
 

@@ -96,9 +96,7 @@ def test_init_and_generate_write_it_and_a_folder_gives_it(tmp_path, capsys, monk
     assert "3 up to date" in call(capsys, "init", "--csv", "--op", op)[1]
     for name, sheet in read_sheets(ROOT / f"excel/{op}.xlsx").items():
         written = read_rows(tmp_path / f"excel/{op}.csv", name)
-        assert [row.fingerprint for row in sheet.cases] == [
-            row.model_copy(update={"cells": row.cells | {"sheet": None}}).fingerprint for row in written
-        ]
+        assert [row.fingerprint for row in sheet.cases] == [row.fingerprint for row in written]
     assert call(capsys, "generate", op, "--csv", "--count", 3)[0] == 0
     (tmp_path / f"{op}_result.csv").write_text("case_name\nx\n")
     status, output = call(capsys, "check", tmp_path)
