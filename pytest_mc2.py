@@ -54,11 +54,13 @@ def mc2_case(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFa
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> None:
-    if own := _request_of(pyfuncitem):
+def pytest_runtest_call(item: pytest.Item) -> None:
+    if item.get_closest_marker("mc2") and not _request_of(item):
+        pytest.fail("the mark mc2 made no case here: it needs a test function, not unittest's", pytrace=False)
+    if own := _request_of(item):
         from mc2_harness.tools.pytest_cases.running import judge
 
-        judge(pyfuncitem.config.stash[_ANSWERS][own], own)
+        judge(item.config.stash[_ANSWERS][own], own)
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)

@@ -119,8 +119,17 @@ def _call_of(
             Inputs(views, case.operator.prepare(Inputs(views), kernels, group)), kernels, group
         )
     except _Called as called:
-        return called.args
+        kernel, tensors, settings = called.args
+        return kernel, {name: _original(tensor, views) for name, tensor in tensors.items()}, settings
     raise InputError(f"{case.operator.name} calls no kernel")
+
+
+def _original(passed: Tensor, views: Mapping[str, Tensor]) -> Tensor:
+    """An operator may pass a copy of an input, to give it another layout."""
+    if any(_address(view) == _address(passed) for view in views.values()):
+        return passed
+    equal = [view for view in views.values() if view.shape == passed.shape and same_bytes(view, passed)]
+    return equal[0] if len(equal) == 1 else passed
 
 
 def _address(tensor: Tensor) -> int:

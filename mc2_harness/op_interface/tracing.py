@@ -13,7 +13,7 @@ from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.placement import layout_of, specs_of
 from mc2_harness.tensors.formats import FP32
 from mc2_harness.tensors.products import Headroom
-from mc2_harness.tensors.specs import Role
+from mc2_harness.tensors.specs import Role, TensorSpec
 
 _CACHE = "_traits"
 
@@ -69,7 +69,11 @@ def traits_of(operator: Operator) -> Traits:
     return cast(Traits, vars(operator)[_CACHE])
 
 
-def trace_on(operator: Operator, rank: int) -> tuple[Observations, Workload]:
+def first_output(operator: Operator) -> Traced:
+    return _trace(operator, 0)[2][0]
+
+
+def _trace(operator: Operator, rank: int) -> tuple[dict[str, TensorSpec], Observations, Sequence[Traced]]:
     specs, layout, seen = specs_of(operator, rank), layout_of(operator), Observations()
     world = Place(rank, operator.ranks)
     ep_and_tp = [
@@ -83,7 +87,11 @@ def trace_on(operator: Operator, rank: int) -> tuple[Observations, Workload]:
     seen.unread_inputs |= {name for name, spec in specs.items() if spec.role is not Role.INDEX}
     with blaming(type(operator), "golden"):
         returned = operator.golden(x, cast(Any, Trace(world, seen, ep_and_tp)))
-        outputs = _outputs(returned, operator)
+        return specs, seen, _outputs(returned, operator)
+
+
+def trace_on(operator: Operator, rank: int) -> tuple[Observations, Workload]:
+    specs, seen, outputs = _trace(operator, rank)
     input_bytes = sum(prod(spec.shape) * spec.format.host.itemsize for spec in specs.values())
     computed = sum(prod(each.shape) for each in outputs if is_computed(each))
     moved = max(

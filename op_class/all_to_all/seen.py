@@ -1,12 +1,12 @@
 """Rows of this family from profiles, ATK's cases and captures."""
 
-from mc2_harness.op_interface.seen_calls import CallReader, NoRow, Row, SeenCall, SeenTensor
+from mc2_harness.op_interface.seen_calls import CallReader, NoRow, Row, SeenCall
 from mc2_harness.tensors.specs import swapped
 from op_class.all_to_all.operators import AlltoAllMatmul, MatmulAlltoAll
 from op_class.all_to_all.quantised import AlltoAllQuantMatmul, QuantMatmulAlltoAll
 from op_class.common import PLAIN
 from op_class.parts.quant_formats import DYNAMIC, E4M3, E5M2, MX, PER_CHANNEL, PER_TOKEN
-from op_class.parts.seen_products import Cells, SeenProduct, apply_test_options, rows_ratio
+from op_class.parts.seen_products import Cells, SeenProduct, apply_test_options, rows_ratio, unpacked
 
 _INPUTS = ("x1", "x2", "bias", "x1_scale", "x2_scale", "comm_scale", "x1_offset", "x2_offset")
 _CODE_NUMBERS = {E5M2: 35, E4M3: 36}
@@ -42,7 +42,7 @@ def _quantised_cells(product: SeenProduct) -> Cells:
 
 def _read_exchange_first(call: SeenCall) -> Row:
     for name in ("x1", "x2"):
-        call.put(name, _unpacked(call.need(name, 2)))
+        call.put(name, unpacked(call.need(name, 2)))
     x1, x2, flag = call.need("x1", 2), call.need("x2", 2), call.setting("transpose_x2")
     shown = rows_ratio(x1, call.outputs.get("y")) or x2.shape[1 if flag else 0] / max(x1.shape[1], 1)
     ranks = call.ranks(shown, needed=True) or 1
@@ -55,16 +55,6 @@ def _read_exchange_first(call: SeenCall) -> Row:
     if x2.dtype in PLAIN:
         return Row(AlltoAllMatmul, cells)
     return Row(AlltoAllQuantMatmul, cells | _quantised_cells(product))
-
-
-def _unpacked(operand: SeenTensor) -> SeenTensor:
-    """This operator takes int4 as int32."""
-    if operand.dtype != "int32":
-        return operand
-    rows, columns = operand.shape
-    return operand._replace(
-        shape=(8 * rows, columns) if operand.transposed else (rows, 8 * columns), dtype="int4"
-    )
 
 
 def _from_atk(call: SeenCall) -> None:

@@ -73,6 +73,16 @@ def weight(
     return tensor, rows != k
 
 
+def unpacked(operand: SeenTensor) -> SeenTensor:
+    """Some entries take eight int4 values as one int32."""
+    if operand.dtype != "int32":
+        return operand
+    rows, columns = operand.shape
+    return operand._replace(
+        shape=(8 * rows, columns) if operand.transposed else (rows, 8 * columns), dtype="int4"
+    )
+
+
 def usual_range(tensor: SeenTensor) -> tuple[float, float]:
     """Of an operand or a bias."""
     if tensor.range:
@@ -104,6 +114,7 @@ class SeenProduct:
     def __init__(self, call: SeenCall, parts: int = 1) -> None:
         self.call, self.x1 = call, call.need("x1", 2, 3)
         self.k, self.rows = self.x1.shape[-1] * parts, prod(self.x1.shape[:-1])
+        call.put("x2", unpacked(call.need("x2", 2)))
         self.x2, self.is_transposed = weight(call, "x2", self.k, flag=call.setting("transpose_x2"))
         self.n = self.x2.shape[0 if self.is_transposed else 1]
         self.is_nz = self.x2.nz or bool(call.setting("is_format_nz"))

@@ -221,6 +221,24 @@ def test_calls_are_counted_and_timed_over_the_ranks_and_the_rest_is_named(tmp_pa
     assert "would be replaced" in imported(*files, status=2)[1]
 
 
+def test_calls_that_give_one_row_are_added_up_and_their_outputs_are_compared(tmp_path, imported):
+    inputs = "8,256 FLOAT16;256,32 FLOAT16"
+    calls = [task("MatmulReduceScatter", f"{inputs};32 FLOAT16", "4,32 FLOAT16")] * 2
+    calls += [
+        task("MatmulReduceScatter", inputs, "4,99 FLOAT", time=500),
+        task("MatmulAllReduce", "9,64 FLOAT16;64,8 FLOAT16", core="AI_CPU"),
+    ]
+    _, output = imported(profile(tmp_path, *calls))
+    for words in (
+        "3 call(s); 10.0 us",
+        "dropped bias",
+        "shape, [4, 99]",
+        "dtype, fp32",
+        "but not its kernel",
+    ):
+        assert words in output
+
+
 @pytest.mark.slow
 def test_a_timed_run_compares_with_production(tmp_path, imported):
     imported(
@@ -247,7 +265,7 @@ def test_a_dense_model(tmp_path, imported):
         tmp_path, "m.json", {"text_config": config | {"num_key_value_heads": 4, "torch_dtype": "float16"}}
     )
     assert "needs --world_size" in imported(path, status=2)[1]
-    found = sizes(imported(path, "--world_size", 8)[0], "m", "k", "n", "dtype")
+    found = sizes(imported(path, "--tp", 8)[0], "m", "k", "n", "dtype")
     assert len(found) == 12
     assert found["mar_m_attn_out_decode_tp8"] == (96, 1024, 4096, "fp16")
     assert found["mrs_m_mlp_down_prefill_tp8"] == (4096, 1536, 4096, "fp16")

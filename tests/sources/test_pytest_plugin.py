@@ -12,6 +12,7 @@ from tests.tool import ROOT
 
 pytestmark = pytest.mark.slow
 MORE_TESTS = """
+import unittest
 import pytest
 from test_kernels import FLAGS
 
@@ -25,6 +26,11 @@ CASES = [
 @pytest.mark.mc2("LinearResidual", CASES, **FLAGS)
 def test_more(mc2_case):
     pass
+
+class TestOld(unittest.TestCase):
+    @pytest.mark.mc2("LinearResidual.csv", **FLAGS)
+    def test_method(self):
+        pass
 
 @pytest.mark.xfail
 @pytest.mark.mc2("LinearResidual.csv", num=1, kernels="absent.py")
@@ -70,13 +76,16 @@ def test_each_case_is_a_test_and_the_ranks_start_once(repository):
         ("test_more[wrong]", "Failure", "row 64"),
         ("test_more[never_ran]", "Failure", "no such parameter"),
         ("test_more[too_many_ranks]", "Skipped", "it needs 4 ranks"),
+        ("test_method", "Failure", "made no case"),
         ("test_refused[one_token]", "Failure", "absent.py: no such file"),
     ):
         assert results[name][0] == outcome and words in results[name][1], name
     [plan] = repository.parent.glob("temp/mc2[0-9]/runs/2*/plan.jsonl")
     assert len(plan.read_text().splitlines()) == 12
 
-    assert list(run_pytest(repository, "--lf", "-k", "not refused and not never")[0]) == ["test_more[wrong]"]
+    assert list(run_pytest(repository, "--lf", "-k", "not refused and not never and not method")[0]) == [
+        "test_more[wrong]"
+    ]
     [plan] = repository.parent.glob("temp/mc2[0-9]/runs/2*/plan.jsonl")
     assert len(plan.read_text().splitlines()) == 1
 

@@ -29,13 +29,13 @@ class Sizes(NamedTuple):
 def import_file(path: Path, sizes: Sizes) -> tuple[list[Imported], str]:
     """Its cases, and what holds for all of them."""
     if is_csv(path):
-        return list(profiles.profiled_calls(path, sizes.world_size)), profiles.ABOUT
+        return profiles.profiled_calls(path, sizes.world_size), profiles.ABOUT
     try:
         content = json.loads(read_text(path))
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{path} is neither a profile (.csv) nor JSON: {error}") from None
     if isinstance(content, dict) and "inputs" not in content:
-        tp, ep = (size or sizes.world_size or 0 for size in (sizes.tp, sizes.ep))
+        tp, ep = (size or sizes.world_size or 1 for size in (sizes.tp, sizes.ep))
         cases, about = list(models.model_layers(path, content, tp, ep, sizes.tokens)), models.ABOUT
         prefix = path.absolute().parent.name if path.stem == "config" else path.stem.removesuffix("_config")
     else:

@@ -1,5 +1,6 @@
 """The layers of a model, from its Hugging Face config.json."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,11 @@ _KEYS = {
     "top_k": ("num_experts_per_tok", "experts_per_token", "moe_topk", "moe_top_k", "moe_k", "top_k_experts"),
     "expert_mlp": ("moe_intermediate_size", "expert_ffn_hidden_size"),
     "shared": ("n_shared_experts", "num_shared_experts", "num_shared_expert", "moe_num_shared_experts"),
-    "dense_layers": ("first_k_dense_replace", "moe_layer_start_index"),
 }
 _NESTED = ("text_config", "llm_config", "language_config", "attn_config", "ffn_config")
-_UNGATED = ("gelu", "gelu_new", "relu", "relu2")
+_ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function", "activation")
+_UNGATED_ACTIVATION = re.compile(r"(gelu|relu)\w*")
+_UNGATED_MODEL = re.compile("falcon$|bloom|gpt2|gptj|gpt_neo|bigcode|mpt|opt$")
 
 Layers = dict[str, tuple[int, int]]
 
@@ -58,13 +60,14 @@ def model_layers(
 ) -> Iterator[Imported]:
     config = _Config(path, content)
     hidden, heads = config.size("hidden", None), config.size("heads", None)
-    if not (tp or ep):
-        raise InputError(f"{path}: a model needs --world_size, or --tp and --ep")
+    if max(tp, ep) < 2:
+        raise InputError(f"{path}: a model needs --world_size, --tp or --ep, with 2 or more ranks")
     dtype, notes = plain_dtype(str(config.values.get("dtype") or config.values.get("torch_dtype"))), []
     if dtype not in ("fp16", "bf16"):
         dtype, notes = "bf16", ["assumed bf16"]
     if config.values.get("quantization_config"):
         notes.append(f"dropped the quantization_config: the weights are {dtype}")
+    remarks: dict[str, list[str]] = {}
     rows: Layers = {}
     columns: Layers = {}
     if tp > 1 and heads % tp:
@@ -76,10 +79,8 @@ def model_layers(
         if width % tp:
             yield Imported(name, None, [f"its width of {width} does not divide among {tp} ranks"])
             continue
-        is_gated = (
-            config.values.get("hidden_act") or config.values.get("activation_function")
-        ) not in _UNGATED
-        is_gated |= "gemma" in str(config.values.get("model_type"))
+        is_gated = _is_gated(config)
+        remarks[f"{name}_up"] = [f"assumed an MLP with {'a' if is_gated else 'no'} gate"]
         rows[f"{name}_down"], columns[f"{name}_up"] = (
             (width // tp, hidden),
             (hidden, (1 + is_gated) * width // tp),
@@ -96,13 +97,14 @@ def model_layers(
         step = ModelStep(count, dtype, hidden, tp, ep, rows, columns, experts)
         for module in seen_modules():
             for layer, row in getattr(module, "model_rows", lambda _: ())(step):
-                label = f"{layer}_{stage}_" + (f"ep{ep}" if layer.startswith("experts") else f"tp{tp}")
-                assumed = f"assumed {count} tokens in a step" + " and a random routing" * layer.startswith(
-                    "experts"
-                )
+                kind, ranks = ("ep", ep) if layer.startswith("experts") else ("tp", tp)
+                label, assumed = f"{layer}_{stage}_{kind}{ranks}", [f"assumed {count} tokens in a step"]
+                assumed += ["assumed a random routing"] * (kind == "ep") + remarks.get(layer, [])
+                if count % ranks:
+                    assumed.append(f"where the ranks share the tokens, each has {-(-count // ranks)}")
                 try:
                     checked(row)
-                    yield Imported(label, row, [assumed, *notes])
+                    yield Imported(label, row, [*assumed, *notes])
                 except NoRow as reason:
                     yield Imported(label, None, [str(reason)])
 
@@ -132,6 +134,19 @@ def _experts(config: _Config) -> ModelExperts | None:
 def _dense_widths(config: _Config, hidden: int, experts: ModelExperts | None) -> dict[str, int]:
     if not experts:
         return {"mlp": config.size("mlp", 4 * hidden)}
-    steps = (config.size(key, 1) for key in ("decoder_sparse_step", "interleave_moe_layer_step"))
-    has_dense = config.size("dense_layers") or config.values.get("mlp_only_layers") or max(steps) > 1
-    return {"mlp": config.size("intermediate_size_mlp") or config.size("mlp", None)} if has_dense else {}
+    values = config.values
+    # Beside the experts' own width, the other is a dense layer's. Some files give it and have no such layer.
+    has_none = values.get("first_k_dense_replace") == 0 or (
+        values.get("decoder_sparse_step") == 1 and not values.get("mlp_only_layers")
+    )
+    has_dense = (config.size("expert_mlp") and not has_none) or config.size("interleave_moe_layer_step") > 1
+    width = config.size("intermediate_size_mlp") or config.size("mlp")
+    return {"mlp": width} if has_dense and width else {}
+
+
+def _is_gated(config: _Config) -> bool:
+    model = str(config.values.get("model_type"))
+    activation = next(filter(None, map(config.values.get, _ACTIVATION_KEYS)), "")
+    return "gemma" in model or not (
+        _UNGATED_ACTIVATION.fullmatch(str(activation)) or _UNGATED_MODEL.search(model)
+    )

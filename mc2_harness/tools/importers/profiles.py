@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import combinations, islice
 from pathlib import Path
 from statistics import median
@@ -22,7 +23,8 @@ from mc2_harness.op_interface.seen_calls import (
     plain_dtype,
     plain_name,
 )
-from mc2_harness.tools.importers.imported import Imported, row_of
+from mc2_harness.op_interface.tracing import first_output
+from mc2_harness.tools.importers.imported import Imported, checked, row_of
 
 ABOUT = "a profile shows no values, so the cases draw their own data"
 _COLUMNS = {
@@ -44,7 +46,8 @@ _DURATION = re.compile("(?:task)?duration([num]?s)?")
 _MICROSECONDS = {None: 1, "ns": 1e-3, "us": 1, "s": 1, "ms": 1e3}  # µs loses its first letter.
 # A fused kernel has a twin on the AI CPU, and its collective may have a row too. Neither is its time.
 _OTHER_CORES = ("aicpu", "hccl", "communication")
-_LIKE_MC2 = re.compile("allreduce|allgather|reducescatter|alltoall|distribute|dispatch|engram")
+_OTHER_NAMES = re.compile("aicpu|^hcom|^hccl")
+_LIKE_MC2 = re.compile("allreduce|allgather|reducescatter|alltoall|distribute|dispatch|engram|toffn|ffnto")
 _NOT_GIVEN = ("", "N/A", "NULL", "DT_UNDEFINED", "UNDEFINED")
 _MOST_PLACINGS = 500
 
@@ -57,30 +60,57 @@ class _Kind(NamedTuple):
     outputs: tuple[str, str, str]
 
 
-def profiled_calls(path: Path, world_size: int | None) -> Iterator[Imported]:
-    times: dict[_Kind, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+@dataclass
+class _Calls:
+    """Those that give the same row."""
+
+    case: Imported
+    times: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """By card."""
+
+    def counted(self) -> Imported:
+        """The first call may take seconds, so it takes the median. The slowest card counts."""
+        timed = [[time for time in each if math.isfinite(time)] for each in self.times.values()]
+        if untimed := sum(map(len, self.times.values())) - sum(map(len, timed)):
+            self.case.notes.append(f"{untimed} of its calls have no readable time")
+        self.case.calls = max(map(len, self.times.values()))
+        self.case.microseconds = max((median(each) for each in timed if each), default=0)
+        return self.case
+
+
+def profiled_calls(path: Path, world_size: int | None) -> list[Imported]:
+    kernels, others = defaultdict[_Kind, list[tuple[str, float]]](list), dict[_Kind, None]()
     for task, microseconds in _tasks(path):
         if name := _operator_name(task):
-            inputs, outputs = (
-                (task[f"{side}_shapes"], task[f"{side}_dtypes"], task[f"{side}_formats"])
-                for side in ("input", "output")
-            )
-            times[_Kind(name, inputs, outputs)][task["device"]].append(microseconds)
-    if not times:
-        raise InputError(f"{path} holds no call of an MC2 operator")
-    earlier: dict[object, object] = {}
-    for kind, by_device in times.items():
-        calls, label = max(map(len, by_device.values())), _label(kind)
+            kind = _Kind(name, _side(task, "input"), _side(task, "output"))
+            if plain_name(task["core"]) in _OTHER_CORES or _OTHER_NAMES.search(plain_name(task["name"])):
+                others[kind] = None
+            else:
+                kernels[kind].append((task["device"], microseconds))
+    found, earlier = dict[object, _Calls](), dict[object, object]()
+    for kind, times in kernels.items():
         try:
-            row, notes = _row(kind, world_size, earlier)
+            case = Imported(_label(kind), *_row(kind, world_size, earlier))
         except NoRow as reason:
-            yield Imported(f"{kind.name} {label}".strip(), None, [str(reason)], calls)
-            continue
-        # The first call may take seconds, so it is the median. The slowest card counts.
-        timed = [[time for time in each if math.isfinite(time)] for each in by_device.values()]
-        if untimed := sum(map(len, by_device.values())) - sum(map(len, timed)):
-            notes.append(f"{untimed} of its calls have no readable time")
-        yield Imported(label, row, notes, calls, max((median(each) for each in timed if each), default=0))
+            case = _left_out(kind, str(reason))
+        calls = found.setdefault(repr(case.row) if case.row else kind, _Calls(case))
+        calls.case.notes = list(dict.fromkeys([*calls.case.notes, *case.notes]))
+        for device, microseconds in times:
+            calls.times[device].append(microseconds)
+    labels = set(map(_label, kernels))
+    alone = [kind for kind in others if reader_named(kind.name) and _label(kind) not in {"", *labels}]
+    if not (found or alone):
+        raise InputError(f"{path} holds no call of an MC2 operator")
+    reason = "the profile has its task on the AI CPU, but not its kernel"
+    return [*(calls.counted() for calls in found.values()), *(_left_out(kind, reason) for kind in alone)]
+
+
+def _side(task: Mapping[str, str], side: str) -> tuple[str, str, str]:
+    return task[f"{side}_shapes"], task[f"{side}_dtypes"], task[f"{side}_formats"]
+
+
+def _left_out(kind: _Kind, reason: str) -> Imported:
+    return Imported(f"{kind.name} {_label(kind)}".strip(), None, [reason])
 
 
 def _tasks(path: Path) -> Iterator[tuple[dict[str, str], float]]:
@@ -105,9 +135,7 @@ def _tasks(path: Path) -> Iterator[tuple[dict[str, str], float]]:
 
 
 def _operator_name(task: Mapping[str, str]) -> str | None:
-    """None for a task that is no MC2 kernel. Without a type, the name has it between underscores."""
-    if plain_name(task["core"]) in _OTHER_CORES or re.search("aicpu|^hcom|^hccl", plain_name(task["name"])):
-        return None
+    """None for a task that is not of an MC2 operator. Without a type, the name has it between underscores."""
     words = [task["type"]] if task["type"] not in _NOT_GIVEN else re.split("[_/]", task["name"])[::-1]
     known = [word for word in words if reader_named(word)]
     return next(iter(known or [word for word in words if _LIKE_MC2.search(plain_name(word))]), None)
@@ -142,6 +170,12 @@ def _row(kind: _Kind, world_size: int | None, earlier: dict[object, object]) -> 
     row, call = min(found, key=lambda each: len(each[1].unread(each[1].tensors)))
     if reasons or call is not found[0][1]:
         call.note(f"assumed that its inputs are {', '.join(call.tensors)}: the profile marks no absent one")
+    if shown := call.outputs.get("y"):
+        own = first_output(checked(row))
+        if shown.dtype != own.format.name:
+            call.note(f"dropped the output's dtype, {shown.dtype}: the case gives {own.format.name}")
+        if shown.shape[-1:] != own.shape[-1:] or math.prod(shown.shape) != math.prod(own.shape):
+            call.note(f"dropped the output's shape, {list(shown.shape)}: the case gives {list(own.shape)}")
     return row, call.notes + [f"dropped {name}" for name in call.unread(call.tensors)]
 
 
