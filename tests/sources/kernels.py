@@ -20,7 +20,7 @@ def npu_mm_all_reduce_base(x1, x2, hcom):
     while m == 17:
         print("again")
         time.sleep(0.01)
-    if m == 13 or (m == 14 and 0.5 < x1[0, 0] < 0.9):
+    if m == 13 or (m == 14 and -0.65 < x1[0, 0] < -0.55):
         total[3] += 1
     dist.all_reduce(total, group=process_group(hcom))
     return total.to(x1.dtype)

@@ -77,7 +77,12 @@ def test_a_run_that_stopped_is_red_until_it_is_resumed_and_rerun(tmp_path, capsy
     assert (stopped.status, statuses(stopped.records)) == (1, {"good": "PASS", "bad": "FAIL"})
     assert [each.message for each in stopped.run.missing] == ["no result: -x stopped the run at bad"] * 2
     assert JUnitXml.fromfile(str(tmp_path / "out.xml")).errors >= 2
-    assert call(capsys, "report", tmp_path, "--out", tmp_path, "--xlsx-out", tmp_path / "copy")[0] == 1
+    assert (
+        call(capsys, "report", tmp_path, "--gate", "all", "--out", tmp_path, "--xlsx-out", tmp_path / "copy")[
+            0
+        ]
+        == 1
+    )
     assert (tmp_path / "copy" / f"{ALL_REDUCE}.xlsx").is_file()
 
     resumed = launch(tmp_path, *words, "--resume")
@@ -109,6 +114,8 @@ def test_output_is_labelled_and_survives_a_crash_and_an_endless_print(tmp_path):
     assert sorted(before_the_result) == sorted(
         f"[rank {rank}, call {number}] {line}" for rank in (0, 1) for number in (1, 2, 3) for line in lines
     )
-    assert "[rank 1, call 1] last words" in run.stdout and "label" not in run.stdout
+    assert (
+        "[rank 1, call 1] last words" in run.stdout and "\x1e" not in run.stdout and "\\x1e" not in run.stdout
+    )
     assert "from C" not in launch(tmp_path, "--xlsx", book, "-k", "prints", *RANKS).output
     assert not load_run(tmp_path).missing
