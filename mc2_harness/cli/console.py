@@ -70,7 +70,10 @@ class SweepConsole:
         if info.chip and soc not in (None, info.chip):
             warn(f"--soc {soc} is overridden by the detected chip, {info.chip}")
         for (op, symbol), cases in self._other_symbols.items():
-            self._console.print(f"note: {cases} of {op}'s cases reach {symbol}, not the workbook's operator")
+            if self._config.operators.get(symbol) is not self._config.operators.get(op):
+                self._console.print(
+                    f"note: {cases} of {op}'s cases reach {symbol}, not the workbook's operator"
+                )
         if early and not run.counts:
             return
         counts = ", ".join(f"{run.counts[status]} {status.value}" for status in Status if run.counts[status])

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mc2_harness.tensors.formats import FP16, FP32, Format
+from mc2_harness.tensors.formats import FP32, Format
 
-# A value this near to a tie may take either code. A kernel may round to fp16 on its way to an integer.
-_FLOAT_TIE, _INTEGER_TIE = 8 * FP32.unit_roundoff, FP16.unit_roundoff
+# A value this near to a tie may take either code, since a kernel scales it in fp32.
+_TIE = 8 * FP32.unit_roundoff
 # Outside these peaks, fp32 cannot hold both a row's scale and its reciprocal.
 _LEAST_PEAK, _LARGEST_PEAK = 2.0**-110, 2.0**127
 
@@ -38,6 +38,5 @@ def exact_rows(rows: Tensor, codes: Format) -> QuantisedRows:
     def nearest(factor: float) -> Tensor:
         return codes.round(scaled * factor if codes.is_float else (scaled * factor).round())
 
-    reach = _FLOAT_TIE if codes.is_float else _INTEGER_TIE
-    step = nearest(1 + reach).double() - nearest(1 - reach).double()
+    step = nearest(1 + _TIE).double() - nearest(1 - _TIE).double()
     return QuantisedRows(nearest(1), scales.float(), step.square_() / 2, undefined)

@@ -27,6 +27,8 @@ _STEEPEST_SLOPE = 1.13
 _APPROXIMATION_ERROR = 2e-4
 # A kernel finds a row's scale, and applies two scales, in fp32.
 _SCALE_ROUNDINGS = 4
+# As a share of the variance. With less, they cannot make the errors lean as truncating does.
+_RARE_TIES = 0.1
 # Up to so many elements, sharing out a sum costs more in messages than it saves.
 _SUMMED_BY_ONE_RANK = 1 << 13
 # An operand may hold as few different values.
@@ -169,12 +171,17 @@ class Truth(SmallOps):
         rows = dynamic.exact_rows(left.data.double() * (smooth.data if smooth else 1), codes)
         scales = {"left_scale": Value(rows.scales, FP32), "right_scale": right_scale}
         product = self.quant_matmul(Value(rows.codes, codes), right, FP32, **scales, bias=bias)
-        if product.layers:
-            weight = dequantised(right.data, right_scale)
-            ties = _weight_noise(weight.mT, rows.tie_variance.mT).mT * rows.scales.double().square()
-            product = noise.widened(product, ties.masked_fill_(rows.undefined, torch.inf), typical_share=0.5)
-            product = noise.widened(product, noise.rounding_variance(product.data, FP32) * _SCALE_ROUNDINGS)
-        return noise.rounded(replace(product, lossy=True, shares_noise=True), as_format(out))
+        product = replace(product, lossy=True)
+        if not product.layers:
+            return replace(product, format=as_format(out))
+        weight = dequantised(right.data, right_scale)
+        ties = _weight_noise(weight.mT, rows.tie_variance.mT).mT * rows.scales.double().square()
+        product = noise.widened(product, ties.masked_fill_(rows.undefined, torch.inf), typical_share=1)
+        product = noise.widened(product, noise.rounding_variance(product.data, FP32) * _SCALE_ROUNDINGS)
+        product = noise.rounded(product, as_format(out))
+        # One tie moves a whole row. Where ties are rare, the stricter checks of independent errors hold.
+        share = (ties / Noise(*product.layers).variance).nan_to_num_(1).mean()
+        return replace(product, shares_noise=bool(share > _RARE_TIES or rows.undefined.any()))
 
     def in_column_blocks(self, blocks: int, product: Callable[..., Value], *operands: Value | None) -> Value:
         # Cutting the operands first makes a view take the same columns of every block.

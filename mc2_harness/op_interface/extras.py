@@ -81,6 +81,9 @@ class Extras(BaseModel):
         """The values of the CALIBRATED inputs. `ops` is the truth, so a Value's data is in float64."""
         return {}
 
+    def sharpen_probe(self, inputs: HostInputs, rank: int, is_gentle: bool) -> None:
+        """Writes into a probe the values that this operator's own faults need. It may not communicate."""
+
     def other_readings(self) -> Iterable[tuple[str, Operator]]:
         """Where the documents disagree: "bias" or "scale", and this row read the other way."""
         return ()

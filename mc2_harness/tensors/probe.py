@@ -117,7 +117,7 @@ def _plain(spec: TensorSpec, seeds: Seeds, recipe: Recipe) -> Tensor:
         values.view(-1)[:1] = 1
     elif spec.role is Role.RIGHT and recipe.has_sparse_weights and len(spec.shape) > 1:
         values *= torch.from_numpy(stream.random(spec.shape, np.float32) * spec.shape[-2] < _SPARSE_COLUMN)
-    return values.to(spec.format.host).mul_(spec.probe_size)
+    return values.to(spec.format.host)
 
 
 def _live_count(specs: Mapping[str, TensorSpec], ranks: int, deviation: float) -> int:

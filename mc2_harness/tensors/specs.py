@@ -56,8 +56,6 @@ class TensorSpec:
     """The kernel takes it in host memory."""
     in_place: bool = False
     """The kernel overwrites it, so each call gets a copy."""
-    probe_size: int = 1
-    """Of an ADDEND's elements in the probe. It is larger where they are added to large sums."""
 
     @property
     def stored_shape(self) -> tuple[int, ...]:

@@ -152,7 +152,9 @@ class RankCase:
         self.rank.phase("making inputs")
         recipe = replace(recipe or Recipe(self.probe_deviation), splits_k=SPLIT_K in self.arithmetic)
         seeds = self._seeds(call)
-        return self._adjusted(probe_inputs(self.specs, self.traits.products, seeds, self.group.size, recipe))
+        inputs = probe_inputs(self.specs, self.traits.products, seeds, self.group.size, recipe)
+        extras_of(self.operator).sharpen_probe(inputs, self.group.rank, is_gentle=recipe.has_sparse_weights)
+        return self._adjusted(inputs)
 
     def upload(self, inputs: HostInputs, guard: int = FINITE_GUARD, with_offset: bool = True) -> Upload:
         return Upload(self.specs, inputs, self.device, guard, with_offset, self.operator.routing_round)

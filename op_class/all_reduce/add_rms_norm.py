@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from math import prod
+from math import log2, prod
 from typing import Annotated, ClassVar
 
 from pydantic import Field
@@ -17,7 +17,7 @@ from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.saved_form import Argument, OutputFiles, SavedForm
 from mc2_harness.op_interface.space import Point, Size
-from mc2_harness.tensors.specs import Role, TensorSpec
+from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec
 from op_class.all_reduce.base import AllReduceOp
 from op_class.all_reduce.plain import MatmulAllReduce
 from op_class.all_reduce.quant import QuantMatmulAllReduce
@@ -55,7 +55,8 @@ def _symbol(sum_op: type[AllReduceOp], in_place: bool) -> str:
     return f"aclnn{'Inplace' * in_place}{sum_op.name.removeprefix('aclnn')}AddRmsNorm"
 
 
-def _rms_norm(y: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
+def _add_rms_norm(total: Tensor, residual: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
+    y = total + residual
     return y * (y.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gamma
 
 
@@ -198,9 +199,9 @@ class MatmulAllReduceAddRmsNorm(MC2_OP):
             require_dtype(spec, [self.sum.output_format.name], hint=hint)
 
     def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
-        total = ops.all_reduce(self.sum.product(x, ops))
-        y = ops.add(total.map(lambda rows: rows.reshape(self.residual_shape)), x.residual)
-        outputs = {"y": y, "norm": ops.apply(_rms_norm, y, x.gamma, self.epsilon)}
+        total = ops.all_reduce(self.sum.product(x, ops)).map(lambda rows: rows.reshape(self.residual_shape))
+        y = ops.add(total, x.residual)
+        outputs = {"y": y, "norm": ops.apply(_add_rms_norm, total, x.residual, x.gamma, self.epsilon)}
         return outputs | ({"new_residual": y} if self.is_inplace else {})
 
     def fused(self, x: Inputs[Tensor], kernels: Kernels, group: Group) -> dict[str, Tensor]:
@@ -208,6 +209,17 @@ class MatmulAllReduceAddRmsNorm(MC2_OP):
         keywords = self.sum.keywords(x) | {"epsilon": self.epsilon}
         y, norm = kernel(x.x1, x.x2, x.residual, x.gamma, group.hcom, **keywords)
         return {"y": y, "norm": norm} | ({"new_residual": x.residual} if self.is_inplace else {})
+
+    def sharpen_probe(self, inputs: HostInputs, rank: int, is_gentle: bool) -> None:
+        """Rows of y whose mean square is near epsilon, of zeros, and with squares that overflow fp16."""
+        if not is_gentle:
+            return
+        small = 2.0 ** round(log2(min(max(self.epsilon, 2.0**-28), 1)) / 2)
+        x1, residual = inputs["x1"].flatten(0, -2), inputs["residual"].flatten(0, 1)
+        for row, size in zip(range(len(x1)), (small, 0, 512), strict=False):
+            x1[row], residual[row] = 0, size
+        if self.is_bias:
+            inputs["bias"].zero_()
 
     def chosen_entry(self) -> str | None:
         return _IN_PLACE_ENTRY if self.is_inplace else None

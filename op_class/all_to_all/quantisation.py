@@ -4,10 +4,11 @@ from collections.abc import Callable
 from math import ceil
 from typing import Annotated, Any
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
-from mc2_harness.cases.columns import Dtype, Integer, OneOf
+from mc2_harness.cases.columns import Dtype, Integer, OneOf, Switch
 from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Value
 from mc2_harness.op_interface.limits import Limit
@@ -38,6 +39,7 @@ from op_class.parts.saved_forms import NULL, tensors
 from op_class.parts.scaling import MxScaling, Scaling
 
 SCALES = ("x1_scale", "x2_scale")
+_PEAK = 3
 MX_MODES = (
     Mode.of(dtype=E4M3, dtype2=E5M2, blocking="mx"),
     Mode.of(dtype=FP4[0], blocking="mx"),
@@ -50,6 +52,13 @@ C_TENSORS = [
     *[NULL] * 3,
 ]
 
+IsBias = Annotated[
+    Switch,
+    Field(
+        description="Add the third input. With an integer x2 it is in the output's dtype or fp32, and comes "
+        "last. Otherwise it is fp32, and comes before the scales, except those of MX."
+    ),
+]
 OutputDtype = Annotated[Dtype, OneOf(*PLAIN), Field(description="The output's dtype.")]
 ScaleDtype = Annotated[SpareDtype, Field(description="fp32. MX scales are always fp8_e8m0.")]
 X2ScaleShape = Annotated[SpareShape, Field(description="[N]. MX scales take their shapes from the operands.")]
@@ -73,12 +82,12 @@ LIMITS = (
         f"fp4 needs an even number of blocks of {MX_BLOCK} along K",
         lambda op: op.x1.format.name not in FP4 or ceil(op.x2.shape[0] / MX_BLOCK) % 2 == 0,
     ),
-    Limit("x2 holds integers", _is_integer, ["910B"]),
+    Limit("x2 must hold integers", _is_integer, ["910B"]),
     Limit("x2 is not transposed", lambda op: not op.is_trans_b, ["910B"]),
     Limit("a bias is needed", lambda op: op.is_bias, ["910B"]),
     Limit("the output is fp16 or bf16", lambda op: op.output_dtype in HALF, ["910B"]),
     Limit("torchair converts only the modes of 910D", chips=["910B"], in_graphs=True),
-    Limit("x2 holds floats", lambda op: not _is_integer(op), ["910D"]),
+    Limit("x2 must hold floats", lambda op: not _is_integer(op), ["910D"]),
 )
 
 
@@ -113,6 +122,14 @@ def with_bias(scaling: Scaling, product: Callable[..., Value], bias: Value | Non
     if scaling.x2.format.is_float and not scaling.blocking:
         return product(bias=bias)
     return ops.add(product(), bias)
+
+
+def add_peaks(x1: Tensor, rank: int, ranks: int, is_gentle: bool) -> None:
+    """Gives each joined row one largest element, at an end of some rank's part. No code is then at a tie."""
+    turns = torch.arange(len(x1)) + int(is_gentle)
+    rows = torch.nonzero(turns // 2 % ranks == ranks - 1 - rank).flatten()
+    if x1.numel():
+        x1[rows, turns[rows] % 2 - 1] *= _PEAK
 
 
 def keywords_of(scaling: Scaling, x: Inputs[Tensor]) -> dict[str, object]:

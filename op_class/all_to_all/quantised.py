@@ -20,12 +20,13 @@ from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.saved_form import Argument, SavedForm
 from mc2_harness.op_interface.space import Point
 from mc2_harness.tensors.formats import FORMATS, INT4, MX_BLOCK, Format
-from mc2_harness.tensors.specs import TensorSpec
+from mc2_harness.tensors.specs import HostInputs, TensorSpec
 from op_class.all_to_all import quantisation
 from op_class.all_to_all.operators import AlltoAllMatmul, MatmulAlltoAll
 from op_class.all_to_all.quantisation import (
     C_TENSORS,
     MX_MODES,
+    IsBias,
     OutputDtype,
     ScaleDtype,
     ScaleRange,
@@ -117,6 +118,7 @@ class QuantMatmulAlltoAll(MatmulAlltoAll):
         Example("no_bias", _SMALL, {"is_bias": False}),
     )
 
+    is_bias: IsBias = False
     output_dtype: OutputDtype
     x1_quant_mode: Annotated[Integer, OneOf(PER_TOKEN, MX)] = Field(
         PER_TOKEN, description="3: a scale for each row. 6: MX."
@@ -225,6 +227,7 @@ class AlltoAllQuantMatmul(AlltoAllMatmul):
         Example("short_smooth", _SMALL, {"is_x1_scale": True, "x1_scale_shape": [64]}),
     )
 
+    is_bias: IsBias = False
     output_dtype: OutputDtype
     x1_quant_mode: Annotated[Integer, OneOf(DYNAMIC, PER_TOKEN, MX)] = Field(
         DYNAMIC, description="7: the kernel quantises each joined row. 3: a given scale for each row. 6: MX."
@@ -263,12 +266,6 @@ class AlltoAllQuantMatmul(AlltoAllMatmul):
     def float_codes(self) -> Format:
         """The argument x1_quant_dtype. Graphs demand it even where it has no effect."""
         return self.codes if self.codes and self.codes.is_float else FORMATS[E5M2]
-
-    @property
-    def bias(self) -> TensorSpec | None:
-        bias, codes = super().bias, self.codes
-        # Before the scales, it is added to sums of codes.
-        return replace(bias, probe_size=int(codes.largest)) if bias and codes and codes.is_float else bias
 
     def inputs(self, rank: int) -> Iterator[TensorSpec]:
         yield from (*super().inputs(rank), *self.scaling.inputs())
@@ -329,6 +326,12 @@ class AlltoAllQuantMatmul(AlltoAllMatmul):
         return {"output": y} | (
             {"all_to_all_out": as_stored(joined, self.x1)} if self.all2all_out_flag else {}
         )
+
+    def sharpen_probe(self, inputs: HostInputs, rank: int, is_gentle: bool) -> None:
+        if codes := self.codes:
+            quantisation.add_peaks(inputs["x1"], rank, self.ranks, is_gentle)
+            if self.is_bias and codes.is_float:  # It is added to sums of codes.
+                inputs["bias"] *= codes.largest
 
     @classmethod
     def cells(cls, point: Point) -> dict[str, object]:

@@ -43,6 +43,7 @@ class RoutedMatmul(MC2_OP):
 
     uses_groups = True
     changes_routing = True
+    established_rule = "A-fp32"
     sizes: ClassVar = {
         "m": Size(high=52428799),
         "e": Size(high=32),

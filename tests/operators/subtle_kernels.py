@@ -51,16 +51,12 @@ def _residual_before_the_sum(correct, x1, x2, residual, gamma, hcom, **keywords)
     return correct(x1, x2, residual, gamma, hcom, **keywords)
 
 
-def _mean_over_one_column_less(correct, x1, x2, residual, gamma, hcom, **keywords):
-    y, _ = correct(x1, x2, residual, gamma, hcom, **keywords)
-    mean = y.float().square().sum(-1, keepdim=True) / (y.shape[-1] - 1)
-    return y, (y * (mean + 1e-6).rsqrt() * gamma).to(y.dtype)
+def normed_by(divisor):
+    def kernel(correct, x1, x2, residual, gamma, hcom, **keywords):
+        y, _ = correct(x1, x2, residual, gamma, hcom, **keywords)
+        return y, (y.float() / divisor(y.float(), keywords["epsilon"])[..., None] * gamma).to(y.dtype)
 
-
-def _squares_summed_in_bf16(correct, x1, x2, residual, gamma, hcom, **keywords):
-    y, _ = correct(x1, x2, residual, gamma, hcom, **keywords)
-    mean = sum(y.bfloat16().square().split(1, -1)).float() / y.shape[-1]
-    return y, (y * (mean + 1e-6).rsqrt() * gamma).to(y.dtype)
+    return kernel
 
 
 def _works_in_place(_, *given, **keywords):
@@ -79,8 +75,11 @@ npu_mm_all_reduce_add_rms_norm_ = faults_of(
     changes_gamma=_changes_gamma,
     writes_past_the_residual=_writes_past_the_residual,
     residual_before_the_sum=_residual_before_the_sum,
-    mean_over_one_column_less=_mean_over_one_column_less,
-    squares_summed_in_bf16=_squares_summed_in_bf16,
+    written_otherwise=normed_by(lambda y, e: (y.square().mean(-1) + e).sqrt()),
+    mean_over_one_column_less=normed_by(lambda y, e: (y.square().sum(-1) / (y.shape[-1] - 1) + e).sqrt()),
+    squares_in_fp16=normed_by(lambda y, e: (y.half().square().float().mean(-1) + e).sqrt()),
+    epsilon_after_the_root=normed_by(lambda y, e: y.square().mean(-1).sqrt() + e),
+    epsilon_as_a_floor=normed_by(lambda y, e: y.square().mean(-1).clamp(min=e).sqrt()),
 )
 
 
@@ -120,22 +119,28 @@ npu_quant_matmul_all_to_all = faults_of(
 )
 
 
-def dynamic(*, parts=1, rounds=True, shift=0, bias_is_swapped=False):
+def dynamic(*, parts=1, rounds=True, shift=0, bias_is_swapped=False, end=None):
     def kernel(correct, x1, x2, *rest, bias, x2_scale, y_dtype, **keywords):
         _, joined = correct(x1, x2, *rest, bias=bias, x2_scale=x2_scale, y_dtype=y_dtype, **keywords)
         codes = keywords["x1_quant_dtype"] if x2.is_floating_point() else x2.dtype
         rows = (joined.float() * keywords.get("x1_scale", 1)).unflatten(1, (parts, -1))
-        scales = rows.abs().amax(-1, keepdim=True) / (
-            torch.finfo(codes).max if codes.is_floating_point else 127
-        )
+        largest = torch.finfo(codes).max if codes.is_floating_point else 127
+        scales = rows[..., :end].abs().amax(-1, keepdim=True) / largest
         scaled = rows / scales
         if rounds:
+            scaled = scaled.clamp(-largest, largest)
             scaled = (scaled if codes.is_floating_point else scaled.round()).to(codes).float()
         sums = (scaled * scales.roll(shift, 0)).flatten(1) @ x2.float() * x2_scale
         is_scaled = codes.is_floating_point != bias_is_swapped
         return (sums + (bias * scales.amax(1) * x2_scale if is_scaled else bias)).to(y_dtype), joined
 
     return kernel
+
+
+def _truncates(correct, *given, y_dtype, **keywords):
+    exact, joined = correct(*given, y_dtype=torch.float32, **keywords)
+    y = exact.to(y_dtype)
+    return (y.view(torch.int16) - (y.abs() > exact.abs()).short()).view(y_dtype), joined
 
 
 npu_all_to_all_quant_matmul = faults_of(
@@ -145,6 +150,8 @@ npu_all_to_all_quant_matmul = faults_of(
     does_not_quantise=dynamic(rounds=False),
     scale_of_the_next_token=dynamic(shift=1),
     bias_in_the_other_place=dynamic(bias_is_swapped=True),
+    peak_skips_the_last_column=dynamic(end=-1),
+    truncates=_truncates,
     no_bias=with_changed("bias", torch.zeros_like),
 )
 

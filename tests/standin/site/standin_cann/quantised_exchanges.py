@@ -33,8 +33,7 @@ def _quantised(rows, dtype):
     largest = np.float32((ml_dtypes.iinfo if is_integer else ml_dtypes.finfo)(dtype).max)
     scales = np.abs(rows).max(1) / largest
     scaled = np.nan_to_num(rows / scales[:, None]).clip(-largest, largest)
-    # 910B has no cast from float32 to a narrow integer.
-    return np.rint(scaled.astype(np.float16)).astype(np.int8) if is_integer else scaled.astype(dtype), scales
+    return np.rint(scaled).astype(np.int8) if is_integer else scaled.astype(dtype), scales
 
 
 def all_to_all_quant_matmul(a):
