@@ -41,7 +41,7 @@ def judge(
     comparisons = call_checks[0].comparisons.values()
     elements = sum(comparison.expected.numel() for comparison in comparisons)
     result.unchecked_share = sum(comparison.unchecked for comparison in comparisons) / max(elements, 1)
-    if any(checked.call.is_probe and _needs_a_note(checked) for checked in call_checks):
+    if any(checked.call.is_probe and _needs_a_note(case, checked) for checked in call_checks):
         result.notes.append("the cascade is not exact on the probe either, so noise units judged it")
     if result.status is Status.PASS and not call_checks[0].call.is_probe:
         result.notes += gaps(case, call_checks[0])
@@ -51,9 +51,10 @@ def judge(
     return result
 
 
-def _needs_a_note(checked: CallCheck) -> bool:
+def _needs_a_note(case: RankCase, checked: CallCheck) -> bool:
     """Whether a probe was not exact. After `ops.apply` or a second matmul none is, so those get no note."""
-    return not checked.exact or any(each.lossy and not each.shares_noise for each in checked.truth.values())
+    is_lossy = any(each.lossy and not each.shares_noise for each in checked.truth.values())
+    return not checked.exact or (is_lossy and not case.traits.chains_products)
 
 
 def _margin(case: RankCase, checked: CallCheck, standard: str | None) -> Margin:
