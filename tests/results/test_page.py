@@ -131,7 +131,7 @@ def test_a_wide_interval_is_whole_and_neutral_and_a_moe_call_has_its_parts(brows
         bar, interval = (page.locator(name).bounding_box() for name in (".bar", ".interval"))
         assert bar["x"] < interval["x"] and interval["x"] + interval["width"] < bar["x"] + bar["width"]
         assert page.inner_text(".reference") == "1 = no gain"
-        assert "dispatch 30 combine 45 together 76" in first_screen(page)
+        assert "dispatch 30 – combine 45 – together 76" in first_screen(page)
 
 
 def test_a_waived_failure_has_its_place_and_tiles_of_zero_are_no_links(browser, tmp_path):

@@ -165,7 +165,7 @@ def _timing_view(timing: Timing) -> View:
     figures = figures_of(timing)
     parts = {**timing.kernels_us, "together": timing.kernels_together_us} if timing.kernels_us else {}
     phases = {"compute": timing.compute_us, "communication": timing.communication_us}
-    mask_rate = f"mask rate {timing.mask_rate:.2f}, " * all(phases.values())
+    mask_rate = f"mask rate {timing.mask_rate:.2f}, " * all([timing.fused.tflops, *phases.values()])
     return {
         "speedUp": figures.speed_up,
         "outcome": outcome_of(figures),

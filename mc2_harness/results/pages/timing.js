@@ -34,12 +34,14 @@ function timingTable({ fused, cascade }) {
   const rows = {
     "Time, µs": (side) => digits(side.us),
     "95% interval": (side) => side.interval.map(digits).join(" to "),
-    "Parts, µs": (side) => side.parts.map(([name, us]) => element("div", `${name} ${digits(us)}`)),
+    ...Object.fromEntries([...fused.parts, ...cascade.parts].map(([name]) => [
+      `– ${name.replaceAll("_", " ")}`, (side) => digits(new Map(side.parts).get(name)),
+    ])),
     "TFLOPS per rank": (side) => digits(side.tflops),
     "Bus, GB/s": (side) => digits(side.bus),
     "Memory, MB": (side) => digits(side.mb),
   };
-  const row = ([title, cell]) => cell(fused)?.length + cell(cascade)?.length > 0
+  const row = ([title, cell]) => (cell(fused) || cell(cascade))
     && element("tr", element("th", title), [fused, cascade].map((side) => element("td.number", cell(side))));
   return element(
     "table.figures",
