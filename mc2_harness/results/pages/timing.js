@@ -35,7 +35,7 @@ function timingTable({ fused, cascade }) {
     "Time, µs": (side) => digits(side.us),
     "95% interval": (side) => side.interval.map(digits).join(" to "),
     ...Object.fromEntries([...fused.parts, ...cascade.parts].map(([name]) => [
-      `– ${name.replaceAll("_", " ")}`, (side) => digits(new Map(side.parts).get(name)),
+      `–\u00a0${name.replaceAll("_", " ")}`, (side) => digits(new Map(side.parts).get(name)),
     ])),
     "TFLOPS per rank": (side) => digits(side.tflops),
     "Bus, GB/s": (side) => digits(side.bus),
