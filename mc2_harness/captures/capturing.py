@@ -91,12 +91,7 @@ class _Recorder:
             kernel=kernel,
             group=next((str(settings[name]) for name in GROUP_ARGUMENTS if name in settings), ""),
             settings=settings,
-            tensors={
-                name: SavedTensor(
-                    shape=each.shape, dtype=plain_dtype(str(each.dtype)), transposed=is_transposed(each)
-                )
-                for name, each in tensors.items()
-            },
+            tensors={name: _described(each) for name, each in tensors.items()},
         )
         self.calls += 1
         try:
@@ -125,6 +120,14 @@ class _Recorder:
         for name, digest in digests.items():
             call.tensors[name].digest = digest
         return ""
+
+
+def _described(tensor: Tensor) -> SavedTensor:
+    transposed = is_transposed(tensor)
+    strides = () if transposed or tensor.is_contiguous() else tensor.stride()
+    return SavedTensor(
+        shape=tensor.shape, dtype=plain_dtype(str(tensor.dtype)), transposed=transposed, strides=strides
+    )
 
 
 def _on_host(tensor: Tensor) -> Tensor:

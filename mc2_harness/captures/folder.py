@@ -36,6 +36,8 @@ class SavedTensor(BaseModel):
     dtype: str
     transposed: bool = False
     """Whether the kernel got it as a view with the last two axes swapped. The file is never so."""
+    strides: tuple[int, ...] = ()
+    """Set if it was neither contiguous nor such a view."""
 
 
 class SavedCall(BaseModel):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mc2_harness.captures.arguments import GROUP_ARGUMENTS, TP_ARGUMENT, by_name, is_transposed
-from mc2_harness.captures.folder import SavedCall, read_rank, read_tensor, read_tensors
+from mc2_harness.captures.folder import SavedCall, SavedTensor, read_rank, read_tensor, read_tensors
 from mc2_harness.cases.case import SavedInputs
 from mc2_harness.devices.kernels import Kernels
 from mc2_harness.errors import InputError
@@ -80,11 +81,11 @@ def _captured_inputs(case: RankCase, folder: Path, call: SavedCall) -> HostInput
             view.element_size(),
         ):
             raise InputError(
-                f"{argument} cannot be replayed: {folder} does not have it as {list(view.shape)}"
+                f"{argument} cannot be replayed: {folder.name} has it as {list(saved.shape)}, "
+                f"and the first rank's call needs {list(view.shape)}"
             )
         view.view(saved.dtype).copy_(saved.view(view.shape))
-        if is_transposed(view) != call.tensors[argument].transposed:
-            case.notes.append(f"{argument} has the captured values, but lies otherwise in memory")
+        _keep_layout(case, names[_address(view)], argument, view, call.tensors[argument])
     for name, value in call.settings.items():
         if name not in (*GROUP_ARGUMENTS, TP_ARGUMENT) and settings.get(name) != value:
             case.notes.append(f"the model gave {name}={value!r}, and the replay gives {settings.get(name)!r}")
@@ -94,6 +95,18 @@ def _captured_inputs(case: RankCase, folder: Path, call: SavedCall) -> HostInput
     ):
         case.notes.append(f"{name} has the captured values, but some of their bits differ")
     return inputs
+
+
+def _keep_layout(case: RankCase, name: str, argument: str, view: Tensor, saved: SavedTensor) -> None:
+    """A model may pass a slice of a wider tensor, which a kernel can misread."""
+    if saved.strides in ((), view.stride()) and is_transposed(view) == saved.transposed:
+        return
+    axes = sorted((step, size) for step, size in zip(saved.strides, saved.shape, strict=False) if size > 1)
+    is_apart = all(step * size <= outer for (step, size), (outer, _) in pairwise([(1, 1), *axes]))
+    if saved.strides and is_apart and saved.shape == view.shape == case.specs[name].shape:
+        case.strides[name] = saved.strides
+    else:
+        case.notes.append(f"{argument} has the captured values, but lies otherwise in memory")
 
 
 class _Called(Exception):

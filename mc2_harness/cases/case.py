@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -67,6 +68,8 @@ class Case(BaseModel):
     origin: Origin = Origin()
     notes: tuple[str, ...] = ()
     """What its source has to say beside its result."""
+    not_run: tuple[Literal["SKIP", "ERROR"], str] | None = None
+    """Its result and the reason, if its source knows that it cannot run."""
     saved: SavedInputs | None = None
     """Set if it runs on these, and not on drawn data."""
 

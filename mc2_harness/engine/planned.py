@@ -55,6 +55,8 @@ def operator_of_workbook(path: Path, operators: Operators) -> type[Operator]:
 
 
 def parse(op: type[Operator], row: Case) -> Planned:
+    if row.not_run:
+        return Planned(row, early_result=Result(status=Status(row.not_run[0]), message=row.not_run[1]))
     try:
         operator = op.from_row(row)
         refuse_misplaced_cells(row, op)

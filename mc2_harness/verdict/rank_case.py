@@ -37,7 +37,7 @@ from mc2_harness.tensors.probe import CHAIN_DEVIATION, Recipe, probe_inputs
 from mc2_harness.tensors.random_inputs import Seeds, random_inputs
 from mc2_harness.tensors.specs import HostInputs, Role
 from mc2_harness.verdict.earlier_outputs import EarlierOutputs
-from mc2_harness.verdict.uploads import FINITE_GUARD, Upload, as_values
+from mc2_harness.verdict.uploads import FINITE_GUARD, Upload, as_values, with_gaps
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,8 @@ class RankCase:
         self.kernels_called: set[str] = set()
         self.saved_inputs: HostInputs | None = None
         """Real tensors, which take the place of the case's drawn data."""
+        self.strides: dict[str, tuple[int, ...]] = {}
+        """Of the saved inputs that the kernel gets with gaps between their elements."""
         self.notes: list[str] = []
         self.keep_inputs: Callable[[Path, HostInputs], None] | None = None
         """Writes this rank's inputs into a folder, so that they can be replayed."""
@@ -176,7 +178,9 @@ class RankCase:
 
     def fused(self, upload: Upload) -> dict[str, Tensor]:
         """Launches the kernel, and does not wait for it."""
-        inputs = Inputs(upload.for_a_call(), self.arguments(upload).prepared)
+        tensors = upload.for_a_call()
+        tensors |= {name: with_gaps(tensors[name], strides) for name, strides in self.strides.items()}
+        inputs = Inputs(tensors, self.arguments(upload).prepared)
         self.rank.begin_call()
         if not self.rank.graph:
             return self.operator.fused(inputs, self.eager_kernels, self.rank.kernel_group)

@@ -29,6 +29,15 @@ def same_bytes(first: Tensor, second: Tensor) -> bool:
     return len(ours) == len(theirs) and all(np.array_equal(ours[each], theirs[each]) for each in pieces)
 
 
+def with_gaps(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """A copy with these strides. Guard bytes lie between its elements."""
+    span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, strides, strict=True))
+    memory = torch.full(
+        (span * tensor.element_size(),), FINITE_GUARD, dtype=torch.uint8, device=tensor.device
+    )
+    return memory.view(tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor)
+
+
 class Upload:
     def __init__(
         self,

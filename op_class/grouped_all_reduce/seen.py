@@ -38,6 +38,8 @@ def _read(call: SeenCall) -> Row:
     x, weights, biases = _captured_lists(call) if call.is_captured else _profiled_lists(call)
     if not (x and weights):
         raise NoRow("its inputs are not a list of x and a list of weights")
+    if (reduction := call.setting("reduce_op", "sum")) != "sum":
+        raise NoRow(f"it has reduce_op={reduction!r}, and the cases have only 'sum'")
     ranks = call.ranks(needed=True) or 1
     # The cells have the K of all ranks together.
     cells: dict[str, object] = {

@@ -112,6 +112,9 @@ class SeenProduct:
     """x1 @ x2, where `parts` of x1 lie side by side."""
 
     def __init__(self, call: SeenCall, parts: int = 1) -> None:
+        for name, only in (("reduce_op", "sum"), ("gather_index", 0)):
+            if (value := call.setting(name, only)) != only:
+                raise NoRow(f"it has {name}={value!r}, and the cases have only {only!r}")
         self.call, self.x1 = call, call.need("x1", 2, 3)
         self.k, self.rows = self.x1.shape[-1] * parts, prod(self.x1.shape[:-1])
         call.put("x2", unpacked(call.need("x2", 2)))

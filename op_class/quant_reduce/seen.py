@@ -11,6 +11,7 @@ def _cells(call: SeenCall) -> Cells:
     return {
         **tensor_cells("input_tensor", x, operand_range(x.dtype)),
         **tensor_cells("scales", call.need("scales", 2, 3, 4), (0.1, 2)),
+        "reduce_op": call.setting("reduce_op", "sum"),
         "outdtype": output.dtype
         if output
         else plain_dtype(call.setting("output_dtype", "bf16", matters=True)),

@@ -113,7 +113,7 @@ def test_a_captured_call_becomes_a_case_with_the_same_inputs(tmp_path, op):
     for number, operator in enumerate(small_cases(op)):
         originals = on_ranks(operator, partial(record, tmp_path / str(number)))
         [given] = captured_cases(tmp_path / str(number), pytest.fail)
-        assert not given.problems, (operator.case_name, given.problems)
+        assert not given.not_run, (operator.case_name, given.not_run)
         found = replayed(given, lambda each: (each.random_inputs(), each.notes))
         for original, (inputs, notes) in zip(originals, found, strict=True):
             assert not notes, (operator.case_name, notes)
@@ -148,7 +148,8 @@ def test_the_budget_holds_and_what_it_leaves_out_is_named(tmp_path):
             npu_mm_reduce_scatter_base(X, weight.t(), "tp", 1)
     assert sum(path.stat().st_size for path in tmp_path.glob("rank0/*")) < 0.3 * 2**20
     warnings = []
-    assert [each.name[:5] for each in captured_cases(tmp_path, warnings.append)] == ["call1", "call3"]
+    results = [planned(each).early_result for each in captured_cases(tmp_path, warnings.append)]
+    assert [each and each.status for each in results] == [None, "SKIP", None]
     assert "1 of 3 calls were not saved" in warnings[0]
     with pytest.warns(UserWarning, match="saw no MC2 call"), mc2.capture(tmp_path / "empty"):
         pass
@@ -158,13 +159,41 @@ def test_the_budget_holds_and_what_it_leaves_out_is_named(tmp_path):
 
 @pytest.mark.parametrize(
     ("size", "keywords", "message"),
-    [(1, {"bias": X[0]}, "it has bias"), (1, {"newer": X}, "without newer"), (4, {}, "it is for 4 ranks")],
+    [
+        (1, {"bias": X[0]}, "it has bias"),
+        (1, {"newer": X}, "without newer"),
+        (4, {}, "it is for 4 ranks"),
+        (1, {"reduce_op": "max"}, "only 'sum'"),
+    ],
 )
 def test_a_call_that_would_not_be_the_same_is_an_error(tmp_path, size, keywords, message):
     with mc2.capture(tmp_path):
         npu_mm_reduce_scatter_base(X, WEIGHT.t(), "tp", size, **keywords)
     [given] = captured_cases(tmp_path, pytest.fail)
     assert message in planned(given).early_result.message
+
+
+def test_a_slice_reaches_the_kernel_with_its_strides(tmp_path):
+    wide = torch.randn(4, 512).half()
+    with mc2.capture(tmp_path):
+        for x in (wide[:, :256], wide[:1, :256].expand(4, 256)):
+            npu_mm_reduce_scatter_base(x, WEIGHT.t(), "tp", 1)
+
+    def passed(rank_case):
+        rank_case.eager_kernels = Kernels(lambda _: lambda x1, *others: x1, None)
+        return rank_case.fused(rank_case.upload(rank_case.random_inputs()))["output"], rank_case.notes
+
+    [(sliced, notes)], [(_, of_expanded)] = (
+        replayed(each, passed) for each in captured_cases(tmp_path, pytest.fail)
+    )
+    assert (sliced.stride(), notes) == ((512, 1), []) and torch.equal(sliced, wide[:, :256])
+    assert "lies otherwise in memory" in of_expanded[0]
+
+
+def test_ranks_that_share_no_communicator_are_not_replayed_alone(tmp_path):
+    calls = shutil.copytree(FORMAT_1, tmp_path / "copy") / "rank1" / CALLS
+    calls.write_text(calls.read_text().replace('"tp"', '"other"'))
+    assert [each.not_run[0] for each in captured_cases(tmp_path / "copy", pytest.fail)] == ["ERROR"] * 2
 
 
 def test_the_first_format_still_replays():

@@ -66,7 +66,7 @@ def clipping_verdict(case, limit):
 def test_a_combine_is_judged_on_the_captured_rows(tmp_path, op, cells):
     operator = operator_of(op, **cells)
     given = captured(tmp_path, operator)
-    assert not given.problems
+    assert not given.not_run
     assert replayed(given, partial(clipping_verdict, limit=torch.inf))[0] == ("PASS", [])
     assert replayed(given, partial(clipping_verdict, limit=OUTLIER / 2))[0][0] == "FAIL"
 
@@ -80,4 +80,4 @@ def test_a_combine_is_judged_on_the_captured_rows(tmp_path, op, cells):
     ],
 )
 def test_a_combine_that_cannot_be_made_again_says_why(tmp_path, cells, spoil_ids, words):
-    assert words in captured(tmp_path, operator_of(Combine, **cells), spoil_ids).problems["case_name"]
+    assert words in captured(tmp_path, operator_of(Combine, **cells), spoil_ids).not_run[1]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mc2_harness.cli import flags
 from mc2_harness.cli.declarations import declared_operators
+from mc2_harness.cli.terminal import warn
 from mc2_harness.errors import InputError
 from mc2_harness.results.exit_status import FAILED, NOTHING_RAN, PASSED
 from mc2_harness.results.files import printable
@@ -56,5 +57,7 @@ def run(args: argparse.Namespace) -> int:
         )
     for op, path in paths.items():
         write_workbook(path, {FIRST_SHEET: list(books.rows[op].values())}, op)
+        if (twin := path.with_suffix(".xlsx" if args.csv else ".csv")).exists():
+            warn(f"{twin} is in the folder too, and a sweep of the folder runs both")
         print(printable(f"wrote {len(books.rows[op])} case(s) to {path}"))
     return status if paths else NOTHING_RAN

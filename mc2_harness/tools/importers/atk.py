@@ -1,5 +1,6 @@
 """ATK's JSON cases, as CANN's operators keep them under tests/st."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -12,6 +13,7 @@ from mc2_harness.tools.importers.imported import Imported, row_of
 ABOUT = "the file's standard is not carried over: the default verdict or --standard judges the cases"
 # The executors ignore these, or they have only one legal value.
 _FILLERS = {"id", "group", "groupep", "grouptp", "worldsize", "streammode"}
+_KNOWN_KEYS = re.compile(r"id|name|aclnn_name|inputs|standard|\w*api_type")
 _DEVIATIONS = 3
 
 
@@ -23,7 +25,11 @@ def atk_cases(cases: Sequence[Any], world_size: int | None) -> Iterator[Imported
         except NoRow as reason:
             yield Imported(label, None, [str(reason)])
         except (AttributeError, LookupError, TypeError, ValueError) as error:
-            yield Imported(label, None, [f"it is not a case of ATK ({type(error).__name__}: {error})"])
+            yield Imported(
+                label,
+                None,
+                [f"it is not a case of ATK, whose inputs have a name, a type and range_values: {error}"],
+            )
 
 
 def _imported(label: str, case: Mapping[str, Any], place: int, world_size: int | None) -> Imported:
@@ -50,6 +56,9 @@ def _imported(label: str, case: Mapping[str, Any], place: int, world_size: int |
     for key in call.unread(call.settings):
         if plain_name(key) not in _FILLERS and (value := call.setting(key)) not in (None, 0, -1, "", "sum"):
             call.note(f"dropped {key}={value}")
+    call.notes += [
+        f"dropped {key}" for key, value in case.items() if value and not _KNOWN_KEYS.fullmatch(key)
+    ]
     return Imported(label, row, call.notes)
 
 

@@ -28,6 +28,7 @@ class Sizes(NamedTuple):
 
 def import_file(path: Path, sizes: Sizes) -> tuple[list[Imported], str]:
     """Its cases, and what holds for all of them."""
+    path = path / "config.json" if path.is_dir() else path
     if is_csv(path):
         return profiles.profiled_calls(path, sizes.world_size), profiles.ABOUT
     try:

@@ -72,9 +72,13 @@ def model_layers(
     columns: Layers = {}
     if tp > 1 and heads % tp:
         yield Imported("attention", None, [f"{heads} heads do not divide among {tp} ranks"])
+    elif tp > 1 and (kv_heads := config.size("kv_heads", heads)) % tp and tp % kv_heads:
+        yield Imported("attention", None, [f"{kv_heads} KV heads do not divide among {tp} ranks"])
     elif tp > 1:
         rows, columns = _attention(config, hidden, heads // tp, tp)
     experts = _experts(config)
+    if config.size("zero_expert_num"):
+        remarks["experts"] = ["dropped the zero experts"]
     for name, width in _dense_widths(config, hidden, experts).items() if tp > 1 else ():
         if width % tp:
             yield Imported(name, None, [f"its width of {width} does not divide among {tp} ranks"])
@@ -98,7 +102,7 @@ def model_layers(
         for module in seen_modules():
             for layer, row in getattr(module, "model_rows", lambda _: ())(step):
                 kind, ranks = ("ep", ep) if layer.startswith("experts") else ("tp", tp)
-                label, assumed = f"{layer}_{stage}_{kind}{ranks}", [f"assumed {count} tokens in a step"]
+                label, assumed = f"{layer}_{stage}_{kind}{ranks}", [f"assumed {count} token(s) in a step"]
                 assumed += ["assumed a random routing"] * (kind == "ep") + remarks.get(layer, [])
                 if count % ranks:
                     assumed.append(f"where the ranks share the tokens, each has {-(-count // ranks)}")
@@ -127,13 +131,15 @@ def _experts(config: _Config) -> ModelExperts | None:
     if (count := config.size("experts")) < 2:
         return None
     width, shared = config.size("expert_mlp") or config.size("mlp", None), config.size("shared")
+    shared = shared or int("llama4" in str(config.values.get("model_type")))
     shared_width = config.size("shared_expert_intermediate_size", shared * width)
     return ModelExperts(count, config.size("top_k", None), width, shared or bool(shared_width), shared_width)
 
 
 def _dense_widths(config: _Config, hidden: int, experts: ModelExperts | None) -> dict[str, int]:
     if not experts:
-        return {"mlp": config.size("mlp", 4 * hidden)}
+        # The first Qwen counts the gate and the up projection together.
+        return {"mlp": config.size("mlp", 4 * hidden) // (1 + (config.values.get("model_type") == "qwen"))}
     values = config.values
     # Beside the experts' own width, the other is a dense layer's. Some files give it and have no such layer.
     has_none = values.get("first_k_dense_replace") == 0 or (

@@ -101,8 +101,8 @@ def profiled_calls(path: Path, world_size: int | None) -> list[Imported]:
     alone = [kind for kind in others if reader_named(kind.name) and _label(kind) not in {"", *labels}]
     if not (found or alone):
         raise InputError(f"{path} holds no call of an MC2 operator")
-    reason = "the profile has its task on the AI CPU, but not its kernel"
-    return [*(calls.counted() for calls in found.values()), *(_left_out(kind, reason) for kind in alone)]
+    only_twin = "the profile has its task on the AI CPU, but not its kernel"
+    return [*(calls.counted() for calls in found.values()), *(_left_out(kind, only_twin) for kind in alone)]
 
 
 def _side(task: Mapping[str, str], side: str) -> tuple[str, str, str]:

@@ -62,6 +62,6 @@ def _listed_case(wanted: Wanted, config: RunConfig, warn: Warn) -> Case:
     try:
         [case] = assigned_cases(op, combinations(wanted.words)[:1], config.ranks_asked_for, warn)
     except InputError as error:
-        case = Case(op=op.name, name=" ".join(wanted.words), cells={}, problems={"case_name": str(error)})
+        case = Case(op=op.name, name=" ".join(wanted.words), cells={}, not_run=("ERROR", str(error)))
     origin = case.origin.model_copy(update={"sheet": wanted.sheet, "number": wanted.number})
     return case.model_copy(update={"origin": origin})

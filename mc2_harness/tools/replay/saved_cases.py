@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from mc2_harness.captures.arguments import SIZE_ARGUMENTS, TP_ARGUMENT, TP_SIZE_ARGUMENT
 from mc2_harness.captures.folder import SavedCall, SavedTensor, rank_folder, read_capture
@@ -19,6 +19,7 @@ from mc2_harness.op_interface.extras import entries_of
 from mc2_harness.op_interface.loading import load_operators
 from mc2_harness.op_interface.seen_calls import NoRow, SeenCall, SeenTensor
 from mc2_harness.results.plans import digest_of
+from mc2_harness.results.store import INFO, load_run
 from mc2_harness.results.wording import name_ranks
 from mc2_harness.tensors.formats import FORMATS
 from mc2_harness.tools.importers.imported import checked, row_of
@@ -34,36 +35,36 @@ class _Member(NamedTuple):
 
 
 def captured_cases(capture: Path, warn: Warn) -> list[Case]:
-    calls, groups = _joint_calls(read_capture(capture))
-    cases, lost = [], list[str]()
+    """Every call is a case, so that the record shows those that do not run."""
+    by_rank = read_capture(capture)
+    calls, groups = _joint_calls(by_rank)
+    if not calls:
+        raise InputError(f"{capture} holds no saved call")
+    cases = []
     for (group, _), members in calls.items():
         first = members[0]
         name = f"call{first.place + 1}_{first.call.kernel}" + f"_from_rank{first.rank}" * bool(first.rank)
         if reasons := [member.call.not_saved for member in members if member.call.not_saved]:
-            lost.append(f"{name}: {reasons[0]}")
+            cases.append(_not_run(name, first.call, "SKIP", f"its tensors were not saved: {reasons[0]}"))
             continue
         try:
             if absent := sorted(groups[group] - {member.rank for member in members}):
                 raise NoRow(f"{name_ranks(absent)} did not make it")
+            if len(members) == 1 < len(by_rank):
+                raise NoRow(f"no other rank has its communicator, {first.call.group!r}")
             cases.append(_captured_case(capture, name, members))
         except InputError as reason:
-            op = next(
-                (op.name for op in load_operators().values() if first.call.kernel in entries_of([op])), ""
-            )
-            if not op:
-                raise InputError(
-                    f"{capture} has a call of {first.call.kernel}, which no operator makes"
-                ) from None
-            cases.append(
-                Case(op=op, name=name, cells={}, problems={"case_name": f"it cannot be replayed: {reason}"})
-            )
-    if not cases:
-        raise InputError(f"{capture} holds no saved call" + (f" ({lost[0]})" if lost else ""))
-    if lost:
-        warn(
-            f"{len(lost)} of {len(calls)} calls were not saved, and are not replayed. The first is {lost[0]}"
-        )
+            cases.append(_not_run(name, first.call, "ERROR", f"it cannot be replayed: {reason}"))
+    if lost := sum(bool(case.not_run and case.not_run[0] == "SKIP") for case in cases):
+        warn(f"{lost} of {len(cases)} calls were not saved, and are skipped. Capture with a larger budget_mb")
     return cases
+
+
+def _not_run(name: str, call: SavedCall, status: Literal["SKIP", "ERROR"], reason: str) -> Case:
+    for op in load_operators().values():
+        if call.kernel in entries_of([op]):
+            return Case(op=op.name, name=name, cells={}, not_run=(status, reason))
+    raise InputError(f"the capture has a call of {call.kernel}, which no operator makes")
 
 
 def _joint_calls(
@@ -94,12 +95,11 @@ def _rank_lists(members: Sequence[_Member]) -> dict[str, object]:
     """Of a grid, by the ranks' places in it."""
     names = {
         "ep": [each.call.group for each in members],
-        "tp": [each.call.settings.get(TP_ARGUMENT) for each in members],
+        "tp": [str(each.call.settings.get(TP_ARGUMENT)) for each in members],
     }
     return {
         f"{kind}_ranks_list": [
-            [place for place, own in enumerate(found) if own == name]
-            for name in dict.fromkeys(map(str, found))
+            [place for place, own in enumerate(found) if own == name] for name in dict.fromkeys(found)
         ]
         for kind, found in names.items()
     }
@@ -152,8 +152,6 @@ def kept_cases(folder: Path, config: RunConfig, warn: Warn) -> list[Case]:
             f"{folder} holds no capture, and no inputs of a failed case. Give the folder of `capture`, "
             "the one that a failure's note names, or a run's"
         )
-    if others := {path for path in folder.glob("cases/*") if path not in folders}:
-        warn(f"{len(others)} failed case(s) kept no inputs, and are not replayed, such as {min(others).name}")
     cases, flags = [], dict[str, None]()
     for each in folders:
         case, used = read_kept(min(each.glob(KEPT_FILES)))
@@ -167,6 +165,12 @@ def kept_cases(folder: Path, config: RunConfig, warn: Warn) -> list[Case]:
         )
         cases.append(case.model_copy(update={"saved": saved}))
         flags[used] = None
+    if (folder / INFO).is_file():
+        kept = {(case.op, case.name) for case in cases}
+        for record in load_run(folder).all_cases:
+            if record.failed and (record.op, record.case_name) not in kept:
+                reason = f"it kept no inputs. To run it again: {record.repro}"
+                cases.append(Case(op=record.op, name=record.case_name, cells={}, not_run=("SKIP", reason)))
     for used in flags.keys() - {flags_to_keep(config)}:
         warn(f"it failed with {used}, and this replay has {flags_to_keep(config)}")
     return cases
