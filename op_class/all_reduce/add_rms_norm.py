@@ -101,6 +101,7 @@ class MatmulAllReduceAddRmsNorm(MC2_OP):
         # Here epsilon is as large as the mean square.
         Example("large_epsilon", _SMALL | {"k": 2, "in_place": True}, {"epsilon": 0.5}),
         Example("fp32_scale", _SMALL | {"kind": "quant", "in_place": True}, {"dequant_scale_dtype": "fp32"}),
+        Example("one_scale", _SMALL | {"kind": "weight_quant", "form": "tensor", "offset": True}),
     )
     models = (
         *decoding(row_parallel(dtype="bf16", transposed=True, in_place=True)),
