@@ -118,10 +118,15 @@ def _call_of(
 ) -> tuple[str, dict[str, Tensor], dict[str, Any]]:
     """Earlier MC2 kernels run, as dispatch does before combine. `opaque` gets their outputs."""
 
+    def on_device(argument: Any) -> Any:
+        return argument.to(case.device.torch_device) if isinstance(argument, Tensor) else argument
+
     def stop(kernel: str, /, *args: Sequence[Any], **keywords: Any) -> Any:
         if kernel in entries_of([type(case.operator)]) or not reader_of_entry(kernel):
             raise _Called(kernel, *by_name(kernel, args, keywords))
-        outputs = case.find_kernel(kernel)(*args, **keywords)
+        outputs = case.find_kernel(kernel)(
+            *map(on_device, args), **{name: on_device(each) for name, each in keywords.items()}
+        )
         opaque.extend(outputs)
         return outputs
 
