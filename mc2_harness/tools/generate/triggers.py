@@ -121,7 +121,9 @@ class Triggers:
         found = max(
             filter(None, tries), key=lambda each: options.items() <= each[0].point().items(), default=None
         )
-        if not found or not self._scope.affords(found[0]):
+        # Where ranks share out the rows, a case is largest in the smallest run.
+        on_few = found and legal(self._op, found[1], WORLD_SIZES[0])
+        if not (found and on_few and self._scope.affords(found[0]) and self._scope.affords(on_few)):
             return None
         cells = found[1] | {"data": data}
         if legal(self._op, cells, found[0].ranks):
