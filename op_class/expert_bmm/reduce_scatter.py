@@ -18,7 +18,7 @@ from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.saved_form import Argument, SavedForm
 from mc2_harness.op_interface.space import Point, Size
 from mc2_harness.tensors.specs import Role, TensorSpec
-from op_class.common import HALF, MC2_OP, no_fp32, require
+from op_class.common import HALF, MB, MC2_OP, no_fp32, require
 from op_class.expert_bmm import groups
 from op_class.parts.expert_checks import (
     MAX_AXIS,
@@ -176,6 +176,13 @@ class BatchMatMulReduceScatterAlltoAll(MC2_OP):
             "is_bias": bool(point["bias_axes"]),
             "is_trans": point["transposed"],
         }
+
+    @classmethod
+    def fitted(cls, point: Point, budget_bytes: float) -> Point:
+        """Tracing the moves of millions of rows is slow."""
+        rows = point["e"] * point["ranks"]
+        most = max(budget_bytes, MB) // (rows * (point["k"] + point["n"]))
+        return {**point, "m": max(int(min(point["m"], most)), 1)}
 
     def point(self) -> Point:
         (e, rows, k), (row_parts, column_parts) = self.x1.shape, self.cuts
