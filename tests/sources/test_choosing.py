@@ -11,9 +11,11 @@ from mc2_harness.cases.choosing import named, numbered, spans_in
 from mc2_harness.cases.writer import write_workbook
 from mc2_harness.cli import sweep
 from mc2_harness.cli.parser import Parser
+from mc2_harness.engine.config import RunConfig
 from mc2_harness.errors import InputError
 from mc2_harness.op_interface.loading import load_operators
 from mc2_harness.results.store import load_run
+from mc2_harness.scenes.table import SCENES
 from tests.sweeps.books import ALL_REDUCE, case
 from tests.tool import call, launch, statuses
 
@@ -60,6 +62,12 @@ def test_short_forms_of_the_first_flags_keep_their_meaning(capsys):
     args = parser.parse_args(shlex.split("--e 2 --k a.py --n 3 --f --p b.py --ca 4 --she s --res --x c.xlsx"))
     assert (args.ep, args.kernels.name, args.cases, args.sheet) == (2, "a.py", ["4"], ["s"])
     assert "--cases is given twice" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("repeat", "scene"), [(0, "npu"), (2, "performance"), (2, "dfx")])
+def test_repeats_that_would_do_nothing_are_refused(repeat, scene):
+    with pytest.raises(InputError, match="--repeat"):
+        RunConfig(SCENES[scene], repeat=repeat)
 
 
 def write(folder, **sheets):

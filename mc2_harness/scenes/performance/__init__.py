@@ -2,8 +2,8 @@
 
 from mc2_harness.engine.scene import SCENE_SETTINGS, Scene
 
-# Subgroups would slow each other down.
-_SETTINGS = tuple(name for name in SCENE_SETTINGS if name != "subgroups")
+# Subgroups would slow each other down, and the scene repeats its calls by itself.
+_SETTINGS = tuple(name for name in SCENE_SETTINGS if name not in ("subgroups", "repeat"))
 
 SCENES = [
     Scene(
