@@ -13,6 +13,7 @@ from mc2_harness.op_interface.objections import objections
 from mc2_harness.op_interface.placement import layout_of, placed, validate
 from mc2_harness.scenes.table import SCENES
 from op_class.all_to_all_v.routing import ROUTINGS
+from op_class.expert_bmm.groups import sizes_of
 from op_class.registry import operators
 from tests.operators.routing_rows import (
     BATCHED,
@@ -87,8 +88,8 @@ def test_groups_that_do_not_fit_are_refused(cells, message):
 def test_flags_regroup_a_routed_row_but_only_fill_in_a_batched_one():
     routed, batched = checked(DISPATCH, {"ranks": 8}, **GRID), checked(BATCHED, {"ranks": 8})
     assert len(placed(routed, 8, 2, 4).counts(0)[0]) == 2
-    assert placed(batched, 8, 2, 4).group_sizes == (4, 2)
-    assert placed(batched.model_copy(update=dict.fromkeys(GRID)), 8, 2, 4).group_sizes == (2, 4)
+    assert sizes_of(placed(batched, 8, 2, 4)) == (4, 2)
+    assert sizes_of(placed(batched.model_copy(update=dict.fromkeys(GRID)), 8, 2, 4)) == (2, 4)
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)

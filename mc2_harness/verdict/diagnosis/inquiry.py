@@ -112,6 +112,11 @@ class Inquiry:
     def has(self, role: Role) -> bool:
         return any(spec.role is role for spec in self.specs.values())
 
+    @property
+    def addends(self) -> str:
+        """Such as "bias or x3"."""
+        return " or ".join(name for name, spec in self.specs.items() if spec.role is Role.ADDEND)
+
     def in_view(self, call: Call) -> Tensor:
         """Another call's output, as `actual` holds this one's. All NaN if it is malformed."""
         output, own = call.outputs.get(self.name), self.checked.call.outputs[self.name]

@@ -112,7 +112,7 @@ def needs_bias_or_scales(inquiry: Inquiry, recipe: Recipe, exact: bool) -> Findi
     if not inquiry.checked.call.is_probe or inquiry.group.anyone(is_slight):
         return None
     trials: list[tuple[tuple[Role, ...], Finding]] = [
-        ((Role.ADDEND,), ("bias", "the result is right only while the bias and x3 are zero")),
+        ((Role.ADDEND,), ("bias", f"the result is right only without {inquiry.addends}")),
         ((Role.OFFSET,), ("scale", "the result is right only while the offsets are zero")),
         (
             (Role.SCALE,),

@@ -107,7 +107,7 @@ def _name(inquiry: Inquiry, factors: Sequence[float | None], subject: str) -> Fi
     )
     odd = {rank: factor for rank, factor in terms.items() if abs(factor - 1) > 0.003}
     if not odd:
-        return ("bias", f"in {subject}, {_addend_counts(addends)}") if addends else None
+        return ("bias", f"in {subject}, {_addend_counts(inquiry.addends, addends)}") if addends else None
     if not any(terms.values()):
         return None
     missing = [rank for rank, factor in odd.items() if abs(factor) < 0.01]
@@ -126,9 +126,9 @@ def _name(inquiry: Inquiry, factors: Sequence[float | None], subject: str) -> Fi
     )
 
 
-def _addend_counts(addends: dict[int, float]) -> str:
+def _addend_counts(names: str, addends: dict[int, float]) -> str:
     missing = [rank for rank, factor in addends.items() if abs(factor) < 0.05]
     if missing:
-        return f"the bias or x3 of {name_ranks(missing)} is not added"
+        return f"the {names} of {name_ranks(missing)} is not added"
     rank, factor = max(addends.items(), key=lambda each: abs(each[1] - 1))
-    return f"the bias or x3 of rank {rank} is added {factor:.3g} times"
+    return f"the {names} of rank {rank} is added {factor:.3g} times"
