@@ -38,6 +38,7 @@ def register(kernel: Kernel) -> Callable[..., Any]:
     _library.impl(name, partial(_call, kernel, True), "CompositeExplicitAutograd")
     _library.impl(name, partial(_call, kernel, False), "Meta")
     operator: Callable[..., Any] = getattr(torch.ops.mc2_cpu, name).default
+    vars(operator)["__signature__"] = inspect.signature(kernel)  # a capture names the arguments by it
     return operator
 
 

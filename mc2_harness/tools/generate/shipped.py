@@ -78,8 +78,8 @@ def sheets_of(op: type[Operator], chips: Sequence[str] = ()) -> Sheets:
     kept = mended(drawn)
     return {
         "Sheet1": drawn if kept == drawn else [*kept, *lost_triggers(op, roomy, kept)],
-        "models": mended(declared_cases(first, op.models, scope)),
-        "exception": _illegal_cases(op, scope),
+        "models": mended(named_apart(declared_cases(first, op.models, scope))),
+        "exception": named_apart(_illegal_cases(op, scope)),
         "huge": mended(named_apart([*triggers.tall(affordable=False), *triggers.huge()])),
     }
 
