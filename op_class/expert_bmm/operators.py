@@ -1,7 +1,5 @@
 """An all-to-all over EP and an all-gather over TP, then a batched matmul and an activation."""
 
-from collections.abc import Iterator
-from dataclasses import replace
 from typing import Annotated, ClassVar
 
 from pydantic import Field
@@ -16,19 +14,10 @@ from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.saved_form import Argument, SavedForm
 from mc2_harness.op_interface.space import Point, Size
-from mc2_harness.tensors.specs import Role, TensorSpec
-from op_class.common import HALF, MC2_OP, no_fp32, require
+from op_class.common import HALF, no_fp32, require
 from op_class.expert_bmm import groups
-from op_class.parts.expert_checks import (
-    MAX_AXIS,
-    bias_dtype,
-    bias_limit,
-    require_axes,
-    require_bias_dtype,
-    require_one_dtype,
-)
-from op_class.parts.expert_layers import expert_layers
-from op_class.parts.model_layers import RANKS
+from op_class.expert_bmm.base import COMMON_EXAMPLES, SMALL, ExpertBatchMatmul, model_cases
+from op_class.parts.expert_checks import MAX_AXIS, bias_dtype, bias_limit, require_axes, require_one_dtype
 from op_class.parts.saved_forms import (
     integers,
     listed_form,
@@ -36,28 +25,13 @@ from op_class.parts.saved_forms import (
     with_outer_reference,
 )
 
-_SMALL = {"ranks": 4, "e": 2, "m": 9, "k": 33, "n": 17}
-
-
-def _models() -> Iterator[Example]:
-    for label, layer, tokens in expert_layers():
-        if (experts := layer.experts // (RANKS // 2)) <= 32:
-            capacity = -(-tokens * layer.top_k // layer.experts)
-            sizes = {"e": experts, "m": capacity, "k": layer.hidden, "n": layer.intermediate}
-            yield Example(label, {"ranks": RANKS, "dtype": "bf16", "shard_type": 1, **sizes})
-
 
 @register("aclnnAlltoAllAllGatherBatchMatMul")
-class AlltoAllAllGatherBatchMatMul(MC2_OP):
+class AlltoAllAllGatherBatchMatMul(ExpertBatchMatmul):
     """Sends each expert its tokens over EP, joins the TP shards, multiplies, adds the bias and activates."""
 
     entry = "npu_alltoall_allgather_bmm"
-    chips: ClassVar = {"910C": groups.GROUP_SIZES}
-    established_rule = "A'"
     result_stem = "alltoall_allgather_bmm"
-    performance_layout = "always_mask_rate"
-    uses_groups = True
-    keeps_own_groups = True
     # Local experts, the last two axes of x1, and M/tp.
     sizes: ClassVar = {"e": Size(high=32), "m": Size(), "k": Size(high=MAX_AXIS), "n": Size(high=MAX_AXIS)}
     limits = (
@@ -83,22 +57,19 @@ class AlltoAllAllGatherBatchMatMul(MC2_OP):
         "tp": (2, 4),
     }
     examples = (
-        Example("hidden_sharded", _SMALL | {"gather_out": True}),
-        Example("tokens_sharded", _SMALL | {"shard_type": 1, "gather_out": True, "bias_axes": 3}),
-        *(Example(name, _SMALL | {"activation": name, "feature": True}) for name in ACTIVATIONS),
-        *(Example(f"{experts}_experts", _SMALL | {"e": experts}) for experts in (16, 17, 32)),
-        Example("inf_nan", _SMALL, {"input_tensor_range": [("inf", "nan"), (-1, 1)]}),
-        Example(
-            "consecutive_ep", _SMALL, {"ep_ranks_list": [[0, 1], [2, 3]], "tp_ranks_list": [[0, 2], [1, 3]]}
-        ),
+        Example("hidden_sharded", SMALL | {"gather_out": True}),
+        Example("tokens_sharded", SMALL | {"shard_type": 1, "gather_out": True, "bias_axes": 3}),
+        *(Example(name, SMALL | {"activation": name, "feature": True}) for name in ACTIVATIONS),
+        *(Example(f"{experts}_experts", SMALL | {"e": experts}) for experts in (16, 17, 32)),
+        *COMMON_EXAMPLES,
     )
-    models = tuple(_models())
+    models = tuple(model_cases(lambda layer: {"k": layer.hidden, "n": layer.intermediate}))
     illegal = (
-        Example("33_experts", _SMALL | {"e": 33}),
-        Example("e_does_not_divide", _SMALL, {"input_tensor_shape": [[5, 8, 32], [2, 64, 16]]}),
-        Example("h_differs", _SMALL, {"input_tensor_shape": [[4, 8, 32], [2, 32, 16]]}),
-        Example("dtypes_differ", _SMALL, {"input_tensor_dtype": ["fp16", "bf16"]}),
-        Example("feature_without_activation", _SMALL, {"need_activation_feature": True}),
+        Example("33_experts", SMALL | {"e": 33}),
+        Example("e_does_not_divide", SMALL, {"input_tensor_shape": [[5, 8, 32], [2, 64, 16]]}),
+        Example("h_differs", SMALL, {"input_tensor_shape": [[4, 8, 32], [2, 32, 16]]}),
+        Example("dtypes_differ", SMALL, {"input_tensor_dtype": ["fp16", "bf16"]}),
+        Example("feature_without_activation", SMALL, {"need_activation_feature": True}),
     )
 
     shard_type: Annotated[Integer, OneOf(0, 1)] = Field(
@@ -111,21 +82,6 @@ class AlltoAllAllGatherBatchMatMul(MC2_OP):
     need_activation_feature: Switch = Field(
         False, description="Also return and check the values before the activation."
     )
-
-    @property
-    def x1(self) -> TensorSpec:
-        return self.listed(0, "x1", Role.LEFT)
-
-    @property
-    def x2(self) -> TensorSpec:
-        return replace(self.listed(1, "x2", Role.RIGHT), transposed=self.is_trans)
-
-    @property
-    def bias(self) -> TensorSpec | None:
-        return self.listed(2, "bias", Role.ADDEND) if self.is_bias else None
-
-    def inputs(self, rank: int) -> Iterator[TensorSpec]:
-        yield from filter(None, (self.x1, self.x2, self.bias))
 
     def check(self) -> None:
         (ep, tp), x1, x2, column = groups.sizes_of(self), self.x1, self.x2, "input_tensor_shape"
@@ -141,10 +97,7 @@ class AlltoAllAllGatherBatchMatMul(MC2_OP):
         )
         require(brought == hidden, column, message)
         require_one_dtype(x1, x2)
-        if bias := self.bias:
-            message = f"the bias is {list(bias.shape)}, expected {[local, n]} or {[local, 1, n]}"
-            require(bias.shape in ((local, n), (local, 1, n)), column, message)
-            require_bias_dtype(x1, bias)
+        self.check_bias(local, n)
 
     def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
         local = x.x2.shape[0]

@@ -1,7 +1,5 @@
 """A batched matmul, then a reduce-scatter over TP and an all-to-all over EP."""
 
-from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Annotated, ClassVar
 
@@ -17,42 +15,18 @@ from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.limits import Limit
 from mc2_harness.op_interface.saved_form import Argument, SavedForm
 from mc2_harness.op_interface.space import Point, Size
-from mc2_harness.tensors.specs import Role, TensorSpec
-from op_class.common import HALF, MB, MC2_OP, no_fp32, require
+from op_class.common import HALF, MB, no_fp32, require
 from op_class.expert_bmm import groups
-from op_class.parts.expert_checks import (
-    MAX_AXIS,
-    bias_dtype,
-    bias_limit,
-    require_axes,
-    require_bias_dtype,
-    require_one_dtype,
-)
-from op_class.parts.expert_layers import expert_layers
-from op_class.parts.model_layers import RANKS
+from op_class.expert_bmm.base import COMMON_EXAMPLES, SMALL, ExpertBatchMatmul, model_cases
+from op_class.parts.expert_checks import MAX_AXIS, bias_dtype, bias_limit, require_axes, require_one_dtype
 from op_class.parts.saved_forms import OUTPUT, integers, listed_form, tensors, with_outer_reference
-
-_SMALL = {"ranks": 4, "e": 2, "m": 9, "k": 33, "n": 17}
-
-
-def _models() -> Iterator[Example]:
-    for label, layer, tokens in expert_layers():
-        if (experts := layer.experts // (RANKS // 2)) <= 32:
-            capacity = -(-tokens * layer.top_k // layer.experts)
-            sizes = {"e": experts, "m": capacity, "k": layer.intermediate // 2, "n": layer.hidden}
-            yield Example(label, {"ranks": RANKS, "dtype": "bf16", "shard_type": 1, **sizes})
 
 
 @register("aclnnBatchMatMulReduceScatterAlltoAll")
-class BatchMatMulReduceScatterAlltoAll(MC2_OP):
+class BatchMatMulReduceScatterAlltoAll(ExpertBatchMatmul):
     """Multiplies each expert's tokens, sums and shards them over TP, adds the bias, and sends them home."""
 
     entry = "npu_bmm_reducescatter_alltoall"
-    chips: ClassVar = {"910C": groups.GROUP_SIZES}
-    established_rule = "A'"
-    performance_layout = "always_mask_rate"
-    uses_groups = True
-    keeps_own_groups = True
     fewest_shipped_cases, most_pair_cases = 0, 5
     # Local experts, M/tp, and the last two axes of the output.
     sizes: ClassVar = {"e": Size(high=32), "m": Size(), "k": Size(high=MAX_AXIS), "n": Size(high=MAX_AXIS)}
@@ -75,23 +49,20 @@ class BatchMatMulReduceScatterAlltoAll(MC2_OP):
         "tp": (2, 4),
     }
     examples = (
-        Example("hidden_sharded", _SMALL | {"bias_axes": 2}),
-        Example("tokens_sharded", _SMALL | {"shard_type": 1, "bias_axes": 3}),
-        Example("32_experts", _SMALL | {"e": 32}),
-        Example("inf_nan", _SMALL, {"input_tensor_range": [("inf", "nan"), (-1, 1)]}),
-        Example(
-            "consecutive_ep", _SMALL, {"ep_ranks_list": [[0, 1], [2, 3]], "tp_ranks_list": [[0, 2], [1, 3]]}
-        ),
+        Example("hidden_sharded", SMALL | {"bias_axes": 2}),
+        Example("tokens_sharded", SMALL | {"shard_type": 1, "bias_axes": 3}),
+        Example("32_experts", SMALL | {"e": 32}),
+        *COMMON_EXAMPLES,
     )
-    models = tuple(_models())
+    models = tuple(model_cases(lambda layer: {"k": layer.intermediate // 2, "n": layer.hidden}))
     illegal = (
-        Example("33_experts", _SMALL | {"e": 33}),
-        Example("m_differs", _SMALL, {"input_tensor_shape": [[2, 8, 32], [2, 64, 16]]}),
-        Example("h_does_not_divide", _SMALL, {"input_tensor_shape": [[2, 8, 32], [2, 32, 17]]}),
+        Example("33_experts", SMALL | {"e": 33}),
+        Example("m_differs", SMALL, {"input_tensor_shape": [[2, 8, 32], [2, 64, 16]]}),
+        Example("h_does_not_divide", SMALL, {"input_tensor_shape": [[2, 8, 32], [2, 32, 17]]}),
         Example(
-            "c_does_not_divide", _SMALL | {"shard_type": 1}, {"input_tensor_shape": [[2, 6, 32], [2, 32, 16]]}
+            "c_does_not_divide", SMALL | {"shard_type": 1}, {"input_tensor_shape": [[2, 6, 32], [2, 32, 16]]}
         ),
-        Example("dtypes_differ", _SMALL, {"input_tensor_dtype": ["fp16", "bf16"]}),
+        Example("dtypes_differ", SMALL, {"input_tensor_dtype": ["fp16", "bf16"]}),
     )
 
     shard_type: Annotated[Integer, OneOf(0, 1)] = Field(
@@ -103,25 +74,10 @@ class BatchMatMulReduceScatterAlltoAll(MC2_OP):
     is_trans: Switch = Field(False, description="x2 is stored transposed. Its shape is written as before.")
 
     @property
-    def x1(self) -> TensorSpec:
-        return self.listed(0, "x1", Role.LEFT)
-
-    @property
-    def x2(self) -> TensorSpec:
-        return replace(self.listed(1, "x2", Role.RIGHT), transposed=self.is_trans)
-
-    @property
-    def bias(self) -> TensorSpec | None:
-        return self.listed(2, "bias", Role.ADDEND) if self.is_bias else None
-
-    @property
     def cuts(self) -> tuple[int, int]:
         """Into how many parts the product's rows and its columns are cut."""
         ep, tp = groups.sizes_of(self)
         return (ep * tp, 1) if self.shard_type else (ep, tp)
-
-    def inputs(self, rank: int) -> Iterator[TensorSpec]:
-        yield from filter(None, (self.x1, self.x2, self.bias))
 
     def check(self) -> None:
         cuts, x1, x2, column = self.cuts, self.x1, self.x2, "input_tensor_shape"
@@ -136,11 +92,7 @@ class BatchMatMulReduceScatterAlltoAll(MC2_OP):
             )
             require(size % parts == 0, column, message)
         require_one_dtype(x1, x2)
-        if bias := self.bias:
-            n = hidden // cuts[1]
-            message = f"the bias is {list(bias.shape)}, expected {[local, n]} or {[local, 1, n]}"
-            require(bias.shape in ((local, n), (local, 1, n)), column, message)
-            require_bias_dtype(x1, bias)
+        self.check_bias(local, hidden // cuts[1])
 
     def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
         (ep, tp), tokens = groups.sizes_of(self), x.x1.shape[1] // self.cuts[0]
