@@ -106,7 +106,7 @@ def _keep_layout(case: RankCase, name: str, argument: str, view: Tensor, saved: 
     if saved.strides and is_apart and saved.shape == view.shape == case.specs[name].shape:
         case.strides[name] = saved.strides
     else:
-        case.notes.append(f"{argument} has the captured values, but lies otherwise in memory")
+        case.notes.append(f"{argument} has the captured values, but another layout in memory")
 
 
 class _Called(Exception):

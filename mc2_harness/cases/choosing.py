@@ -57,7 +57,7 @@ def named(cases: Sequence[Case], pattern: str) -> list[Case]:
         if exact := [case for case in cases if case.name == pattern]:
             return exact
         raise InputError(
-            f"-k {excerpt(pattern)} is no case's name, and no regular expression: {error}"
+            f"-k {excerpt(pattern)} is neither a case's name nor a regular expression: {error}"
         ) from None
     found = [case for case in cases if case.name == pattern or expression.search(case.name)]
     if not found:

@@ -54,7 +54,7 @@ def refuse_misplaced_cells(case: Case, columns: type[Columns]) -> None:
         if changes or (changes is None and (meant.is_certain or unreadable)):
             message = (
                 f"this header is not a column's name, so the cell would be lost. Rename it to {column}, "
-                "or to something unlike it if it holds notes"
+                "or to a very different name if the column holds notes"
             )
             raise RowError.at(case, ColumnError(header, message))
     for letter, raw in case.unnamed.items():

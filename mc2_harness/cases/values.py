@@ -99,7 +99,9 @@ def value_range(value: object) -> tuple[float, float]:
     try:
         low, high = map(_bound, bounds)
     except ValueError:
-        raise CellError(value, "a range of two numbers such as (-1,1), where nan and inf count") from None
+        raise CellError(
+            value, "a range of two numbers such as (-1,1), where nan and inf are allowed"
+        ) from None
     if low > high and math.isfinite(low) and math.isfinite(high):
         raise CellError(value, "a range with its lower bound first")
     return low, high

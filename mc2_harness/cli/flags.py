@@ -73,7 +73,7 @@ def add_choosing_flags(parser: argparse._ActionsContainer) -> None:
     add = parser.add_argument
     numbers = "one case, the first and the last, or a list such as 1,4-5"
     add("--cases", "--num", nargs="+", action=_LastCounts, default=[], metavar="N", help=numbers)
-    names = "only the cases with this name, or in whose names it is found"
+    names = "only the cases whose names equal or contain this pattern"
     add("-k", "--grep", action=_LastCounts, metavar="REGEX", help=names)
 
 
@@ -91,7 +91,8 @@ def add_case_flags(parser: argparse.ArgumentParser, required: bool = True) -> No
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="parameters or columns of --op; n=64,128 multiplies out, m=16..4096 doubles; may be repeated",
+        help="parameters or columns of --op; may be repeated. Lists such as n=64,128 run in every "
+        "combination. m=16..4096 means 16, 32, 64 and so on",
     )
     add_plugin_flag(group)
     add("--sheet", nargs="+", action=_LastCounts, default=[], metavar="NAME", help="default: the first sheet")
@@ -114,7 +115,7 @@ class _AddWords(argparse.Action):
 def add_check_flags(parser: argparse.ArgumentParser, draws_data: bool = True) -> None:
     add = parser.add_argument_group("what is checked").add_argument
     add("--scene", default=DEFAULT_SCENE, help=f"default: {DEFAULT_SCENE}. One of {', '.join(SCENES)}")
-    add("--standard", choices=STANDARDS, help="a named standard decides, in place of the default checks")
+    add("--standard", choices=STANDARDS, help="judge by this standard, in place of the default checks")
     add("--stress", type=count, default=0, metavar="N", help="N more calls, back to back")
     if draws_data:
         add("--weight_same", **SWITCH, help="1: equal weights on all ranks")
@@ -131,7 +132,7 @@ def add_check_flags(parser: argparse.ArgumentParser, draws_data: bool = True) ->
 
 def add_performance_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("scenes performance and one_hccl")
-    budget = f"for sampling one case (default: {TIME_BUDGET_SECONDS:g})"
+    budget = f"the time for measuring one case (default: {TIME_BUDGET_SECONDS:g})"
     group.add_argument("--time-budget", type=seconds, metavar="SECONDS", help=budget)
     group.add_argument("--baseline", metavar="RUN", help="a case slower than in RUN gives exit status 1")
     add_smallest_effect(group)
@@ -149,7 +150,12 @@ def add_rank_flags(
     timeout: float = DEFAULT_TIMEOUT,
 ) -> None:
     add = parser.add_argument_group("ranks").add_argument
-    add("--device", choices=("auto", "npu", "cpu"), default="auto", help="auto: npu on any sign of Ascend")
+    add(
+        "--device",
+        choices=("auto", "npu", "cpu"),
+        default="auto",
+        help="auto: npu if any Ascend software or card is found",
+    )
     add("--world_size", type=rank_count, help="ranks to start under plain python")
     add("--soc", choices=CHIPS, type=str.upper, help="the chip; a detected one overrides it")
     if kernels:
@@ -165,7 +171,7 @@ def add_rank_flags(
 
     add = parser.add_argument_group("several servers").add_argument
     add("--server_num", type=count, default=1, help="how many servers there are")
-    add("--server_index", type=count, default=0, help="this one's number, from 0")
+    add("--server_index", type=count, default=0, help="this server's number, from 0")
     add("--dev_num", type=count, default=0, help="ranks on each server")
     add("--master_ip", help="the address of server 0")
     add("--master_port", type=count, help="its port (default: 50001)")

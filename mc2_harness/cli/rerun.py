@@ -32,7 +32,9 @@ def config_of_rerun(args: argparse.Namespace, parse: Parse) -> RunConfig:
 
 def only_failed(config: RunConfig, earlier: Run) -> RunConfig:
     if config.shard or config.suite_part:
-        raise InputError("--rerun-failed runs all that failed in one run, so it takes no shard and no suite")
+        raise InputError(
+            "--rerun-failed runs every failed case of one run, so it takes no shard and no suite"
+        )
     assert config.source is not None
     return replace(config, source=FailedCases(config.source, earlier), rerun_of=earlier.info.id)
 

@@ -77,8 +77,8 @@ def _write_script(
         return warn(f"no script is written, since the kernel was not reached: {outcome.message}")
     script = bug_report.write_script(folder, operator, candidates.failure, config)
     if lost := sorted({name for names in outcome.results for name in names or ()}):
-        warn(f"the script does not check {', '.join(lost)}, which the kernel did not return as such")
+        warn(f"the script does not check {', '.join(lost)}, which the kernel did not return directly")
     if bug_report.reproduces(script):
         return print(f"wrote {script}, which reproduces it")
     print(f"wrote {script}")
-    return warn("the script did not show the fault when it was tried, so report the workbook in its place")
+    return warn("the script did not show the fault when it was tried, so report the workbook instead")

@@ -56,12 +56,12 @@ def add_unattended_flags(parser: argparse.ArgumentParser) -> None:
     add("--mix", **flags.SWITCH, help="1: shuffle the cases, as several workbooks always are")
     add("--shard", type=flags.shard, metavar="I/N", help="part I, from 0, of N parts of about equal cost")
     add("--fail-on-skip", action="store_true", help="a skipped case gives exit status 1")
-    add("--waivers", type=Path, metavar="FILE.toml", help="known failures, which do not turn the run red")
+    add("--waivers", type=Path, metavar="FILE.toml", help="known failures, which do not make the run fail")
     add("--retries", type=flags.count, default=0, metavar="N", help="run a failed case up to N more times")
     add(
         "--rerun-failed",
         metavar="RUN",
-        help="only the cases that failed in RUN; with no --xlsx or --op, its flags too",
+        help="only the cases that failed in RUN. Without --xlsx or --op, RUN's flags are used too",
     )
     add("--label", metavar="TEXT", help="names the build under test, such as its commit")
     add("--suite-part", type=_suite_part, help="written by `plan`, so that `report` can tell what is missing")

@@ -110,7 +110,9 @@ def _hang(reports: Reports, what: str) -> Blame:
         return _blame_ranks("timeout", named, descriptions)
     waiting = unfinished or reports
     return Blame(
-        "timeout", [], f"{name_ranks(_ranks(waiting))} {what}{_in_phases(waiting)}; no culprit is known"
+        "timeout",
+        [],
+        f"{name_ranks(_ranks(waiting))} {what}{_in_phases(waiting)}; it is not known which rank caused it",
     )
 
 

@@ -122,7 +122,9 @@ def load_operators(plugins: Sequence[str] = ()) -> Operators:
             if name in usable or name in problems:
                 if source in plugins:  # otherwise the other would be tested in this one's name
                     usable.pop(name, None)
-                problems[name] = f"plug-in {source}: {op.__name__} is registered as {name}, which is taken"
+                problems[name] = (
+                    f"plug-in {source}: {op.__name__} is registered as {name}, which is already in use"
+                )
             elif mistake := first_mistake(op, name):
                 problems[name] = f"plug-in {source}: {mistake}"
             else:
@@ -153,7 +155,7 @@ def _shipped_classes() -> list[type[Operator]]:
     shipped: dict[str, type[Operator]] = {}
     for name, op in _registered:
         if op.__module__.startswith(f"{SHIPPED_PACKAGE}.") and shipped.setdefault(name, op) is not op:
-            raise InputError(f"{op.__name__} is registered as {name}, which is taken")
+            raise InputError(f"{op.__name__} is registered as {name}, which is already in use")
     return list(shipped.values())
 
 

@@ -150,5 +150,5 @@ def _outputs(returned: object, operator: Operator) -> list[Traced]:
         if not isinstance(value, Traced):
             raise TypeError(f"its output {name} is a {type(value).__name__}, not the result of a step of ops")
         if name in operator.opaque_outputs:
-            raise ValueError(f"it computes {name}, which opaque_outputs says is never compared")
+            raise ValueError(f"it computes {name}, but {name} is in opaque_outputs and is never compared")
     return list(returned.values())

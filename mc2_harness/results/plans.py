@@ -38,7 +38,11 @@ def match_plan(
         for record in records
         if unanswered.pop((row_key(record), record.fingerprint, record.world_size), None)
     ]
-    cause = (info.error or "its record was cut or replaced") if info.finished else "the run has not finished"
+    cause = (
+        (info.error or "the run's record is incomplete or was replaced")
+        if info.finished
+        else "the run has not finished"
+    )
     message = f"no result: {cause}"
     missing = [
         CaseRecord(**dict(case), status=Status.ERROR, message=message, attempt=0, finished=info.started)

@@ -110,7 +110,7 @@ def _judge(
                     f"too few samples to judge {ratio - 1:+.0%}: raise --time-budget"
                 )
                 continue
-            notes.append("beyond the smallest effect, but within the noise")
+            notes.append("the change is larger than the smallest effect, but within the noise")
         if verdict != "unchanged" and any(timing.noisy for timing in timings):
             notes.append("the timings are noisy")
         changes[key] = Change(verdict=verdict, ratio=ratio, note="; ".join(filter(None, notes)))
@@ -149,7 +149,7 @@ def _drift(earlier: Timing, later: Timing, limit: float) -> str:
     cascade = later.cascade.median_us / earlier.cascade.median_us
     figures = f"fused {fused - 1:+.0%}, cascade {cascade - 1:+.0%}"
     if cascade > limit and fused > cascade * limit:
-        return f"both slowed ({figures}), but the fused kernel by more"
+        return f"both are slower ({figures}), but the fused kernel slowed down more"
     if min(fused, cascade) > limit:
-        return f"both slowed ({figures}): the machine, or something that they share"
+        return f"both are slower ({figures}): the cause is the machine, or something that they share"
     return "" if 1 / limit <= cascade <= limit else f"the cascade changed too ({figures})"

@@ -51,7 +51,7 @@ def describe_limit(timing: Timing) -> str:
     return (
         f"{timing.limit_share:.0%} of the limit: perfect overlap takes {timing.limit_us:,.1f} us, "
         f"bound by {timing.bound_by}"
-        + "; the fused kernel beats that phase of the cascade"
+        + "; the fused kernel is faster than that phase of the cascade"
         * (timing.limit_share > 1)
     )
 

@@ -127,7 +127,7 @@ def _dequantised_dtype(
 def _int8_wire(y: Tensor, comm_scales: dict[str, Tensor | None]) -> Wire | None:
     if all(scale is None for scale in comm_scales.values()):
         return None
-    scales = [checks.given(name, scale, "beside the other comm scale") for name, scale in comm_scales.items()]
+    scales = [checks.given(name, scale, "with the other comm scale") for name, scale in comm_scales.items()]
     for name, scale in zip(comm_scales, scales, strict=True):
         checks.shaped(name, scale, y.shape[-1:], (1, y.shape[-1]))
         require(scale.dtype == y.dtype, f"{name} must have the output's dtype {y.dtype}, not {scale.dtype}")

@@ -284,7 +284,9 @@ class AlltoAllQuantMatmul(AlltoAllMatmul):
                 scaling.x1_cells.require_shape([self.inner_size], hint=", one for each row of x2")
         quantisation.check_scales(scaling, self.x1_quant_mode, self.x2_quant_mode)
         require(
-            not scaling.blocking or k % 64 == 0, "input_tensor_shape", f"MX needs a K={k} that divides by 64"
+            not scaling.blocking or k % 64 == 0,
+            "input_tensor_shape",
+            f"MX needs a K that divides by 64, not {k}",
         )
         require(
             self.x1.format.bits > 4 or not self.x1_transpose, "x1_transpose", "a 4-bit x1 is packed along K"

@@ -278,7 +278,7 @@ def _ids(row: _Engram) -> list[Ids]:
         require(0 <= rank < row.ranks, "idle_rank_list", f"there is no rank {rank} among {row.ranks}")
     wanted = prod(row.listed(1, "indices", Role.INDEX).shape)
     require(
-        wanted * row.ranks <= _MOST_IDS, "input_tensor_shape", f"T={wanted} ids a rank are too many to draw"
+        wanted * row.ranks <= _MOST_IDS, "input_tensor_shape", f"T={wanted} ids per rank are too many to draw"
     )
     tokens = [0 if rank in row.idle_rank_list else wanted for rank in range(row.ranks)]
     return draw_ids(

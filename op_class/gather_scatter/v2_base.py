@@ -171,8 +171,8 @@ class TwoScaleOp(MatmulOp):
             require_dtype(scaling.x1_scale, ["fp32"])
         require_dtype(scaling.x2_scale, SCALE_DTYPES)
         if self.per_tensor:
-            scaling.x2_cells.require_shape((1,), hint=" beside an x1scale of [1]")
-            require_dtype(scaling.x2_scale, ["fp32"], hint=" beside an x1scale of [1]")
+            scaling.x2_cells.require_shape((1,), hint=" with an x1scale of [1]")
+            require_dtype(scaling.x2_scale, ["fp32"], hint=" with an x1scale of [1]")
         else:
             scaling.x2_cells.require_shape(*column_scale_shapes(self.x2.shape[1]).values())
 

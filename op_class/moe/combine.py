@@ -65,7 +65,9 @@ class AfterDispatch(Distribute):
         super().check()
         is_local = self.shared.startswith("local")
         require(
-            not (is_local and self.experts.shared_ranks), "shared", "local excludes ranks for shared experts"
+            not (is_local and self.experts.shared_ranks),
+            "shared",
+            "local cannot be used when shared experts have their own ranks",
         )
 
     def inputs(self, rank: int) -> Iterator[TensorSpec]:

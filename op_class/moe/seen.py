@@ -95,7 +95,7 @@ def _cells(call: SeenCall, x: SeenTensor, shown: Mapping[str, SeenTensor]) -> Ce
     ids, mask = call.need("expert_ids", 2), call.get("x_active_mask")
     if mask and (mask.dtype != "bool" or mask.shape not in (ids.shape, ids.shape[:1])):
         raise NoRow(f"x_active_mask is {mask.dtype} {list(mask.shape)}, expected bool {list(ids.shape)}")
-    call.drop("elastic_info", "in a case all ranks take part")
+    call.drop("elastic_info", "a test case always uses all ranks")
     call.drop("performance_info", "it is not tested", changes_result=False)
     special = [kind for kind in SPECIAL_KINDS if call.setting(f"{kind}_expert_num")]
     if not call.is_captured:

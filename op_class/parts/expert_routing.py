@@ -74,7 +74,9 @@ def read_ids(path: str, top_k: int, experts: int) -> Ids:
     try:
         stored = np.lib.format.open_memmap(path, mode="r")  # refuses pickled objects
     except (OSError, ValueError, EOFError) as error:
-        raise ColumnError("routing_file", f"{path} is no readable .npy file of integers: {error}") from None
+        raise ColumnError(
+            "routing_file", f"{path} is not a readable .npy file of integers: {error}"
+        ) from None
 
     def demand(holds: bool, problem: str) -> None:
         require(holds, "routing_file", f"{path} {problem}")
@@ -100,7 +102,7 @@ def _route(
 ) -> Routing:
     seed, number = case.seed or 0, case.routing_round
     if case.routing_file:
-        require(case.routing == ROUTINGS[0], "routing", "must be empty or uniform beside a routing_file")
+        require(case.routing == ROUTINGS[0], "routing", "must be empty or uniform when routing_file is given")
         ids = _dealt(read_ids(case.routing_file, top_k, experts + special), tokens, number)
         return Routing(len(tokens), ids.__getitem__)
     random = np.random.default_rng([seed, number])

@@ -93,7 +93,7 @@ SENSELESS = {
     "pertoken_scale must be fp32": int8(pertoken_scale=h(4)),
     "pertoken_scale must have shape": int8(pertoken_scale=f(5)),
     "bias must be int32": int8(bias=f(8)),
-    "comm_quant_scale_2 is needed beside": int8(comm_quant_scale_1=h(8)),
+    "comm_quant_scale_2 is needed with the other": int8(comm_quant_scale_1=h(8)),
     "comm_quant_scale_2 must have shape": int8(comm_quant_scale_1=h(8), comm_quant_scale_2=h(1)),
     "y_dtype is needed with fp8_e4m3fn": int8(_0=FP8[0], _1=FP8[1]),
     "antiquant_scale is needed": weight(antiquant_scale=None),

@@ -25,7 +25,7 @@ def raised(text, phase="fused"):
         ("FAIL", "rows 0-3 are wrong", "the kernel", "Rerun: mc2-test --op A"),
         ("TIMEOUT", "rank 1 did not finish within 60 s in phase 'fused'", "the kernel", "author"),
         ("ERROR", raised("error code is 507015"), "the kernel", "author"),
-        ("ERROR", raised("error code is 161002"), "this tool", "takes for legal"),
+        ("ERROR", raised("error code is 161002"), "this tool", "considers legal"),
         ("ERROR", raised("error code is 561003"), "the install", "Install a CANN"),
         ("ERROR", raised("HCCL_BUFFSIZE is too SMALL"), "the install", "Raise HCCL_BUFFSIZE"),
         ("ERROR", raised("EL0004: none left", "cascade"), "the install", "npu-smi"),

@@ -128,7 +128,7 @@ def test_a_file_that_does_not_load_is_named(tmp_path, text, says):
 def test_a_shipped_operator_is_not_tested_in_a_plugins_name(tmp_path):
     text = TEMPLATE.format(base="Whole", body="    pass").replace('"Broken"', '"aclnnMatmulAllReduce"')
     operators = loaded(tmp_path, text)
-    assert "which is taken" in operators.problem_of("aclnnMatmulAllReduce")
+    assert "which is already in use" in operators.problem_of("aclnnMatmulAllReduce")
 
 
 def test_the_planners_words_are_free_for_columns(tmp_path):

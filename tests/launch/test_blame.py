@@ -24,7 +24,7 @@ def test_nobody_is_named_when_all_wait_alike():
         assert blame(reports(*[at(state)] * 4), "5 s") == (
             "timeout",
             [],
-            "ranks 0-3 did not finish within 5 s; no culprit is known",
+            "ranks 0-3 did not finish within 5 s; it is not known which rank caused it",
         )
 
 

@@ -67,9 +67,9 @@ def test_ranks_and_rounds_take_a_files_tokens_in_order(tmp_path):
         ([[0, 1]], r"has the shape \[1, 2\], expected \[tokens, 3\]"),
         (np.zeros((0, 3), int), "has the shape"),
         ([[0.0, 1, 2]], "holds float64"),
-        (np.array([[0, 1, 2]], object), "no readable .npy file"),
-        (b"0 1 2", "no readable .npy file"),
-        (None, "no readable .npy file"),
+        (np.array([[0, 1, 2]], object), "not a readable .npy file"),
+        (b"0 1 2", "not a readable .npy file"),
+        (None, "not a readable .npy file"),
     ],
 )
 def test_a_bad_file_is_refused(tmp_path, content, message):

@@ -50,8 +50,8 @@ def test_many_cases_at_the_smallest_effect_raise_no_alarm(rng):
 @pytest.mark.parametrize(
     ("fused_us", "cascade_us", "verdict", "note"),
     [
-        (130, 195, "unchanged", "both slowed"),
-        (170, 195, "slower", "but the fused kernel by more"),
+        (130, 195, "unchanged", "both are slower"),
+        (170, 195, "slower", "but the fused kernel slowed down more"),
         (70, 105, "unchanged", "the cascade changed too"),
         (100, 105, "unchanged", "the cascade changed too"),
         (100, 300, "unchanged", "the cascade changed too"),

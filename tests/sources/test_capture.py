@@ -187,7 +187,7 @@ def test_a_slice_reaches_the_kernel_with_its_strides(tmp_path):
         replayed(each, passed) for each in captured_cases(tmp_path, pytest.fail)
     )
     assert (sliced.stride(), notes) == ((512, 1), []) and torch.equal(sliced, wide[:, :256])
-    assert "lies otherwise in memory" in of_expanded[0]
+    assert "another layout in memory" in of_expanded[0]
 
 
 def test_ranks_that_share_no_communicator_are_not_replayed_alone(tmp_path):

@@ -52,7 +52,7 @@ def test_every_part_of_a_list_must_choose_a_case(words, message):
 def test_a_pattern_is_searched_for_and_every_name_chooses_its_case():
     assert [each.name for each in named(CASES, "^m1|z")] == ["m1", "m12", "z"]
     assert all(each in named(CASES, each.name) for each in CASES)
-    for pattern, message in (("m13", "matches none of the 6"), ("(", "no regular expression")):
+    for pattern, message in (("m13", "matches none of the 6"), ("(", "nor a regular expression")):
         with pytest.raises(InputError, match=message):
             named(CASES, pattern)
 

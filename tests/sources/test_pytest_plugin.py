@@ -94,7 +94,7 @@ def test_a_wrong_mark_stops_the_collection(repository):
     marks = {
         '"absent.csv"': "cannot read",
         '"LinearResidual.csv", k="nothing"': "matches none",
-        '"LinearResidual.csv", marks={"gone": pytest.mark.xfail}': "marks names no case: gone",
+        '"LinearResidual.csv", marks={"gone": pytest.mark.xfail}': "marks are not case names: gone",
         '"LinearResidual", []': "it has no cases",
     }
     for number, mark in enumerate(marks):

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("names", nargs="*", metavar="OP", help="default: every operator")
     add("--steps", nargs="+", default=[], metavar="STEP", help="only these, and the steps that they need")
-    budget = f"for all steps together (default: {TIME_BUDGET_SECONDS:g})"
+    budget = f"the time for all steps together (default: {TIME_BUDGET_SECONDS:g})"
     add(
         "--time-budget",
         dest="budget",

@@ -13,7 +13,9 @@ from mc2_harness.results.wording import name_ranks
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("logs", metavar="LOG", nargs="+", type=Path, help="a text file, or a folder of them")
-    parser.add_argument("--world_size", type=int, help="number of ranks, to notice that the last is silent")
+    parser.add_argument(
+        "--world_size", type=int, help="the number of ranks, so that a last rank with no log is noticed"
+    )
 
 
 def run(args: argparse.Namespace) -> int:

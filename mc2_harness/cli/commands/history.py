@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("cases", nargs="*", type=not_a_url, metavar="CASE", help="a case name")
     parser.add_argument("--op", help="only this operator")
-    parser.add_argument("--days", type=int, default=90, help="how far before the newest run to look (90)")
+    parser.add_argument(
+        "--days", type=int, default=90, help="how many days before the newest run to include (default: 90)"
+    )
     parser.add_argument("--html", type=Path, metavar="FILE", help="also plot each case's time and margin")
     add_database_flags(parser)
 

@@ -1,4 +1,4 @@
-"""Draws shapes, modes, data and calling patterns until a case fails, and leaves its smallest form."""
+"""Tries random shapes, modes, data and calling patterns until a case fails, and then shrinks that case."""
 
 import argparse
 
@@ -17,9 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=flags.seconds,
         default=120.0,
         metavar="SECONDS",
-        help="to draw and to shrink (default: 120)",
+        help="the time for running new cases and shrinking a failure (default: 120)",
     )
-    add("--count", type=flags.count, metavar="N", help="stop after so many cases")
+    add("--count", type=flags.count, metavar="N", help="stop after N cases")
     add(
         "--seed",
         dest="hunt_seed",

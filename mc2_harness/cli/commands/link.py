@@ -1,4 +1,4 @@
-"""Measures latency and throughput between ranks, checks every byte, and points at weak links."""
+"""Measures latency and throughput between ranks, checks every byte, and names weak links."""
 
 import argparse
 import os
@@ -52,7 +52,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--threads", type=_threads, help="threads that make the transfers (default: 1)")
     budgets = ", ".join(f"{seconds:g} on the {device}" for device, seconds in BUDGETS.items())
-    add("--time-budget", type=flags.seconds, metavar="SECONDS", help=f"for each figure (default: {budgets})")
+    add(
+        "--time-budget",
+        type=flags.seconds,
+        metavar="SECONDS",
+        help=f"the time for each measurement (default: {budgets})",
+    )
     add("--transport", choices=("torch", "memfabric"), default="torch", help="default: torch (HCCL or gloo)")
     add("--data_op_type", choices=DATA_OP_TYPES, help="how MemFabric moves data (default: sdma)")
     flags.add_rank_flags(parser, unit="figure", kernels=False)

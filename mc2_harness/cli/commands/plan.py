@@ -1,4 +1,4 @@
-"""Deals a suite's tasks to groups of servers, and prints them or runs one group."""
+"""Divides a suite's tasks among groups of servers. Prints the groups, or runs one of them."""
 
 import argparse
 import json

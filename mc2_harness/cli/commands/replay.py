@@ -14,7 +14,7 @@ on_refusal = sweep.on_refusal
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "folder", type=Path, metavar="DIR", help="a capture, a failed case's folder, or a run's"
+        "folder", type=Path, metavar="DIR", help="the folder of a capture, a failed case or a run"
     )
     flags.add_choosing_flags(parser)
     flags.add_plugin_flag(parser)

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--gate",
         choices=("all", "new"),
-        help="exit status 1 on any failure, or on those new since --baseline; on missing results always",
+        help="exit status 1 for all failures, or only those new since --baseline; always for missing results",
     )
     add("--waivers", type=Path, metavar="FILE.toml", help="known failures, in place of the runs' own waivers")
     add("--out", type=Path, default=Path(), metavar="DIR", help="the folder that holds runs/ (default: .)")

@@ -1,4 +1,4 @@
-"""Measures each verdict on this device's kernels, wrapped in seeded faults and in correct variants."""
+"""Puts faults into this device's kernels, and counts how many each verdict finds, and its false alarms."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ DEFAULT_RANKS = 2
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("names", nargs="*", metavar="OP", help="default: every operator")
-    add("--thorough", action="store_true", help="every option's every value, four ranges, and M = 1")
-    add("--sampled", action="store_true", help="judge as large cases are judged")
+    add("--thorough", action="store_true", help="try every value of every option, four ranges, and M = 1")
+    add("--sampled", action="store_true", help="judge by samples, as for large cases")
     add("--verbose", action="store_true", help="show every trial")
     flags.add_rank_flags(parser)
     flags.add_plugin_flag(parser)

@@ -1,4 +1,4 @@
-"""Finds the smallest case that fails as a given one does, and writes a workbook and a script that show it."""
+"""Finds the smallest case with the same failure, and writes a workbook and a script that reproduce it."""
 
 import argparse
 
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=flags.seconds,
         default=300.0,
         metavar="SECONDS",
-        help="to search (default: 300)",
+        help="the time for the search (default: 300)",
     )
     flags.add_case_flags(parser)
     flags.add_check_flags(parser)

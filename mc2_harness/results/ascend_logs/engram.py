@@ -90,11 +90,11 @@ def likely_culprit(found: Sequence[Event], world_size: int | None = None) -> Cul
     if silent := sorted(set(range(world_size or max(waits) + 1)) - set(waits)):
         if len(silent) > len(waits):
             return Culprit([], "most ranks reported nothing; their logs may be missing")
-        return Culprit(silent, "the other ranks timed out, and no timeout came from there")
+        return Culprit(silent, "only the other ranks reported a timeout")
     if world_size is None:
         return Culprit([], f"ranks 0 to {max(waits)} all waited; if there are more ranks, suspect those")
     if (usual := _majority(waits.values())) and (odd := [r for r in sorted(waits) if waits[r] != usual]):
-        return Culprit(odd, "all ranks timed out, but the others in another wait")
+        return Culprit(odd, "all ranks timed out, but the other ranks waited for something else")
     return Culprit([], "all ranks waited; check the links, and that all ranks passed matching contexts")
 
 

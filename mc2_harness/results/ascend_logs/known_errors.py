@@ -99,7 +99,7 @@ MESSAGES: dict[str, tuple[str, Cause, str]] = {
     "wait-expired": (
         r"timeout, (tag=\d+, )?rankId=\d+, aivId=\d+",
         "peer",
-        "A kernel gave up waiting for another rank; rankId names the waiter, not the culprit.",
+        "A kernel gave up waiting for another rank; rankId is the rank that waited, not the cause.",
     ),
     "peer-gone": (
         r"Connection (closed|reset) by peer",

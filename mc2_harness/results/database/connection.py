@@ -54,7 +54,7 @@ class Database:
                 link.exec_driver_sql("BEGIN IMMEDIATE")
             # Unlike a row lock, this one outlasts CREATE TABLE. Closing the connection releases it.
             elif not link.scalar(sa.select(sa.func.get_lock("mc2_test_upload", _LOCK_SECONDS))):
-                raise sa.exc.TimeoutError(f"another upload has held it for {_LOCK_SECONDS} s")
+                raise sa.exc.TimeoutError(f"another upload has kept it locked for {_LOCK_SECONDS} s")
             yield link
 
     def _engine(self) -> sa.Engine:

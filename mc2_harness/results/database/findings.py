@@ -35,7 +35,7 @@ def _flaky(history: History) -> list[str]:
         runs = f"{len(retried)} of {len(history.outcomes)} runs"
         return [f"failed and then passed in {runs}, last in run {retried[-1].run.id}"]
     failures = sum(not outcome.passed for outcome in history.outcomes)
-    return [f"failed {failures} of {len(history.outcomes)} runs, on and off under the same versions"]
+    return [f"failed {failures} of {len(history.outcomes)} runs; the result varies under the same versions"]
 
 
 def _time_change(history: History) -> list[str]:

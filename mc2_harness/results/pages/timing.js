@@ -60,7 +60,7 @@ function rankTable({ fused, cascade, slowRank }) {
   );
   return element("div.ranks", element(
     "table.figures",
-    element("caption", "Each rank's median, in µs. “own” is the part outside collectives, where it waits for nobody."),
+    element("caption", "Each rank's median, in µs. “own” is the part outside collectives, where it waits for no other rank."),
     element("thead", element("tr", element("th", "Rank"), columns.map(([title]) => element("th.number", title)))),
     element("tbody", fused.ranks.map(row)),
   ));

@@ -104,7 +104,7 @@ def _mismatches(subject: str, parts: Sequence[Run], names: Sequence[str]) -> Ite
         pause = later.started.timestamp() - (earlier.finished or earlier.started).timestamp()
         if pause > LONGEST_PAUSE.total_seconds():
             yield (
-                f"{subject} are not of one night: run {earlier.id} ended {pause / 3600:.0f} hours "
+                f"{subject} are not from the same night: run {earlier.id} ended {pause / 3600:.0f} hours "
                 f"before run {later.id} started."
             )
 

@@ -233,7 +233,7 @@ def _compare_statuses(earlier: Sequence[Entry], entries: Sequence[Entry]) -> lis
 
 def _timing_warnings(entries: Sequence[Entry]) -> Iterator[str]:
     if slower := [entry for entry in entries if entry.looks_slower and not entry.record.waiver]:
-        yield f"{len(slower)} case(s) take longer than before, yet pass the gate: {_some(slower)}."
+        yield f"{len(slower)} case(s) take longer than before, but pass the gate: {_some(slower)}."
     if left_out := [entry for entry in entries if entry.is_not_compared]:
         timed = sum(entry.record.valid_timing is not None for entry in entries)
         yield f"{len(left_out)} of {timed} timing(s) could not be compared: {_some(left_out)}."

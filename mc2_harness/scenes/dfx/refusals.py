@@ -62,7 +62,7 @@ def _trouble(raisers: Sequence[RankReport], logs: CaseErrors, plain: Result) -> 
         return None
     cause = causes[0]
     sentence = "" if cause.sentence in plain.message else f" [{cause.code}] {cause.sentence}"
-    return _error(plain, f"this is no refusal of the row: {plain.message}{sentence}")
+    return _error(plain, f"this error is not a refusal of the row: {plain.message}{sentence}")
 
 
 def _reached_kernel(report: RankReport) -> bool:
@@ -76,12 +76,12 @@ def _wrong_error(
 ) -> Result | None:
     if not expected:
         others = [report for report in raisers if not _refuses(report, logs)]
-        return _error(plain, f"this is no refusal of the row: {plain.message}") if others else None
+        return _error(plain, f"this error is not a refusal of the row: {plain.message}") if others else None
     others = [report for report in raisers if not _says(report, logs, expected)]
     if not others:
         return None
     ranks = [report.rank for report in others]
-    message = f"the error on {name_ranks(ranks)} does not hold {expected!r}: {explained(_text(others[0]))}"
+    message = f"the error on {name_ranks(ranks)} does not contain {expected!r}: {explained(_text(others[0]))}"
     return Result(status=Status.FAIL, fault="unknown", message=message, ranks=ranks)
 
 

@@ -122,7 +122,7 @@ class CaseFolder:
     def output_manifest(self, identity: Line) -> Manifest:
         recorded = Manifest.read(self.outputs)
         if recorded.one("case") != identity:
-            raise BadFile(f"{self.outputs} is stale: it belongs to other inputs than {self.inputs} holds")
+            raise BadFile(f"{self.outputs} is stale: it was not computed from the inputs in {self.inputs}")
         return recorded
 
     def load_inputs(self, saved: Manifest) -> HostInputs:

@@ -74,7 +74,9 @@ class SavedCase:
         for line in self._recorded.all(version):
             path = self.folder.file_of(version, line["name"])
             if line.fields.get("written") == str(path.stat().st_mtime_ns):
-                raise BadFile(f"{path} is from an earlier run, though another program wrote other results")
+                raise BadFile(
+                    f"{path} is from an earlier run: another program replaced only some of the results"
+                )
 
     def _result(self, version: str, name: str) -> Tensor:
         path = self.folder.file_of(version, name)

@@ -36,7 +36,7 @@ def cause_of_error(message: str, otherwise: Suspect) -> tuple[Suspect, str]:
         return Suspect.INSTALL, _UPGRADE
     known = explanation_in(message)
     if known and known.cause in ("arguments", "tiling"):
-        return Suspect.TOOL, f"This CANN refuses a call that the tool takes for legal. {SEND_ARCHIVE}"
+        return Suspect.TOOL, f"This CANN refuses a call that the tool considers legal. {SEND_ARCHIVE}"
     suspects = {"environment": Suspect.INSTALL, "kernel": Suspect.KERNEL}
     suspect = suspects.get(known.cause, otherwise) if known else otherwise
     return suspect, _ADVICE_BY_CODE.get(known.code if known else "", _ADVICE[suspect])
@@ -58,7 +58,7 @@ def problems_of(records: Sequence[CaseRecord]) -> Iterator[Problem]:
 
 def _judged(record: CaseRecord, are_all_wrong: bool) -> tuple[Level, Suspect, str]:
     if record.waiver:
-        return "KNOWN", Suspect.KERNEL, f"Nothing: it is already known. {record.waiver}"
+        return "KNOWN", Suspect.KERNEL, f"No action is needed: the failure is known. {record.waiver}"
     if record.status is Status.SKIP:
         return "WARN", Suspect.INSTALL, "It was not tested. Install what it needs, if you want to test it."
     if record.status is Status.FAIL and are_all_wrong:

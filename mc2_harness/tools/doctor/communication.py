@@ -65,7 +65,8 @@ def check_recovery(checkup: Checkup) -> None:
         return
     if cluster.late_start:
         advice = (
-            "Nothing: runs wait for it, up to MC2_RELEASE_TIMEOUT. Each crash or timeout costs that time."
+            "No action is needed: runs wait for the card, up to MC2_RELEASE_TIMEOUT. "
+            "Each crash or timeout costs that time."
         )
         what = f"a card frees slowly. After a kill, {cluster.late_start}"
         checkup.add("WARN", what, Suspect.INSTALL, advice)

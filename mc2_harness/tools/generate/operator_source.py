@@ -25,7 +25,7 @@ class OperatorSource:
 
     def cases(self, config: RunConfig, warn: Warn) -> list[Case]:
         if self.sets and self.sheets:
-            raise InputError("--sheet would do nothing beside --set")
+            raise InputError("--sheet would do nothing with --set")
         assignments = [each for words in self.sets for each in combinations(words)]
         operators = config.operators
         from mc2_harness.op_interface.loading import operator_called

@@ -71,7 +71,9 @@ def _tensor(entry: Mapping[str, Any]) -> tuple[SeenTensor, list[str]]:
     if isinstance(values, Mapping):
         mean, deviation = (fmean(_listed(values[key])) for key in ("mean", "std"))
         values = [round(mean + sign * _DEVIATIONS * deviation, 12) for sign in (-1, 1)]
-        remarks.append(f"took uniform data within {_DEVIATIONS} deviations for the normal distribution")
+        remarks.append(
+            f"used uniform data within {_DEVIATIONS} standard deviations in place of the normal distribution"
+        )
     bounds = None if values is None else value_range([_listed(values)[0], _listed(values)[-1]])
     return SeenTensor(shape(entry["shape"]), plain_dtype(entry["dtype"]), bounds), remarks
 

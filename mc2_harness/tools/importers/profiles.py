@@ -169,7 +169,9 @@ def _row(kind: _Kind, world_size: int | None, earlier: dict[object, object]) -> 
         raise reasons[0]
     row, call = min(found, key=lambda each: len(each[1].unread(each[1].tensors)))
     if reasons or call is not found[0][1]:
-        call.note(f"assumed that its inputs are {', '.join(call.tensors)}: the profile marks no absent one")
+        call.note(
+            f"assumed that its inputs are {', '.join(call.tensors)}: the profile marks no input as absent"
+        )
     if shown := call.outputs.get("y"):
         own = first_output(checked(row))
         if shown.dtype != own.format.name:

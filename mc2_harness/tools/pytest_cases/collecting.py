@@ -45,7 +45,7 @@ def parameters(folder: Path, source: Any, cases: Sequence[Any] | None = None, **
     if not found:
         raise InputError("it has no cases")
     if unknown := marks.keys() - {name for name, *_ in found}:
-        raise InputError(f"marks names no case: {', '.join(sorted(unknown))}")
+        raise InputError(f"these keys of marks are not case names: {', '.join(sorted(unknown))}")
     words = tuple(word for name in sorted(flags) for word in flag_words(name, flags[name]))
     return [
         pytest.param(

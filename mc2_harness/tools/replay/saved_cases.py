@@ -49,7 +49,7 @@ def captured_cases(capture: Path, warn: Warn) -> list[Case]:
             continue
         try:
             if absent := sorted(groups[group] - {member.rank for member in members}):
-                raise NoRow(f"{name_ranks(absent)} did not make it")
+                raise NoRow(f"{name_ranks(absent)} did not make this call")
             if len(members) == 1 < len(by_rank):
                 raise NoRow(f"no other rank has its communicator, {first.call.group!r}")
             cases.append(_captured_case(capture, name, members))
@@ -64,7 +64,7 @@ def _not_run(name: str, call: SavedCall, status: Literal["SKIP", "ERROR"], reaso
     for op in load_operators().values():
         if call.kernel in entries_of([op]):
             return Case(op=op.name, name=name, cells={}, not_run=(status, reason))
-    raise InputError(f"the capture has a call of {call.kernel}, which no operator makes")
+    raise InputError(f"the capture has a call of {call.kernel}, but no operator calls that kernel")
 
 
 def _joint_calls(
@@ -149,8 +149,8 @@ def kept_cases(folder: Path, config: RunConfig, warn: Warn) -> list[Case]:
     )
     if not folders:
         raise InputError(
-            f"{folder} holds no capture, and no inputs of a failed case. Give the folder of `capture`, "
-            "the one that a failure's note names, or a run's"
+            f"{folder} holds no capture, and no inputs of a failed case. "
+            "Give the folder of a capture, of a failed case (see its note), or of a run"
         )
     cases, flags = [], dict[str, None]()
     for each in folders:
