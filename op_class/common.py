@@ -22,7 +22,7 @@ MB = 2**20
 
 # These two chips share their kernels.
 A2_A3 = ("910B", "910C")
-ONLY_950DT = Limit("the operator is not documented, only for 950DT", chips=["950PR"])
+ONLY_950DT = Limit("the operator is documented only for 950DT", chips=["950PR"])
 
 IsNz = Annotated[Switch, Field(description="In graph scenes, x2 is in the NZ layout.")]
 
@@ -33,7 +33,7 @@ def world_sizes(least: int, most: int) -> tuple[int, ...]:
 
 
 def no_fp32(first_input: Callable[[Any], TensorSpec]) -> Limit:
-    return Limit("fp32 inputs are not taken", lambda op: first_input(op).format.name != "fp32")
+    return Limit("fp32 inputs are not supported", lambda op: first_input(op).format.name != "fp32")
 
 
 def require(holds: bool, column: str | None, message: str) -> None:
@@ -49,12 +49,12 @@ class MC2_OP(Operator, Extras):
     """An operator whose main tensors are listed side by side in three cells."""
 
     input_tensor_shape: Shapes = Field(
-        description="One shape per input, per rank, such as [[M,K],[K,N],[N]]."
+        description="The shape of each input on one rank, such as [[M,K],[K,N],[N]]."
     )
     input_tensor_dtype: Dtypes = Field(description="One dtype per input, such as ['fp16','fp16','fp16'].")
     input_tensor_range: Ranges = Field(
-        description="One (low, high) per input. With 'nan', 'inf' or '-inf', a few elements take that value: "
-        "the first on even ranks, the second on odd ones."
+        description="One (low, high) per input. If you write 'nan', 'inf' or '-inf', a few elements get "
+        "that value. Even ranks use low, and odd ranks use high."
     )
 
     def listed(self, index: int, name: str, role: Role, transposed: bool = False, **more: Any) -> TensorSpec:
@@ -77,7 +77,7 @@ class MatmulOp(MC2_OP):
     x1_axes: ClassVar[Sequence[int]] = (2,)
     limits: ClassVar[Sequence[Limit]] = (no_fp32(lambda op: op.x1),)
 
-    is_trans_b: Switch = Field(False, description="x2 is stored as [N,K], and its shape is written so.")
+    is_trans_b: Switch = Field(False, description="x2 is stored as [N,K]. Write its shape as [N,K] too.")
 
     @cached_property
     def x1(self) -> TensorSpec:

@@ -8,7 +8,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from mc2_harness.op_interface.loading import load_operators, operator_called
-from mc2_harness.tools.catalogue.facts import manual_page
+from mc2_harness.tools.catalogue.page import manual_page
 from mc2_harness.tools.generate.shipped import shipped_workbooks
 
 ROOT = Path(__file__).resolve().parents[1]

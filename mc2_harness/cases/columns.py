@@ -87,7 +87,9 @@ class Columns(BaseModel):
 
     model_config = ConfigDict(frozen=True, defer_build=True, ser_json_inf_nan="constants")
 
-    case_name: str = Field(description="Names the case in results and folders. Unique in its sheet.")
+    case_name: str = Field(
+        description="The name of the case in results and folders. It must be unique in its sheet."
+    )
     world_size: Annotated[int, Field(ge=1), BeforeValidator(values.integer)] | None = Field(
         None, description="Number of ranks. Empty: all the ranks of the run."
     )
@@ -96,14 +98,15 @@ class Columns(BaseModel):
     )
     data: Annotated[Word, OneOf(*values.DATA_KINDS)] = Field(
         "uniform",
-        description="The kind of input data. Only uniform follows the ranges. normal and outliers resemble "
-        "a model's data. edges has every code, both ends of each dtype, zeros and NaN.",
+        description="The kind of input data. Only uniform uses the range columns. normal and outliers are "
+        "like a model's data. edges has every quantised code, each dtype's minimum and maximum, "
+        "zeros and NaN.",
     )
     graph_type: Annotated[int, BeforeValidator(values.graph_type)] = Field(
-        0, description="In graph scenes, 2 compiles with dynamic shapes and anything else with static shapes."
+        0, description="In graph scenes, 2 means dynamic shapes. Any other value means static shapes."
     )
-    ep_size: _GroupSize = Field(None, description="Ranks in each expert-parallel (EP) group.")
-    tp_size: _GroupSize = Field(None, description="Ranks in each tensor-parallel (TP) group.")
+    ep_size: _GroupSize = Field(None, description="The number of ranks in each expert-parallel (EP) group.")
+    tp_size: _GroupSize = Field(None, description="The number of ranks in each tensor-parallel (TP) group.")
     ep_ranks_list: RankLists | None = Field(
         None, description="The EP groups, such as [[0,2],[1,3]]. Empty: every tp_size-th rank."
     )
@@ -111,16 +114,21 @@ class Columns(BaseModel):
         None, description="The TP groups, such as [[0,1],[2,3]]. Empty: consecutive ranks."
     )
     stress: Annotated[int, Field(ge=0), BeforeValidator(values.integer)] = Field(
-        0, description="In scenes that take --stress: so many more calls, back to back."
+        0,
+        description="The number of extra calls, with no pause between them. Only for scenes that accept "
+        "--stress.",
     )
     weight_same: Switch = Field(False, description="All ranks get equal weights.")
     subgroups: Annotated[int, Field(ge=1), BeforeValidator(values.integer)] = Field(
-        1, description="So many groups of ranks each run the case. world_size is the size of one."
+        1,
+        description="The number of rank groups that each run the case. world_size is the size of one group.",
     )
     arithmetic: str = Field(
         "", description=f"How the kernel is designed to compute: any of {', '.join(WORDS)}, with commas."
     )
-    expect_error: str | None = Field(None, description="For an illegal case: what its error should say.")
+    expect_error: str | None = Field(
+        None, description="For an illegal case: text that the error must contain."
+    )
 
     @field_validator("arithmetic")
     @classmethod

@@ -1,4 +1,4 @@
-"""A matmul, plain or quantised, then an all-reduce."""
+"""These operators run a plain or quantised matmul, and then an all-reduce."""
 
 from mc2_harness.devices.entries import declare_entries
 from op_class.all_reduce import add_rms_norm, plain, quant, quant_v4, weight_quant

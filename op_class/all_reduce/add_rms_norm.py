@@ -62,7 +62,7 @@ def _add_rms_norm(total: Tensor, residual: Tensor, gamma: Tensor, epsilon: float
 
 @register("aclnnMatmulAllReduceAddRmsNorm")
 class MatmulAllReduceAddRmsNorm(MC2_OP):
-    """Sums a plain, int8 or weight-quantised matmul over the ranks, adds a residual, and normalises rows."""
+    """Sums a plain, int8 or weight-quantised matmul over the ranks, adds a residual, and applies RMSNorm."""
 
     entry = "npu_mm_all_reduce_add_rms_norm"
     other_entries = (_IN_PLACE_ENTRY,)
@@ -75,14 +75,14 @@ class MatmulAllReduceAddRmsNorm(MC2_OP):
     fewest_shipped_cases, most_pair_cases = 0, 8
     sizes: ClassVar = {"m": Size(0), "k": Size(), "n": Size(0)}
     limits = (
-        Limit("fp32 inputs are not taken", lambda op: op.residual.format.name in HALF),
-        Limit("epsilon lies between 0 and 1", lambda op: 0 < op.epsilon < 1),
+        Limit("fp32 inputs are not supported", lambda op: op.residual.format.name in HALF),
+        Limit("epsilon is above 0 and below 1", lambda op: 0 < op.epsilon < 1),
         Limit(
-            f"with an int8 x2, K and N are 1 to {MAX_AXIS}, and x1 has a row",
+            f"with an int8 x2, K and N are 1 to {MAX_AXIS}, and x1 has at least one row",
             lambda op: op.kind == "plain" or _fits_quantised_kernels(op.sum),
         ),
         Limit(
-            f"a group's rows are a multiple of {_GROUP_ROWS} below K",
+            f"antiquant_group_size is a multiple of {_GROUP_ROWS}, and less than K",
             lambda op: op.group_rows in range(0, max(op.sum.inner_size, 1), _GROUP_ROWS),
         ),
     )
@@ -117,38 +117,56 @@ class MatmulAllReduceAddRmsNorm(MC2_OP):
         Example("epsilon_is_1", _SMALL, {"epsilon": 1}),
     )
 
-    residual_shape: Shape = Field(description="[B,S,N], where B*S is the number of x1's rows.")
-    residual_dtype: Dtype = Field(description="The outputs' dtype: x1's, unless x1 is int8.")
-    residual_range: Range = Field((-1, 1), description="(low, high) of the residual, added after the sum.")
-    gamma_shape: Shape = Field(description="[N].")
-    gamma_dtype: Dtype = Field(description="The residual's dtype.")
-    gamma_range: Range = Field((-1, 1), description="(low, high) of the norm's weight.")
+    residual_shape: Shape = Field(description="[B,S,N], where B*S is the number of rows in x1.")
+    residual_dtype: Dtype = Field(
+        description="The dtype of the residual and the outputs. It equals x1's dtype, unless x1 is int8."
+    )
+    residual_range: Range = Field(
+        (-1, 1), description="(low, high) of the residual. The residual is added after the sum."
+    )
+    gamma_shape: Shape = Field(description="The shape of the RMSNorm weight: [N].")
+    gamma_dtype: Dtype = Field(description="The same as residual_dtype.")
+    gamma_range: Range = Field((-1, 1), description="(low, high) of the RMSNorm weight.")
     epsilon: Annotated[float, Field(ge=0, allow_inf_nan=False)] = Field(
-        1e-6, description="Added to each row's mean square."
+        1e-6, description="RMSNorm adds this value to each row's mean square."
     )
     is_inplace: Switch = Field(False, description="The kernel writes y into the residual.")
     is_trans_b: Switch | None = Field(
-        None, description="x2 is stored and written as [N,K]. Empty: if its first entry is not K."
+        None,
+        description="x2 is stored as [N,K]. Write its shape as [N,K] too. Empty: 1 if the first size of x2 "
+        "is not K.",
     )
-    is_bias: Switch = Field(False, description="Every rank adds its bias, the third input, before the sum.")
-    is_dequant_scale: Switch = Field(True, description="Pass x2's scale, which an int8 x1 needs.")
-    dequant_scale_shape: SpareShape = Field(None, description="With an int8 x1: [N], [1,N] or [1].")
+    is_bias: Switch = Field(False, description="Every rank adds its bias (the third input) before the sum.")
+    is_dequant_scale: Switch = Field(
+        True, description="Pass x2's scale to the operator. It is required if x1 is int8."
+    )
+    dequant_scale_shape: SpareShape = Field(
+        None, description="The shape of x2's scale if x1 is int8: [N], [1,N] or [1]."
+    )
     dequant_scale_dtype: SpareDtype = Field(
-        None, description="bf16 for bf16 outputs. For fp16: int64 or uint64, or fp32, which is packed first."
+        None,
+        description="For bf16 outputs: bf16. For fp16 outputs: int64, uint64 or fp32. The tool packs an "
+        "fp32 scale into int64.",
     )
     dequant_scale_range: SpareRange = Field((-1, 1), description="(low, high) of x2's scale.")
-    is_antiquant_scale: Switch = Field(True, description="No effect: it applies if only x2 is int8.")
-    antiquant_scale_shape: SpareShape = Field(
-        None, description="[N], [1,N], [1], or [ceil(K/g),N] with groups. A transposed x2 swaps two axes."
+    is_antiquant_scale: Switch = Field(
+        True, description="No effect. The antiquant scale is always used if x2 is int8 and x1 is not."
     )
-    antiquant_scale_dtype: SpareDtype = Field(None, description="x1's dtype.")
-    antiquant_scale_range: SpareRange = Field((-1, 1), description="(low, high) of the scale.")
-    is_antiquant_offset: Switch = Field(False, description="Add an offset to x2 before that scale.")
-    antiquant_offset_shape: SpareShape = Field(None, description="The scale's shape.")
-    antiquant_offset_dtype: SpareDtype = Field(None, description="x1's dtype.")
+    antiquant_scale_shape: SpareShape = Field(
+        None,
+        description="[N], [1,N] or [1]. With groups of g rows: [ceil(K/g),N]. If x2 is transposed, swap the "
+        "two axes.",
+    )
+    antiquant_scale_dtype: SpareDtype = Field(None, description="The same as x1's dtype.")
+    antiquant_scale_range: SpareRange = Field((-1, 1), description="(low, high) of the antiquant scale.")
+    is_antiquant_offset: Switch = Field(False, description="Add an offset to x2 before scaling.")
+    antiquant_offset_shape: SpareShape = Field(None, description="The same as antiquant_scale_shape.")
+    antiquant_offset_dtype: SpareDtype = Field(None, description="The same as x1's dtype.")
     antiquant_offset_range: SpareRange = Field((-1, 1), description="(low, high) of the offset.")
     is_group_size: Switch = Field(False, description="Each group of rows of x2 has its own scales.")
-    antiquant_group_size: SpareInteger = Field(None, description="g, the rows in a group: a multiple of 32.")
+    antiquant_group_size: SpareInteger = Field(
+        None, description="The number of rows in a group (g). It is a multiple of 32."
+    )
 
     @cached_property
     def kind(self) -> str:

@@ -58,7 +58,7 @@ class AllReduceOp(MatmulOp):
     c_tensors: ClassVar[tuple[str, ...]] = ()
     """The tensors that its C symbol takes after the bias."""
 
-    is_bias: Switch = Field(False, description="Every rank adds its bias, the third input, before the sum.")
+    is_bias: Switch = Field(False, description="Every rank adds its bias (the third input) before the sum.")
 
     @cached_property
     def bias(self) -> TensorSpec | None:

@@ -8,21 +8,24 @@ from mc2_harness.cases.columns import Switch
 from op_class.parts.named_tensors import SpareDtype, SpareRange, SpareShape, named_cells
 
 IsX3 = Annotated[Switch, Field(description="Every rank adds its x3 before the sum.")]
-X3Shape = Annotated[SpareShape, Field(description="The output's shape.")]
-X3Dtype = Annotated[SpareDtype, Field(description="The output's dtype.")]
+X3Shape = Annotated[SpareShape, Field(description="The same as the output's shape.")]
+X3Dtype = Annotated[SpareDtype, Field(description="The same as the output's dtype.")]
 X3Range = Annotated[SpareRange, Field(description="(low, high) of x3.")]
 
-IsPerToken = Annotated[Switch, Field(description="Scale each row of the product.")]
-PerTokenShape = Annotated[SpareShape, Field(description="Of x1's scale: [M] or [B*S].")]
-PerTokenDtype = Annotated[SpareDtype, Field(description="fp32.")]
+IsPerToken = Annotated[Switch, Field(description="Multiply each row of x1 @ x2 by its own scale.")]
+PerTokenShape = Annotated[SpareShape, Field(description="The shape of x1's scale: [M] or [B*S].")]
+PerTokenDtype = Annotated[SpareDtype, Field(description="The dtype of x1's scale: fp32.")]
 PerTokenRange = Annotated[SpareRange, Field(description="(low, high) of x1's scale.")]
 
 IsCommQuant = Annotated[
-    Switch, Field(description="Communicate in int8. Its scales are derived from the data.")
+    Switch,
+    Field(description="Communicate in int8. The tool computes the two commquant scales from the data."),
 ]
-TermScaleShape = Annotated[SpareShape, Field(description="Of the terms' scale: [N] or [1,N].")]
-SumScaleShape = Annotated[SpareShape, Field(description="Of the sum's scale: [N] or [1,N].")]
-CommScaleDtype = Annotated[SpareDtype, Field(description="The output's dtype: fp16 or bf16.")]
+TermScaleShape = Annotated[
+    SpareShape, Field(description="The shape of the scale for each rank's result: [N] or [1,N].")
+]
+SumScaleShape = Annotated[SpareShape, Field(description="The shape of the scale for the sum: [N] or [1,N].")]
+CommScaleDtype = Annotated[SpareDtype, Field(description="The same as the output's dtype: fp16 or bf16.")]
 
 
 def row_axes(choices: dict[str, Any]) -> tuple[int, ...]:

@@ -24,7 +24,7 @@ _SMALL = {"m": 33, "k": 257, "n": 129}
 
 @register("aclnnMatmulAllReduce")
 class MatmulAllReduce(AllReduceOp):
-    """Sums x1 @ x2 + bias over the ranks; every rank gets the sum."""
+    """Sums x1 @ x2 + bias over the ranks. Every rank gets the sum."""
 
     # Established command lines run cases 1 to 50 of its workbook.
     fewest_shipped_cases = 50

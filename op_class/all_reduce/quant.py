@@ -60,7 +60,7 @@ class QuantMatmulAllReduce(QuantAllReduceOp):
 
 @register("aclnnQuantMatmulAllReduceV2")
 class QuantMatmulAllReduceV2(QuantAllReduceOp):
-    """As aclnnQuantMatmulAllReduce, with a scale for each row too."""
+    """Like aclnnQuantMatmulAllReduce, but also has a scale for each row."""
 
     c_tensors = ("x3", "dequant_scale", "pertoken_scale")
     options: ClassVar = {
@@ -98,7 +98,7 @@ class QuantMatmulAllReduceV2(QuantAllReduceOp):
 
 @register("aclnnQuantMatmulAllReduceV3")
 class QuantMatmulAllReduceV3(QuantAllReduceOp):
-    """As aclnnQuantMatmulAllReduceV2, with the terms and their sum sent as int8."""
+    """Like aclnnQuantMatmulAllReduceV2, but sends each rank's result and the sum as int8."""
 
     c_tensors = ("x3", "dequant_scale", "pertoken_scale", "commquant_scale1", "commquant_scale2")
     options: ClassVar = {

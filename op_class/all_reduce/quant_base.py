@@ -68,7 +68,7 @@ class QuantAllReduceOp(AllReduceOp):
             lambda op: op.x1.format.bits != 4 or ceil(op.x2.shape[0] / MX_BLOCK) % 2 == 0,
         ),
         Limit(
-            "a packed dequant_scale takes no pertoken_scale",
+            "a packed dequant_scale cannot be used with a pertoken_scale",
             lambda op: op.scaling.x2_scale.format is not PACKED_SCALE or not op.scaling.x1_scale,
         ),
         Limit(
@@ -76,7 +76,7 @@ class QuantAllReduceOp(AllReduceOp):
             lambda op: op.dequant_scale_dtype != "fp32" or op.scaling.x1_scale,
         ),
         Limit(
-            "with int8 inputs, torch_npu gives bf16 for a dequant_scale of bf16, and otherwise fp16",
+            "with int8 inputs, torch_npu returns bf16 if dequant_scale is bf16, and fp16 otherwise",
             lambda op: op.x1.format.is_float or op.output_format is op._int8_output,
         ),
         Limit(
@@ -92,10 +92,14 @@ class QuantAllReduceOp(AllReduceOp):
     x3_dtype: X3Dtype = None
     x3_range: X3Range = (-1, 1)
     is_nz: IsNz = False
-    is_dequant_scale: Switch = Field(True, description="Pass x2's scale. No legal case does without it.")
-    dequant_scale_shape: SpareShape = Field(None, description="Of x2's scale: [N], [1,N] or [1].")
+    is_dequant_scale: Switch = Field(
+        True, description="Pass x2's scale to the operator. Every legal case needs this scale."
+    )
+    dequant_scale_shape: SpareShape = Field(None, description="The shape of x2's scale: [N], [1,N] or [1].")
     dequant_scale_dtype: SpareDtype = Field(
-        None, description="int64 and uint64 are packed scales. With int8 inputs, bf16 gives a bf16 output."
+        None,
+        description="int64 and uint64 mean a packed scale. With int8 inputs, a bf16 scale gives a bf16 "
+        "output.",
     )
     dequant_scale_range: SpareRange = Field((-1, 1), description="(low, high) of x2's scale.")
 

@@ -86,7 +86,7 @@ _PER_TILE = Mode.of(dtype=E4M3, out="bf16", per_tile=True, **_TOKENS)
 
 @register("aclnnQuantMatmulAllReduceV4")
 class QuantMatmulAllReduceV4(QuantAllReduceOp):
-    """As aclnnQuantMatmulAllReduceV3, and on 8-bit and 4-bit floats, with per-block or MX scales."""
+    """Like aclnnQuantMatmulAllReduceV3, but also supports 8-bit and 4-bit floats, per-block scales and MX."""
 
     c_tensors = ("x3", "pertoken_scale", "dequant_scale", "commquant_scale1", "commquant_scale2")
     performance_layout = "always_phases"
@@ -140,8 +140,9 @@ class QuantMatmulAllReduceV4(QuantAllReduceOp):
     group_size: GroupSize = -1
     quant_type: Word = Field(
         "none",
-        description="per_block or mxfp: pertoken_scale and dequant_scale cover blocks of x1 and x2. "
-        "per_tile: communicate in x1's fp8 type. Anything else: neither. x3_dtype names the output's dtype.",
+        description="per_block or mxfp: pertoken_scale and dequant_scale have one value for each block of "
+        "x1 and x2. per_tile: communicate in x1's fp8 type. Other values have no effect. Set "
+        "the output's dtype in x3_dtype.",
     )
 
     @classmethod

@@ -96,11 +96,11 @@ class WeightQuantMatmulAllReduce(AllReduceOp):
     limits = (
         *AllReduceOp.limits,
         Limit(
-            f"a group's rows are a multiple of {_GROUP_MULTIPLE} below K",
+            f"antiquant_group_size is a multiple of {_GROUP_MULTIPLE}, and less than K",
             lambda op: not op.group_rows or op.group_rows in range(0, op.x2.shape[0], _GROUP_MULTIPLE),
         ),
         Limit(
-            "an x2 of floats takes one scale for each column",
+            "a float x2 needs one scale for each column",
             lambda op: op.per_channel or not op.x2.format.is_float,
         ),
         Limit(
@@ -108,7 +108,7 @@ class WeightQuantMatmulAllReduce(AllReduceOp):
             lambda op: op.x2.format is not INT4 or op.is_trans_b,
         ),
         Limit(
-            "an NZ weight takes one scale for each column",
+            "an NZ weight needs one scale for each column",
             lambda op: op.per_channel or not op.is_nz,
             in_graphs=True,
             late=True,
@@ -149,20 +149,24 @@ class WeightQuantMatmulAllReduce(AllReduceOp):
     x3_range: X3Range = (-1, 1)
     is_nz: IsNz = False
     quant_mode: Annotated[Word, OneOf("a16w8", "a16w4")] = Field(
-        "a16w8", description="a16w4 makes x2 int4, whatever its dtype entry says."
+        "a16w8", description="With a16w4, x2 is int4, and its entry in input_tensor_dtype is ignored."
     )
-    is_antiquant_scale: Switch = Field(True, description="No effect: the scale always applies.")
+    is_antiquant_scale: Switch = Field(True, description="No effect. The antiquant scale is always used.")
     antiquant_scale_shape: SpareShape = Field(
-        None, description="[N], [1,N], [1], or [ceil(K/g),N] with groups. is_trans_b swaps two axes."
+        None,
+        description="[N], [1,N] or [1]. With groups of g rows: [ceil(K/g),N]. If x2 is transposed, swap the "
+        "two axes.",
     )
-    antiquant_scale_dtype: SpareDtype = Field(None, description="x1's dtype.")
-    antiquant_scale_range: SpareRange = Field((-1, 1), description="(low, high) of the scale.")
-    is_antiquant_offset: Switch = Field(False, description="Add an offset to x2 before its scale.")
-    antiquant_offset_shape: SpareShape = Field(None, description="The scale's shape.")
-    antiquant_offset_dtype: SpareDtype = Field(None, description="x1's dtype.")
+    antiquant_scale_dtype: SpareDtype = Field(None, description="The same as x1's dtype.")
+    antiquant_scale_range: SpareRange = Field((-1, 1), description="(low, high) of the antiquant scale.")
+    is_antiquant_offset: Switch = Field(False, description="Add an offset to x2 before scaling.")
+    antiquant_offset_shape: SpareShape = Field(None, description="The same as antiquant_scale_shape.")
+    antiquant_offset_dtype: SpareDtype = Field(None, description="The same as x1's dtype.")
     antiquant_offset_range: SpareRange = Field((-1, 1), description="(low, high) of the offset.")
     is_group_size: Switch = Field(False, description="Each group of rows of x2 has its own scales.")
-    antiquant_group_size: SpareInteger = Field(None, description="g, the rows in a group: a multiple of 32.")
+    antiquant_group_size: SpareInteger = Field(
+        None, description="The number of rows in a group (g). It is a multiple of 32."
+    )
 
     @property
     def x3_cells(self) -> TensorCells | None:

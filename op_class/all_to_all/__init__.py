@@ -1,4 +1,4 @@
-"""A matmul before or after an even all-to-all."""
+"""These operators run a matmul before or after an all-to-all with equal blocks."""
 
 from mc2_harness.devices.entries import declare_entries
 from op_class.all_to_all import operators, quantised

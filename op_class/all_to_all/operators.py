@@ -71,10 +71,12 @@ class _EvenExchange(MatmulOp):
         Example("empty_x2", _SMALL | {"n": 0}),
     )
 
-    is_bias: Switch = Field(False, description="Add the third input, in x1's dtype or fp32, to the product.")
-    x1_transpose: Switch = Field(False, description="x1 is stored as [K,M], and its shape is written so.")
+    is_bias: Switch = Field(
+        False, description="Add the bias (the third input) to x1 @ x2. The bias has x1's dtype or fp32."
+    )
+    x1_transpose: Switch = Field(False, description="x1 is stored as [K,M]. Write its shape as [K,M] too.")
     x2_transpose: Switch | None = Field(None, description="Another name for is_trans_b.")
-    output_dtype: Dtype | None = Field(None, description="If given, x1's dtype.")
+    output_dtype: Dtype | None = Field(None, description="If given, it must equal x1's dtype.")
 
     @model_validator(mode="before")
     @classmethod
@@ -131,7 +133,10 @@ class _EvenExchange(MatmulOp):
 
 @register("aclnnMatmulAlltoAll")
 class MatmulAlltoAll(_EvenExchange):
-    """Rank r stacks column block r of every rank's x1 @ x2 + bias."""
+    """Each rank computes x1 @ x2 + bias.
+
+    Rank r gets column block r of each result, and joins them along M.
+    """
 
     entry = "npu_matmul_all_to_all"
     sizes: ClassVar = {"m": Size(), "k": Size(), "n": Size(divides_by_ranks=True)}
@@ -175,7 +180,7 @@ class MatmulAlltoAll(_EvenExchange):
 
 @register("aclnnAlltoAllMatmul")
 class AlltoAllMatmul(_EvenExchange):
-    """Rank r joins row block r of every rank's x1 [M,K] side by side, and multiplies that by x2 [W*K,N]."""
+    """Rank r gets row block r of each rank's x1 [M,K], joins them along K, and multiplies by x2 [W*K,N]."""
 
     entry = "npu_all_to_all_matmul"
     sizes: ClassVar = {"m": Size(divides_by_ranks=True), "k": Size(), "n": Size()}
@@ -201,7 +206,7 @@ class AlltoAllMatmul(_EvenExchange):
         ),
     )
 
-    all2all_out_flag: Switch = Field(True, description="Also return and check the exchanged x1.")
+    all2all_out_flag: Switch = Field(True, description="Also return and check x1 after the all-to-all.")
     alltoall_out_flag: Switch | None = Field(None, description="Another name for all2all_out_flag.")
 
     @property

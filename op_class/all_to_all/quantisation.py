@@ -55,14 +55,20 @@ C_TENSORS = [
 IsBias = Annotated[
     Switch,
     Field(
-        description="Add the third input. With an integer x2 it is in the output's dtype or fp32, and comes "
-        "last. Otherwise it is fp32, and comes before the scales, except those of MX."
+        description="Add the bias (the third input). With an integer x2, the bias has the output's dtype or "
+        "fp32, and is added after scaling. With a float x2, the bias is fp32, and is added "
+        "before scaling (with MX, after scaling)."
     ),
 ]
 OutputDtype = Annotated[Dtype, OneOf(*PLAIN), Field(description="The output's dtype.")]
-ScaleDtype = Annotated[SpareDtype, Field(description="fp32. MX scales are always fp8_e8m0.")]
-X2ScaleShape = Annotated[SpareShape, Field(description="[N]. MX scales take their shapes from the operands.")]
-ScaleRange = Annotated[SpareRange, Field(description="(low, high). MX scales come from the data.")]
+ScaleDtype = Annotated[SpareDtype, Field(description="Write fp32. MX scales are always fp8_e8m0.")]
+X2ScaleShape = Annotated[
+    SpareShape, Field(description="Write [N]. With MX, the tool computes the shape from the inputs.")
+]
+ScaleRange = Annotated[
+    SpareRange,
+    Field(description="(low, high) of the scale. With MX, the tool computes the scale from the data."),
+]
 X2Mode = Annotated[Integer, OneOf(PER_CHANNEL, MX), Field(description="2: a scale for each column. 6: MX.")]
 
 
@@ -74,7 +80,7 @@ LIMITS = (
     Limit(f"x2 has a K of at most {MAX_AXIS}", lambda op: op.x2.shape[0] <= MAX_AXIS),
     Limit("x1 is not transposed", lambda op: not op.x1_transpose),
     Limit(
-        "hif8 and fp4_e1m2 are not taken",
+        "hif8 and fp4_e1m2 are not supported",
         lambda op: {op.x1.format.name, op.x2.format.name}.isdisjoint(("hif8", FP4[1])),
     ),
     Limit("MX needs a transposed x2", lambda op: op.x2_quant_mode != MX or op.is_trans_b),

@@ -89,12 +89,12 @@ def _illegal(*examples: Example, modes: tuple[Mode, Mode]) -> tuple[Example, ...
 
 @register("aclnnQuantMatmulAlltoAll")
 class QuantMatmulAlltoAll(MatmulAlltoAll):
-    """As aclnnMatmulAlltoAll, for int8 or fp8 with a scale for each row and column, or for MX."""
+    """Like aclnnMatmulAlltoAll, for MX inputs, or for int8 or fp8 inputs with row and column scales."""
 
     entry = "npu_quant_matmul_all_to_all"
     chips: ClassVar = _CHIPS
     fewest_shipped_cases, most_pair_cases = 12, 6
-    limits = (*quantisation.LIMITS, Limit("int4 is not taken", lambda op: op.x1.format is not INT4))
+    limits = (*quantisation.LIMITS, Limit("int4 is not supported", lambda op: op.x1.format is not INT4))
     options: ClassVar = {
         "mode": (_INT8, Mode.of(dtype=E5M2, dtype2=E4M3), *MX_MODES),
         "out": PLAIN,
@@ -124,7 +124,7 @@ class QuantMatmulAlltoAll(MatmulAlltoAll):
         PER_TOKEN, description="3: a scale for each row. 6: MX."
     )
     x2_quant_mode: X2Mode = PER_CHANNEL
-    x1_scale_shape: SpareShape = Field(None, description="[M].")
+    x1_scale_shape: SpareShape = Field(None, description="The shape of x1's scale: [M].")
     x1_scale_dtype: ScaleDtype = None
     x1_scale_range: ScaleRange = (-1, 1)
     x2_scale_shape: X2ScaleShape = None
@@ -185,21 +185,21 @@ class QuantMatmulAlltoAll(MatmulAlltoAll):
 
 @register("aclnnAlltoAllQuantMatmul")
 class AlltoAllQuantMatmul(AlltoAllMatmul):
-    """As aclnnAlltoAllMatmul, with a quantised x2. The joined rows are quantised, unless x1 already is."""
+    """Like aclnnAlltoAllMatmul, with a quantised x2. An unquantised x1 is quantised after the all-to-all."""
 
     entry = "npu_all_to_all_quant_matmul"
     chips: ClassVar = _CHIPS
     fewest_shipped_cases, most_pair_cases = 0, 5
     limits = (
         *quantisation.LIMITS,
-        Limit("mode 3 takes only int4", lambda op: op.x1_quant_mode != PER_TOKEN or op.x1.format is INT4),
+        Limit("mode 3 supports only int4", lambda op: op.x1_quant_mode != PER_TOKEN or op.x1.format is INT4),
         Limit("x2 has a K of at most 35000", lambda op: op.x2.shape[0] <= 35000, ["910B"]),
         Limit(
             "in mode 7, x2's K is a multiple of 16, and the output has x1's dtype",
             lambda op: not op.codes or (op.x2.shape[0] % 16 == 0 and op.output_dtype == op.x1.format.name),
             ["910B"],
         ),
-        Limit("mode 7 takes no x1_scale", lambda op: not (op.codes and op.is_x1_scale), ["910D"]),
+        Limit("mode 7 does not support x1_scale", lambda op: not (op.codes and op.is_x1_scale), ["910D"]),
     )
     options: ClassVar = {
         "mode": (
@@ -230,15 +230,19 @@ class AlltoAllQuantMatmul(AlltoAllMatmul):
     is_bias: IsBias = False
     output_dtype: OutputDtype
     x1_quant_mode: Annotated[Integer, OneOf(DYNAMIC, PER_TOKEN, MX)] = Field(
-        DYNAMIC, description="7: the kernel quantises each joined row. 3: a given scale for each row. 6: MX."
+        DYNAMIC,
+        description="7: the kernel quantises each row after the all-to-all. 3: x1_scale has a scale for "
+        "each row. 6: MX.",
     )
     x2_quant_mode: X2Mode = PER_CHANNEL
     x1_quant_dtype: SpareInteger = Field(
-        35, description="In mode 7 with an x2 of fp8: 35 gives fp8_e5m2, and 36 fp8_e4m3fn."
+        35, description="The dtype that mode 7 quantises x1 to, if x2 is fp8. 35: fp8_e5m2. 36: fp8_e4m3fn."
     )
-    is_x1_scale: Switch = Field(False, description="In mode 7: x1_scale smooths the joined rows first.")
+    is_x1_scale: Switch = Field(
+        False, description="In mode 7, apply x1_scale as a smoothing scale before quantising."
+    )
     x1_scale_shape: SpareShape = Field(
-        None, description="Mode 7: [W*K]. Mode 3: [M], of which rank r reads block r."
+        None, description="Mode 7: [W*K]. Mode 3: [M], and rank r reads only block r."
     )
     x1_scale_dtype: SpareDtype = Field(None, description="Mode 7: x1's dtype. Mode 3: fp32.")
     x1_scale_range: ScaleRange = (-1, 1)

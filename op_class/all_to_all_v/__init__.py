@@ -1,4 +1,4 @@
-"""A grouped matmul before or after an uneven all-to-all."""
+"""These operators run a grouped matmul before or after an all-to-all with unequal blocks."""
 
 from mc2_harness.devices.entries import declare_entries
 from op_class.all_to_all_v import operators, quantised

@@ -63,7 +63,7 @@ class RoutedMatmul(MC2_OP):
             lambda op: all(any(each.held + each.hosted) for each in op.routes),
         ),
         Limit(
-            "top-k, a rank's routed rows for each row of mm_x, is 2 to 8",
+            "top-k (a rank's routed rows divided by the rows of mm_x) is 2 to 8",
             lambda op: all(2 * batch <= tokens <= 8 * batch for tokens, batch in op.tokens_and_batches),
         ),
         Limit(
@@ -99,21 +99,29 @@ class RoutedMatmul(MC2_OP):
     )
 
     input_tensor_shape: Shapes = Field(
-        description="gmm_x [A,H], gmm_weight [e,H,N], two count vectors, mm_x [BS,H2] and mm_weight [H2,N2]. "
-        "The counts follow the EP size, so their entries may be []."
+        description="The shapes of gmm_x [A,H], gmm_weight [e,H,N], two count vectors, mm_x [BS,H2] and "
+        "mm_weight [H2,N2]. You may write [] for the count vectors, because the EP size decides "
+        "their shapes."
     )
-    output_tensor_shape: Shapes = Field((), description="No effect: the shapes follow from the routing.")
-    output_tensor_dtype: Dtypes = Field((), description="If given, the dtype of gmm_x for each output.")
+    output_tensor_shape: Shapes = Field((), description="No effect. The routing decides the output shapes.")
+    output_tensor_dtype: Dtypes = Field(
+        (), description="One dtype per output. If given, each must equal the dtype of gmm_x."
+    )
     input_tensor_format: str | None = Field(None, description="No effect: every tensor is ND.")
     output_tensor_format: str | None = Field(None, description="No effect: every tensor is ND.")
-    trans_gmm_weight_flag: Switch = Field(False, description="gmm_weight is stored and written as [e,N,H].")
-    trans_mm_weight_flag: Switch = Field(False, description="mm_weight is stored and written as [N2,H2].")
+    trans_gmm_weight_flag: Switch = Field(
+        False, description="gmm_weight is stored as [e,N,H]. Write its shape as [e,N,H] too."
+    )
+    trans_mm_weight_flag: Switch = Field(
+        False, description="mm_weight is stored as [N2,H2]. Write its shape as [N2,H2] too."
+    )
     mm_out_flag: Switch = Field(False, description="Also compute the shared expert, mm_x @ mm_weight.")
     recv_count_zero_rank_list: Integers = Field((), description="Ranks that receive no rows, such as [1,3].")
     routing: Annotated[Word, OneOf(*ROUTINGS)] = Field(
         "random",
-        description="How tokens choose experts, from the seed. skewed: a few experts get most. "
-        "empty_experts, empty_ranks: half of the experts, or those of half of the ranks, get none.",
+        description="How tokens choose experts. The choices depend on the seed. skewed: a few experts get "
+        "most tokens. empty_experts: half of the experts get no tokens. empty_ranks: half of "
+        "the ranks get no tokens.",
     )
 
     @abstractmethod

@@ -43,7 +43,7 @@ def model_cases(down: bool) -> Iterator[Example]:
 
 @register("aclnnAlltoAllvGroupedMatMul")
 class AlltoAllvGroupedMatMul(RoutedMatmul):
-    """Sends each rank's A rows to their experts, and multiplies each expert's rows by its weight."""
+    """Sends each row of gmm_x to its expert, and multiplies the row by that expert's weight."""
 
     entry = "npu_alltoallv_gmm"
     chips: ClassVar = {"910C": world_sizes(8, 128), "910D": world_sizes(2, 64)}
@@ -112,7 +112,10 @@ class _GlobalRows(Size):
 
 @register("aclnnGroupedMatMulAlltoAllv")
 class GroupedMatMulAlltoAllv(RoutedMatmul):
-    """Multiplies each expert's rows by its weight, and sends them home. A counts a whole EP group's rows."""
+    """Multiplies each row of gmm_x by its expert's weight, and sends the result back to the source rank.
+
+    In the shape [A,H] of gmm_x, A is the number of rows in the whole EP group.
+    """
 
     entry = "npu_gmm_alltoallv"
     chips: ClassVar = {"910C": world_sizes(8, 128), "910D": world_sizes(2, 256)}
@@ -141,7 +144,9 @@ class GroupedMatMulAlltoAllv(RoutedMatmul):
     )
 
     top_k: Annotated[Integer, Field(ge=1)] | None = Field(
-        None, description="If given, mm_x has one row for so many received rows, on any number of ranks."
+        None,
+        description="If given, the number of rows in mm_x is the number of received rows divided by top_k. "
+        "The case then fits any number of ranks.",
     )
 
     @classmethod

@@ -43,8 +43,8 @@ MODES = (
     Mode.of(dtype=FP4[0], blocking="mx"),
 )
 LIMITS = (
-    Limit("mode 1 takes only hif8", lambda op: op.scales.is_mx or op.gmm_x.format.name == "hif8"),
-    Limit("fp4_e1m2 is not taken", lambda op: all(each.format.name != FP4[1] for each in op.operands(0))),
+    Limit("mode 1 supports only hif8", lambda op: op.scales.is_mx or op.gmm_x.format.name == "hif8"),
+    Limit("fp4_e1m2 is not supported", lambda op: all(each.format.name != FP4[1] for each in op.operands(0))),
     Limit(
         "with fp4, H and H2 are not 2",
         lambda op: all(each.format.bits > 4 or each.shape[-1] != 2 for each in op.operands(0)[::2]),
@@ -56,20 +56,29 @@ C_TENSORS = [
     *tensors("mm_x", "mm_weight", "mm_x_scale", "mm_weight_scale"),
 ]
 
-OutputDtypes = Annotated[Dtypes, Field(description="fp16 or bf16 for out, and then for mm_out.")]
+OutputDtypes = Annotated[
+    Dtypes, Field(description="The dtypes of out and mm_out, in this order. Each is fp16 or bf16.")
+]
 ScaleShapes = Annotated[
     Shapes,
     Field(
-        description="Of the scales of gmm_x, gmm_weight, mm_x and mm_weight: [1] each. "
-        "MX scales take their shapes from the operands."
+        description="The shapes of the scales of gmm_x, gmm_weight, mm_x and mm_weight. Each is [1]. With "
+        "MX, the tool computes the shapes from the inputs."
     ),
 ]
-ScaleDtypes = Annotated[Dtypes, Field(description="fp32 each. MX scales are always fp8_e8m0.")]
-ScaleRanges = Annotated[Ranges, Field(description="(low, high) of each. MX scales come from the data.")]
+ScaleDtypes = Annotated[
+    Dtypes, Field(description="Write fp32 for each scale. MX scales are always fp8_e8m0.")
+]
+ScaleRanges = Annotated[
+    Ranges,
+    Field(description="(low, high) of each scale. With MX, the tool computes the scales from the data."),
+]
 QuantMode = Annotated[
     Integer, OneOf(PER_TENSOR, MX), Field(description="1: one scale for the tensor. 6: MX.")
 ]
-SharedMode = Annotated[SpareInteger, Field(description="With a shared expert: the mode of gmm_x, if given.")]
+SharedMode = Annotated[
+    SpareInteger, Field(description="For the shared expert. If given, it must equal gmmx_quant_mode.")
+]
 
 
 @dataclass(frozen=True, eq=False)

@@ -71,7 +71,7 @@ def _without(point: Point, *names: str) -> dict[str, Any]:
 
 @register("aclnnAlltoAllvQuantGroupedMatMul")
 class AlltoAllvQuantGroupedMatMul(AlltoAllvGroupedMatMul):
-    """As aclnnAlltoAllvGroupedMatMul, for hif8 with one scale for each tensor, or for MX."""
+    """Like aclnnAlltoAllvGroupedMatMul, for MX inputs, or for hif8 inputs with one scale per tensor."""
 
     entry = "npu_alltoallv_quant_gmm"
     chips: ClassVar = _CHIPS
@@ -158,7 +158,7 @@ class AlltoAllvQuantGroupedMatMul(AlltoAllvGroupedMatMul):
 
 @register("aclnnQuantGroupedMatMulAlltoAllv")
 class QuantGroupedMatMulAlltoAllv(GroupedMatMulAlltoAllv):
-    """As aclnnGroupedMatMulAlltoAllv, for hif8 with one scale for each tensor, or for MX."""
+    """Like aclnnGroupedMatMulAlltoAllv, for MX inputs, or for hif8 inputs with one scale per tensor."""
 
     entry = "npu_quant_gmm_alltoallv"
     chips: ClassVar = _CHIPS
@@ -183,7 +183,9 @@ class QuantGroupedMatMulAlltoAllv(GroupedMatMulAlltoAllv):
     gmmweight_quant_mode: QuantMode
     mm_quant_mode: SharedMode = None
     mmweight_quant_mode: SharedMode = None
-    comm_quant_mode: Integer = Field(0, description="No effect: CANN reserves it, and is always given 0.")
+    comm_quant_mode: Integer = Field(
+        0, description="No effect. CANN reserves this argument, and the tool always passes 0."
+    )
     group_size: GroupSize = -1
 
     @classmethod

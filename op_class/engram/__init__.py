@@ -1,4 +1,4 @@
-"""Lookups in a table that is split over the ranks."""
+"""These operators look up rows in a table that is split over the ranks."""
 
 from mc2_harness.devices.entries import declare_entries
 from op_class.engram import operators

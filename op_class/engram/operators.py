@@ -33,8 +33,9 @@ _SMALL = {"entries": 37, "hidden": 128, "tokens": 65}
 # Every rank draws all ranks' ids, and so does the planning of a run.
 _MOST_IDS = 2**27
 _PATTERNS_TEXT = (
-    "The ids, drawn from the seed. repeated: each about 4 times. hot: most go to a few rows. "
-    "edges: the first and last row of each shard. one_owner: nobody asks the other ranks."
+    "How the ids are generated from the seed. repeated: each id occurs about 4 times. hot: "
+    "most ids point to a few rows. edges: the first and last row of each shard. one_owner: "
+    "all ids point to one rank."
 )
 
 
@@ -69,15 +70,20 @@ class _Engram(MC2_OP):
     )
 
     input_tensor_shape: Shapes = Field(
-        description="Per rank: the table's shard [E,H], the ids [T] and, for the gradient, its rows [T,H]."
+        description="The shapes on one rank: the table's shard [E,H] and the ids [T]. EngramFetchGrad also "
+        "has the gradients [T,H]."
     )
     id_pattern: Annotated[Word, OneOf(*ID_PATTERNS)] = Field("uniform", description=_PATTERNS_TEXT)
-    idle_rank_list: Integers = Field((), description="Ranks that ask for nothing, such as [0,3].")
+    idle_rank_list: Integers = Field((), description="Ranks that fetch no rows, such as [0,3].")
     indices: RankLists = Field(
-        (), description="Each rank's ids, such as [[5,1,5],[1,6]], in place of T and the two columns before."
+        (),
+        description="Each rank's ids, such as [[5,1,5],[1,6]]. They replace T, id_pattern and "
+        "idle_rank_list.",
     )
     num_max_tokens_per_rank: Annotated[Integer, Field(ge=0)] | None = Field(
-        None, description="In training, the most ids that a rank may ask for. Empty: as many as one does."
+        None,
+        description="In training, the maximum number of ids on a rank. Empty: the largest number that any "
+        "rank has.",
     )
 
     @property
@@ -159,7 +165,7 @@ class _Engram(MC2_OP):
 
 @register("EngramFetch")
 class EngramFetch(_Engram):
-    """Gives each rank the rows that its ids name, bit for bit; an id beyond the table gives zeros."""
+    """Each rank fetches table rows by id, bit-exact. An id past the end of the table gives zeros."""
 
     options: ClassVar = {**_Engram.options, "ids": (*ID_PATTERNS, "beyond"), "training": (False, True)}
     examples = (
@@ -169,9 +175,9 @@ class EngramFetch(_Engram):
     )
 
     id_pattern: Annotated[Word, OneOf(*ID_PATTERNS, "beyond")] = Field(
-        "uniform", description=f"{_PATTERNS_TEXT} beyond: every third lies past the table."
+        "uniform", description=f"{_PATTERNS_TEXT} beyond: every third id is past the end of the table."
     )
-    with_grad: Switch = Field(False, description="Use the training kernel, not the one for inference.")
+    with_grad: Switch = Field(False, description="Use the training kernel instead of the inference kernel.")
 
     @property
     def is_training(self) -> bool:
@@ -196,7 +202,7 @@ class EngramFetch(_Engram):
 
 @register("EngramFetchGrad")
 class EngramFetchGrad(_Engram):
-    """After a fetch, each owner sums the gradients of each of its rows that anyone asked for, in fp32."""
+    """The backward pass of a fetch. The rank that owns a fetched row sums that row's gradients in fp32."""
 
     examples = (
         *_Engram.examples,

@@ -1,4 +1,4 @@
-"""A batched matmul after an all-to-all and an all-gather, or before the way back."""
+"""These operators run a batched matmul with an all-to-all, and an all-gather or a reduce-scatter."""
 
 from mc2_harness.devices.entries import declare_entries
 from op_class.expert_bmm import operators, reduce_scatter

@@ -28,7 +28,7 @@ from op_class.parts.saved_forms import (
 
 @register("aclnnAlltoAllAllGatherBatchMatMul")
 class AlltoAllAllGatherBatchMatMul(ExpertBatchMatmul):
-    """Sends each expert its tokens over EP, joins the TP shards, multiplies, adds the bias and activates."""
+    """Runs an all-to-all over EP, an all-gather over TP and a batched matmul, with bias and activation."""
 
     entry = "npu_alltoall_allgather_bmm"
     result_stem = "alltoall_allgather_bmm"
@@ -73,11 +73,15 @@ class AlltoAllAllGatherBatchMatMul(ExpertBatchMatmul):
     )
 
     shard_type: Annotated[Integer, OneOf(0, 1)] = Field(
-        description="0: x1 is [E,C,H/tp]. 1: x1 is [E,C/tp,H]. x2 is [E/ep,H,M/tp]."
+        description="0: x1 is [E,C,H/tp]. 1: x1 is [E,C/tp,H]. In both cases, x2 is [E/ep,H,M/tp]."
     )
     act_type: Annotated[Word, OneOf("none", *ACTIVATIONS)] = Field("none", description="The activation.")
-    is_bias: Switch = Field(False, description="Add the third input, [E/ep,M/tp] or [E/ep,1,M/tp].")
-    is_trans: Switch = Field(False, description="x2 is stored transposed. Its shape is written as before.")
+    is_bias: Switch = Field(
+        False, description="Add the bias (the third input). Its shape is [E/ep,M/tp] or [E/ep,1,M/tp]."
+    )
+    is_trans: Switch = Field(
+        False, description="x2 is stored transposed. Still write the shape that is not transposed."
+    )
     need_allgather_out: Switch = Field(False, description="Also return and check the gathered x1.")
     need_activation_feature: Switch = Field(
         False, description="Also return and check the values before the activation."

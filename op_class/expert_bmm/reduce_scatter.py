@@ -24,7 +24,7 @@ from op_class.parts.saved_forms import OUTPUT, integers, listed_form, tensors, w
 
 @register("aclnnBatchMatMulReduceScatterAlltoAll")
 class BatchMatMulReduceScatterAlltoAll(ExpertBatchMatmul):
-    """Multiplies each expert's tokens, sums and shards them over TP, adds the bias, and sends them home."""
+    """Runs a batched matmul and a reduce-scatter over TP, adds the bias, and runs an all-to-all over EP."""
 
     entry = "npu_bmm_reducescatter_alltoall"
     fewest_shipped_cases, most_pair_cases = 0, 5
@@ -66,12 +66,17 @@ class BatchMatMulReduceScatterAlltoAll(ExpertBatchMatmul):
     )
 
     shard_type: Annotated[Integer, OneOf(0, 1)] = Field(
-        description="x1 is [E/ep,ep*C,M/tp] and x2 [E/ep,M/tp,H]. 0 gives [E,C,H/tp], and 1 gives [E,C/tp,H]."
+        description="0: the output is [E,C,H/tp]. 1: the output is [E,C/tp,H]. In both cases, x1 is "
+        "[E/ep,ep*C,M/tp] and x2 is [E/ep,M/tp,H]."
     )
     is_bias: Switch = Field(
-        False, description="Add the third input after the sum: [E/ep,1,N] or [E/ep,N], for the output's N."
+        False,
+        description="Add the bias (the third input) after the sum. Its shape is [E/ep,1,N] or [E/ep,N], "
+        "where N is the output's last size.",
     )
-    is_trans: Switch = Field(False, description="x2 is stored transposed. Its shape is written as before.")
+    is_trans: Switch = Field(
+        False, description="x2 is stored transposed. Still write the shape that is not transposed."
+    )
 
     @property
     def cuts(self) -> tuple[int, int]:

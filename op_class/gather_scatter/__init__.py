@@ -1,4 +1,4 @@
-"""An all-gather before a matmul, or a reduce-scatter after one."""
+"""These operators run an all-gather before a matmul, or a reduce-scatter after a matmul."""
 
 from mc2_harness.devices.entries import declare_entries
 from op_class.gather_scatter import (

@@ -46,7 +46,7 @@ def gathered_argument(x1: TensorSpec, is_checked: bool, scratch_shape: tuple[int
 
 @register("aclnnAllGatherMatmul")
 class AllGatherMatmul(MatmulOp):
-    """Stacks the ranks' x1 in rank order, and multiplies that by the rank's own x2."""
+    """Each rank gathers x1 from all ranks, in rank order, and multiplies the result by its own x2."""
 
     entry = "npu_all_gather_base_mm"
     chips: ClassVar = {"910B": world_sizes(2, 8), "910C": world_sizes(2, 32), "910D": world_sizes(2, 32)}

@@ -44,7 +44,10 @@ _SMALL = {"b": 2, "m": 9, "k": 257, "n": 129}
 
 @register("aclnnAllGatherQuantBatchMatMul")
 class AllGatherQuantBatchMatMul(MC2_OP):
-    """(gathered x1 @ x2 + bias) * gathered pertoken_scale * dequant_scale, for int8 x1 [B,S,K] and x2."""
+    """Gathers int8 x1 [B,S,K] and pertoken_scale from all ranks.
+
+    Then computes (x1 @ x2 + bias) * pertoken_scale * dequant_scale, with an int8 x2.
+    """
 
     entry = "npu_all_gather_quant_bmm"
     chips: ClassVar = {"910B": world_sizes(2, 8)}
@@ -74,19 +77,19 @@ class AllGatherQuantBatchMatMul(MC2_OP):
     )
 
     is_nz: IsNz = False
-    is_bias: Switch = Field(False, description="Add the bias, the third input, before the scales.")
-    is_trans: Switch = Field(False, description="x2 is stored as [N,K]. Its shape is still written [K,N].")
-    dequant_scale_shape: SpareShape = Field(None, description="Of x2's scale: [N].")
+    is_bias: Switch = Field(False, description="Add the bias (the third input) before scaling.")
+    is_trans: Switch = Field(False, description="x2 is stored as [N,K]. Still write its shape as [K,N].")
+    dequant_scale_shape: SpareShape = Field(None, description="The shape of x2's scale: [N].")
     dequant_scale_dtype: SpareDtype = Field(None, description="fp32, bf16, or int64 for a packed scale.")
     dequant_scale_range: SpareRange = Field((-1, 1), description="(low, high) of x2's scale.")
-    is_pertoken_scale: Switch = Field(False, description="Scale each row of the product.")
-    pertoken_scale_shape: SpareShape = Field(None, description="Of x1's scale: [B*S] or [B,S].")
-    pertoken_scale_dtype: SpareDtype = Field(None, description="fp32.")
+    is_pertoken_scale: Switch = Field(False, description="Multiply each row of x1 @ x2 by its own scale.")
+    pertoken_scale_shape: SpareShape = Field(None, description="The shape of x1's scale: [B*S] or [B,S].")
+    pertoken_scale_dtype: SpareDtype = Field(None, description="The dtype of x1's scale: fp32.")
     pertoken_scale_range: SpareRange = Field((-1, 1), description="(low, high) of x1's scale.")
     gather_axis: Annotated[Integer, OneOf(0, 1)] = Field(
-        0, description="0 gives [W*B,S,N]; 1 gives [B,W*S,N]."
+        0, description="0: the output is [W*B,S,N]. 1: the output is [B,W*S,N]."
     )
-    gather_output: Switch = Field(False, description="Also return and check what is gathered.")
+    gather_output: Switch = Field(False, description="Also return and check the gathered inputs.")
     output_dtype: Annotated[Dtype, OneOf(*HALF)] = Field("fp16", description="The output's dtype.")
 
     def inputs(self, rank: int) -> Iterator[TensorSpec]:

@@ -50,17 +50,18 @@ _INTEGER_MODES = (
 
 @register("aclnnAllGatherMatmulV2")
 class AllGatherMatmulV2(TwoScaleOp):
-    """Stacks the ranks' x1, with the scales of their rows, and multiplies that by the rank's own x2."""
+    """Each rank gathers x1 and its row scales from all ranks, and multiplies the result by its own x2."""
 
     entry = "npu_all_gather_quant_mm"
     sizes: ClassVar = {"m": Size(), "k": Size(256, 65534), "n": Size()}
     limits = (
         *TwoScaleOp.limits,
         Limit(
-            "with per-block scales M is a multiple of the block, so that gathered scales line up",
+            "with per-block scales, M is a multiple of the block size, so that the gathered scales "
+            "match the rows",
             lambda op: op.scaling.blocking != "per_block" or op.x1.shape[0] % op.scaling.block[0] == 0,
         ),
-        Limit("no bias is taken", lambda op: not op.is_bias, A2_A3),
+        Limit("a bias is not supported", lambda op: not op.is_bias, A2_A3),
         GATHERED_SIZE,
     )
     options: ClassVar = {

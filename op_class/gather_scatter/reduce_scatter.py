@@ -32,7 +32,7 @@ PRODUCT_SIZE = Limit(
 
 @register("aclnnMatmulReduceScatter")
 class MatmulReduceScatter(MatmulOp):
-    """Sums x1 @ x2 over the ranks; rank r keeps row block r."""
+    """Sums x1 @ x2 over the ranks. Rank r keeps row block r of the sum."""
 
     entry = "npu_mm_reduce_scatter_base"
     chips: ClassVar = {"910B": world_sizes(2, 8), "910C": world_sizes(2, 32), "910D": world_sizes(2, 32)}

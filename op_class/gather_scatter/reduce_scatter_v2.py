@@ -65,13 +65,13 @@ def _users_case(k: int, n: int, x1: str, x2: str | None, out: str, ranges: objec
 
 @register("aclnnMatmulReduceScatterV2")
 class MatmulReduceScatterV2(TwoScaleOp):
-    """Sums the scaled x1 @ x2 + bias over the ranks; rank r keeps row block r."""
+    """Sums the scaled x1 @ x2 + bias over the ranks. Rank r keeps row block r of the sum."""
 
     entry = "npu_quant_mm_reduce_scatter"
     sizes: ClassVar = {"m": Size(divides_by_ranks=True), "k": Size(256, 65534), "n": Size()}
     limits = (
         *TwoScaleOp.limits,
-        Limit("int4 is not taken", lambda op: op.x1.format.name != "int4"),
+        Limit("int4 is not supported", lambda op: op.x1.format.name != "int4"),
         PRODUCT_SIZE,
     )
     options: ClassVar = {"mode": (*HALF_MODES, *_INTEGER_MODES, *FLOAT_MODES)}

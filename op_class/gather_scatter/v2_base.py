@@ -58,11 +58,11 @@ class TwoScaleOp(MatmulOp):
         *MatmulOp.limits,
         *SCALING_LIMITS,
         Limit(
-            "fp16 inputs give fp16, and bf16 inputs bf16",
+            "with fp16 or bf16 inputs, the output has the same dtype",
             lambda op: op.is_quantised or op.output_format is op.x1.format,
         ),
         Limit(
-            "a packed x2scale gives fp16",
+            "with a packed x2scale, the output is fp16",
             lambda op: (
                 not op.is_quantised
                 or op.scaling.x2_scale.format is not PACKED_SCALE
@@ -76,31 +76,39 @@ class TwoScaleOp(MatmulOp):
             ),
         ),
         Limit("int4 needs an even N", lambda op: op.x1.format.name != "int4" or op.x2.shape[1] % 2 == 0),
-        Limit("integer inputs are not taken", lambda op: op.x1.format.is_float, ["910D"]),
+        Limit("integer inputs are not supported", lambda op: op.x1.format.is_float, ["910D"]),
         Limit("block_size is 0", lambda op: not op.block_size, ["910D"]),
     )
 
     group_size: GroupSize = -1
-    is_bias: Switch = Field(False, description="Add the bias, the third input, on every rank.")
+    is_bias: Switch = Field(False, description="Add the bias (the third input) on every rank.")
     x1scale_shape: SpareShape = Field(
         None,
-        description="Per tensor [1]; per block [ceil(M/128),ceil(K/128)]; MX [M,ceil(K/64),2]; with integers "
-        "also [M,1] or empty. Half-precision inputs have no scales.",
+        description="Per tensor: [1]. Per block: [ceil(M/128),ceil(K/128)]. MX: [M,ceil(K/64),2]. Integer "
+        "inputs also allow [M,1] or an empty cell. fp16 and bf16 inputs have no scales.",
     )
     x1scale_dtype: SpareDtype = Field(None, description="fp32, or fp8_e8m0 for MX.")
-    x1scale_range: SpareRange = Field((-1, 1), description="(low, high). MX scales come from the data.")
+    x1scale_range: SpareRange = Field(
+        (-1, 1), description="(low, high) of the scale. With MX, the tool computes the scale from the data."
+    )
     x2scale_shape: SpareShape = Field(
         None,
-        description="Per tensor [1]; per block [ceil(K/128),ceil(N/128)], swapped with is_trans_b; "
-        "MX [N,ceil(K/64),2]; with integers also [1,N].",
+        description="Per tensor: [1]. Per block: [ceil(K/128),ceil(N/128)], with the axes swapped if "
+        "is_trans_b is 1. MX: [N,ceil(K/64),2]. Integer inputs also allow [1,N].",
     )
     x2scale_dtype: SpareDtype = Field(None, description="fp32, fp8_e8m0 for MX, or int64 for a packed scale.")
-    x2scale_range: SpareRange = Field((-1, 1), description="(low, high). MX scales come from the data.")
-    outdtype: Annotated[Dtype, OneOf(*PLAIN)] | None = Field(
-        None, description="The output's dtype. With half-precision inputs it is theirs, and may be empty."
+    x2scale_range: SpareRange = Field(
+        (-1, 1), description="(low, high) of the scale. With MX, the tool computes the scale from the data."
     )
-    per_block_flag: Switch = Field(False, description="The scales cover blocks of x1 and x2.")
-    block_size: Integer = Field(0, description="Handed to the operator unchanged.")
+    outdtype: Annotated[Dtype, OneOf(*PLAIN)] | None = Field(
+        None,
+        description="The output's dtype. With fp16 or bf16 inputs, it equals the input dtype and may be "
+        "empty.",
+    )
+    per_block_flag: Switch = Field(
+        False, description="The scales have one value for each block of x1 and x2."
+    )
+    block_size: Integer = Field(0, description="The tool passes this value to the operator unchanged.")
 
     _bias_moved: bool = PrivateAttr(False)
     _scales_apart: bool = PrivateAttr(False)

@@ -1,4 +1,4 @@
-"""A matmul for each group of rows, then an all-reduce."""
+"""This operator runs a matmul for each group of rows, and then an all-reduce."""
 
 from mc2_harness.devices.entries import declare_entries
 from op_class.grouped_all_reduce import operators

@@ -55,7 +55,7 @@ def _models() -> Iterator[Example]:
 
 @register("aclnnGroupedMatMulAllReduce")
 class GroupedMatMulAllReduce(Operator, Extras):
-    """Sums x1[i] @ x2[i] + bias[i] over the ranks. Each has one W-th of the cells' K, and of the bias."""
+    """Sums x1[i] @ x2[i] + bias[i] over the ranks. The workbook's K and bias range are divided by W."""
 
     entry = "npu_grouped_mat_mul_all_reduce"
     chips: ClassVar = {"910B": world_sizes(2, 8)}
@@ -95,19 +95,28 @@ class GroupedMatMulAllReduce(Operator, Extras):
     )
 
     x1_shape: Shapes = Field(
-        description="One [M,K] per group; only one if split_item is 1 or 3. K is global."
+        description="One [M,K] per group, or a single [M,K] if split_item is 1 or 3. K is the total over "
+        "all ranks."
     )
-    x1_dtype: Dtypes = Field(description="The first entry holds for every group.")
-    x1_range: Ranges = Field(description="One (low, high) per group. The last holds for the rest.")
-    x2_shape: Shapes = Field(description="One [K,N] per group. K is global: each rank has K/W.")
-    x2_dtype: Dtypes = Field(description="As x1_dtype.")
-    x2_range: Ranges = Field(description="As x1_range.")
-    is_bias: Switch = Field(False, description="Every rank adds a bias, drawn from one W-th of the range.")
+    x1_dtype: Dtypes = Field(description="The first entry applies to every group.")
+    x1_range: Ranges = Field(
+        description="One (low, high) per group. The last entry also applies to any remaining groups."
+    )
+    x2_shape: Shapes = Field(
+        description="One [K,N] per group. K is the total over all ranks, so each rank has K/W."
+    )
+    x2_dtype: Dtypes = Field(description="Written like x1_dtype.")
+    x2_range: Ranges = Field(description="Written like x1_range.")
+    is_bias: Switch = Field(
+        False, description="Every rank adds a bias. Its range is bias_range divided by W."
+    )
     bias_shape: Shapes = Field((), description="One [N] per group.")
-    bias_dtype: Dtypes = Field((), description="fp16 with fp16 inputs, fp32 with bf16.")
-    bias_range: Ranges = Field((), description="As x1_range.")
+    bias_dtype: Dtypes = Field((), description="fp16 for fp16 inputs, and fp32 for bf16 inputs.")
+    bias_range: Ranges = Field((), description="Written like x1_range.")
     split_item: Annotated[Integer, OneOf(0, 1, 2, 3)] = Field(
-        0, description="1, 3: a single x1, cut by group_list. 2, 3: a single output, stacked by rows."
+        0,
+        description="With 1 or 3, x1 is one tensor, and group_list splits it. With 2 or 3, the outputs are "
+        "joined by rows into one tensor.",
     )
     group_list: Integers = Field((), description="The row at which each group ends, such as [32,96].")
 

@@ -22,11 +22,11 @@ LIMITS = (
         lambda case: case.e * case.ranks <= 1024 and case.e <= 128,
         OLDER_CHIPS,
     ),
-    Limit("all ranks have as many tokens", lambda case: not case.uneven, OLDER_CHIPS),
+    Limit("all ranks have the same number of tokens", lambda case: not case.uneven, OLDER_CHIPS),
     Limit("the activation is swiglu", lambda case: case.activation == "swiglu", OLDER_CHIPS),
     Limit("combine is not quantised", lambda case: case.combine_dtype == "bf16", OLDER_CHIPS),
     Limit("there is no shared expert", lambda case: not case.shared_experts, OLDER_CHIPS),
-    Limit("the mode is one of MX", lambda case: case.formats.is_mx, MX_CHIPS),
+    Limit("the mode is an MX mode", lambda case: case.formats.is_mx, MX_CHIPS),
     Limit("there are 2048 experts at most", lambda case: case.e * case.ranks <= 2048, MX_CHIPS),
     Limit("there is no mask", lambda case: not case.has_mask, MX_CHIPS),
     Limit(

@@ -28,7 +28,7 @@ _SMALL_CASE = {"m": 16, "e": 2, "top_k": 4, "hidden": 800, "intermediate": 256}
 
 @mc2.register("aclnnMegaMoe")
 class MegaMoe(RoutedTokens):
-    """Sends each token to its experts, runs their two matmuls, and sums the weighted results at home."""
+    """Sends each token to its experts, runs two matmuls, and sums the weighted results on the source rank."""
 
     entry = "mega_moe"
     own_communicator = True
@@ -41,23 +41,37 @@ class MegaMoe(RoutedTokens):
     examples, illegal, models = cases.EXAMPLES, cases.ILLEGAL, tuple(cases.models())
     options: ClassVar = {"mode": tuple(MODES), **RoutedTokens.options, "clamp": (0, 1.5)}
 
-    m: int = mc2.size(1, 4096, doc="Tokens on each rank.")
-    e: int = mc2.size(1, 1024, doc="Experts on each rank.")
-    top_k: int = mc2.size(1, 32, doc="Experts that each token chooses.")
-    hidden: int = mc2.size(1024, 8192, multiple=32, doc="The width of a token.")
-    intermediate: int = mc2.size(256, 4096, multiple=128, doc="The width of an expert's activation.")
+    m: int = mc2.size(1, 4096, doc="The number of tokens on each rank.")
+    e: int = mc2.size(1, 1024, doc="The number of experts on each rank.")
+    top_k: int = mc2.size(1, 32, doc="The number of experts that each token chooses.")
+    hidden: int = mc2.size(1024, 8192, multiple=32, doc="The hidden size of a token.")
+    intermediate: int = mc2.size(256, 4096, multiple=128, doc="The intermediate size of an expert.")
     mode: str = mc2.choice(*MODES, doc="The formats of activations and weights. The mx modes are for 910D.")
-    topk_dtype: str = mc2.choice("fp32", "bf16", doc="Of topk_weights.")
+    topk_dtype: str = mc2.choice("fp32", "bf16", doc="The dtype of topk_weights.")
     masked: bool = mc2.choice(False, True, doc="x_active_mask turns off the last tokens of each rank.")
     uneven: bool = mc2.choice(False, True, doc="In each round one rank has m tokens, and others have fewer.")
     activation: str = mc2.choice(*ACTIVATIONS, doc="The gated activation.")
-    tuned: bool = mc2.choice(False, True, doc="swigluoai and situglu get activation_params of our choice.")
-    clamp: float = Field(0, ge=0, allow_inf_nan=False, description="activation_clamp. 0: no limit.")
-    shared_experts: int = mc2.choice(0, 1, 2, 3, 4, doc="Experts that every token passes, on its own rank.")
-    combine_dtype: str = mc2.choice(*COMBINE_MODES, doc="The results travel home in this format; fp8 as MX.")
-    listed: bool = mc2.choice(False, True, doc="fp8 weights come as a tensor for each expert, not stacked.")
+    tuned: bool = mc2.choice(
+        False,
+        True,
+        doc="For swigluoai and situglu, the tool passes activation_params that are not the defaults.",
+    )
+    clamp: float = Field(
+        0, ge=0, allow_inf_nan=False, description="The argument activation_clamp. 0 means no limit."
+    )
+    shared_experts: int = mc2.choice(
+        0, 1, 2, 3, 4, doc="The number of shared experts. They process every token on the token's own rank."
+    )
+    combine_dtype: str = mc2.choice(
+        *COMBINE_MODES, doc="The format in which combine sends the results back. fp8 uses MX scales."
+    )
+    listed: bool = mc2.choice(
+        False,
+        True,
+        doc="Pass fp8 weights as a list with one tensor per expert, instead of one stacked tensor.",
+    )
     max_tokens: Annotated[Integer, Field(ge=0)] | None = Field(
-        None, description="num_max_tokens_per_rank. Empty: m."
+        None, description="The argument num_max_tokens_per_rank. Empty: the same as m."
     )
 
     @property

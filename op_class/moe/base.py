@@ -26,7 +26,8 @@ from op_class.parts.expert_routing import Ids, RoutedTokens
 ALGORITHMS = ("default", "fullmesh_v1", "fullmesh_v2", "fullmesh", "hierarchy")
 SHARED = ("none", "one_rank", "half_of_ranks")
 SHARED_TEXT = (
-    "Shared experts. one_rank: rank 0 holds one. half_of_ranks: the first half of the ranks hold one or two."
+    "Where the shared experts are. one_rank: rank 0 holds one shared expert. half_of_ranks: "
+    "the first half of the ranks hold one or two shared experts."
 )
 _MASKED, _UNEQUAL = ("masked_tokens", "masked_pairs"), ("unequal", "roomy")
 SPECIAL_KINDS = ("zero", "copy", "const")
@@ -47,27 +48,42 @@ class Distribute(RoutedTokens):
     chips: ClassVar = CHIPS
     limits: ClassVar[Sequence[Limit]] = LIMITS
 
-    bs: int = mc2.size(1, 512, doc="Tokens on a rank.")
+    bs: int = mc2.size(1, 512, doc="The number of tokens on a rank.")
     # These two ranges are those of generated cases. The limits say what each chip takes.
     h: int = mc2.size(1024, 10240, multiple=32, doc="The hidden size.")
-    local_experts: int = mc2.size(1, 32, doc="Routed experts on each rank that holds them.")
-    k: int = mc2.size(1, 16, doc="Experts that each token chooses.")
-    dtype: str = mc2.choice("bf16", "fp16", doc="Of the tokens.")
-    comm_alg: str = mc2.choice(*ALGORITHMS, "ccu", doc="default passes none.")
+    local_experts: int = mc2.size(
+        1, 32, doc="The number of routed experts on each rank that has routed experts."
+    )
+    k: int = mc2.size(1, 16, doc="The number of experts that each token chooses.")
+    dtype: str = mc2.choice("bf16", "fp16", doc="The dtype of the tokens.")
+    comm_alg: str = mc2.choice(
+        *ALGORITHMS,
+        "ccu",
+        doc="The communication algorithm. With default, the tool does not choose an algorithm.",
+    )
     batches: str = mc2.choice(
         "equal",
         *_MASKED,
         *_UNEQUAL,
-        doc="masked_tokens and masked_pairs: x_active_mask is [BS] or [BS,K]. "
-        "unequal: one rank has bs tokens, and the others fewer. roomy: global_bs also leaves room for more.",
+        doc="masked_tokens: x_active_mask is [BS]. masked_pairs: x_active_mask is [BS,K]. unequal: "
+        "one rank has bs tokens, and the others have fewer. roomy: like unequal, and global_bs "
+        "is larger than needed.",
     )
     shared: str = mc2.choice(*SHARED, doc=SHARED_TEXT)
     special: str = mc2.choice(
-        "none", *SPECIAL_KINDS, "all", doc="Two ids of each such kind follow those of the routed experts."
+        "none",
+        *SPECIAL_KINDS,
+        "all",
+        doc="Adds special experts: zero, copy or constant. Each kind gets two ids, after the ids of "
+        "the routed experts.",
     )
-    moe_expert_num: _Count = Field(None, description="All routed experts, in place of local_experts.")
-    shared_expert_num: _Count = Field(None, description="Replaces what the column shared gives.")
-    shared_expert_rank_num: _Count = Field(None, description="Replaces what the column shared gives.")
+    moe_expert_num: _Count = Field(
+        None, description="The total number of routed experts. It replaces local_experts."
+    )
+    shared_expert_num: _Count = Field(None, description="Overrides the number that the column shared sets.")
+    shared_expert_rank_num: _Count = Field(
+        None, description="Overrides the number that the column shared sets."
+    )
 
     @property
     def experts(self) -> Experts:

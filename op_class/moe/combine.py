@@ -57,9 +57,17 @@ class AfterDispatch(Distribute):
     """Calls dispatch, applies each expert's function, and gives the results to a combine."""
 
     shared: str = mc2.choice(
-        *SHARED, "local", "local_3d", doc=f"{SHARED_TEXT} local: shared_expert_x is given, with 2 or 3 axes."
+        *SHARED,
+        "local",
+        "local_3d",
+        doc=f"{SHARED_TEXT} local, local_3d: the tool passes shared_expert_x, with 2 or 3 axes.",
     )
-    quant_mode: int = mc2.choice(0, PER_TOKEN, doc="Of the dispatch. With 2 its int8 rows are dequantised.")
+    quant_mode: int = mc2.choice(
+        0,
+        PER_TOKEN,
+        doc="The quant_mode of dispatch. With 2, dispatch sends int8 rows, and the tool dequantises "
+        "them before combine.",
+    )
 
     def check(self) -> None:
         super().check()
@@ -200,7 +208,7 @@ class AfterDispatch(Distribute):
 
 @mc2.register("aclnnMoeDistributeCombineV2")
 class Combine(AfterDispatch):
-    """After a dispatch, brings each pair's result back to its token, and sums them with their weights."""
+    """After a dispatch, sends the experts' results back and computes the weighted sum for each token."""
 
     entry = "npu_moe_distribute_combine_v2"
     limits: ClassVar = (
@@ -220,7 +228,7 @@ class Combine(AfterDispatch):
     illegal = tuple(illegal_examples())
 
     comm_quant_mode: int = mc2.choice(
-        0, 2, 3, 4, doc="Compresses the return trip. 2: int8. 3: MX e5m2. 4: MX e4m3fn."
+        0, 2, 3, 4, doc="How combine quantises the results that it sends. 2: int8. 3: MX e5m2. 4: MX e4m3fn."
     )
 
     def symbol(self, chip: str | None) -> str | None:
@@ -254,7 +262,7 @@ Combine.options = {**Combine.options, "comm_alg": ALGORITHMS}
 
 @mc2.register("aclnnMoeDistributeCombineAddRmsNorm")
 class CombineAddRmsNorm(AfterDispatch):
-    """A combine that also adds a residual to each token's sum, and normalises it."""
+    """Like aclnnMoeDistributeCombineV2, but also adds a residual to each token's sum and applies RMSNorm."""
 
     entry = "npu_moe_distribute_combine_add_rms_norm"
     chips: ClassVar = dict.fromkeys(("910C", "910D"), CHIPS["910C"])
@@ -263,11 +271,16 @@ class CombineAddRmsNorm(AfterDispatch):
     models = tuple(model_examples(("", {})))
     illegal = tuple(illegal_examples())
 
-    dtype: str = mc2.choice("bf16", doc="Of the tokens.")
+    dtype: str = mc2.choice("bf16", doc="The dtype of the tokens.")
     comm_alg: str = mc2.choice(
-        "default", "fullmesh_v1", "fullmesh_v2", doc="Of the dispatch. default passes none."
+        "default",
+        "fullmesh_v1",
+        "fullmesh_v2",
+        doc="The communication algorithm of dispatch. With default, the tool does not choose an algorithm.",
     )
-    norm_eps: float = Field(_DEFAULT_EPS, gt=0, le=1, description="Added to the mean square.")
+    norm_eps: float = Field(
+        _DEFAULT_EPS, gt=0, le=1, description="RMSNorm adds this value to each row's mean square."
+    )
 
     def symbol(self, chip: str | None) -> str | None:
         return chip and "aclnnMoeDistributeCombineAddRmsNormV2"

@@ -30,7 +30,7 @@ _STATIC_RANGE = (60, 130)
 
 @mc2.register("aclnnMoeDistributeDispatchV2")
 class Dispatch(Distribute):
-    """Sends each token to the ranks of the experts that it chose, where the rows are sorted by expert."""
+    """Sends each token to the ranks that hold its experts. The received rows are sorted by expert."""
 
     entry = "npu_moe_distribute_dispatch_v2"
     most_pair_cases: ClassVar[int] = len(QUANTS)
@@ -51,7 +51,7 @@ class Dispatch(Distribute):
         ),
         Limit("quant is not given_int4", lambda op: op.quant != "given_int4", A5),
         Limit(
-            "hierarchy takes no smoothing scales",
+            "hierarchy does not support smoothing scales",
             lambda op: not (op.is_hierarchy and op.form.scales),
             A2 + A3,
         ),
@@ -78,13 +78,18 @@ class Dispatch(Distribute):
 
     quant: str = mc2.choice(
         *_ALL_QUANTS,
-        doc="The form in which tokens travel. With no prefix, each token has a scale (quant_mode 2). "
-        "static is mode 1, group mode 3 and mx mode 4. "
-        "given: x is quantised already. smooth: with scales for each expert.",
+        doc="How dispatch quantises the tokens. The prefix sets quant_mode: static is 1, group is 3 "
+        "and mx is 4. With no prefix, quant_mode is 2, and each token has one scale. given: x "
+        "is already quantised. smooth: each expert has smoothing scales.",
     )
-    expert_token_nums_type: int = mc2.choice(1, 0, doc="1: each expert's rows. 0: their running sum.")
+    expert_token_nums_type: int = mc2.choice(
+        1, 0, doc="1: expert_token_nums has the number of rows of each expert. 0: it has the cumulative sums."
+    )
     expand_scales: bool = mc2.choice(
-        False, True, doc="Send each pair's weight along, and judge it. hierarchy always does."
+        False,
+        True,
+        doc="Also send each token's expert weights, and check them. With comm_alg hierarchy, they "
+        "are always sent.",
     )
 
     @property

@@ -43,7 +43,7 @@ LIMITS = (
     Limit("H is 1024 to 8192", lambda op: 1024 <= op.h <= 8192, A3 + A5),
     Limit("BS is at most 512", lambda op: op.most_tokens <= 512),
     Limit(
-        "the experts of one rank times the ranks are at most 2048",
+        "the experts per rank times the number of ranks is at most 2048",
         lambda op: op.experts.per_host * op.ranks <= 2048,
         A3 + A5,
     ),

@@ -47,4 +47,4 @@ def bias_limit(operands: Callable[[Any], tuple[TensorSpec, TensorSpec | None]], 
         x, bias = operands(op)
         return not bias or bias.format.name == bias_dtype(x.format.name)
 
-    return Limit("bf16 inputs take a bias in fp32, and fp16 inputs one in fp16", holds, **where)
+    return Limit("the bias is fp32 for bf16 inputs, and fp16 for fp16 inputs", holds, **where)

@@ -43,12 +43,15 @@ class RoutedTokens(Operator, Extras):
 
     routing: str = choice(
         *ROUTINGS,
-        doc="How tokens choose experts. skewed: a few experts get most. hot_expert: one gets every token. "
-        "empty_experts: half get none. idle_rank: one rank receives nothing. full_buffer: one rank receives "
-        "all that it can. masked_rank: one rank's tokens are all masked.",
+        doc="How tokens choose experts. skewed: a few experts get most tokens. hot_expert: one "
+        "expert gets every token. empty_experts: half of the experts get no tokens. idle_rank: "
+        "one rank receives nothing. full_buffer: one rank receives as many tokens as possible. "
+        "masked_rank: all tokens of one rank are masked.",
     )
     routing_file: str = Field(
-        "", description="A .npy file of expert ids, [tokens, top_k], from a real model. It replaces routing."
+        "",
+        description="A .npy file with expert ids from a real model, of shape [tokens, top_k]. It replaces "
+        "the column routing.",
     )
 
     def route(self, tokens: Sequence[int], top_k: int, experts: int, hosts: int, special: int = 0) -> Routing:

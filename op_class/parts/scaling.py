@@ -23,8 +23,9 @@ Shape = tuple[int, ...]
 GroupSize = Annotated[
     SpareInteger,
     Field(
-        description="Block sizes as M*2**32 + N*2**16 + K: 549764202624 per block, 4295032864 for MX. "
-        "-1: those, or none."
+        description="The block sizes of the scales, as `M*2**32 + N*2**16 + K`. Use 549764202624 for "
+        "per-block scales, and 4295032864 for MX. With -1, the tool chooses the value that fits "
+        "the scales."
     ),
 ]
 # Both operands come from the same one of these.
@@ -244,7 +245,7 @@ SCALING_LIMITS = (
         lambda op: op.x2.format.bits != 4 or op.x2.transposed,
     ),
     Limit(
-        "fp4_e1m2 is not taken",
+        "fp4_e1m2 is not supported",
         lambda op: "fp4_e1m2" not in (op.x1.format.name, op.x2.format.name),
         late=True,
     ),
@@ -252,9 +253,12 @@ SCALING_LIMITS = (
         f"per-block scales cover {PerBlockScaling.usual_block}",
         lambda op: op.scaling.blocking != "per_block" or op.scaling.block == op.scaling.usual_block,
     ),
-    Limit("per-block scales take no bias", lambda op: op.scaling.blocking != "per_block" or not op.bias),
     Limit(
-        "8-bit and 4-bit floats are not taken",
+        "per-block scales cannot be used with a bias",
+        lambda op: op.scaling.blocking != "per_block" or not op.bias,
+    ),
+    Limit(
+        "8-bit and 4-bit floats are not supported",
         lambda op: not op.x1.format.is_float or op.x1.format.bits > 8,
         A2_A3,
     ),

@@ -1,4 +1,4 @@
-"""Sums of dequantised tensors, with no matmul."""
+"""These operators dequantise a tensor and sum it over the ranks. They have no matmul."""
 
 from mc2_harness.devices.entries import declare_entries
 from op_class.quant_reduce import operators

@@ -103,14 +103,16 @@ class QuantReduceOp(Operator, Extras):
         Example("rows_do_not_divide", _SMALL | {"m": 33}),
     )
 
-    input_tensor_shape: Shape = Field(description="Of x, per rank: [BS,H] or [B,S,H].")
+    input_tensor_shape: Shape = Field(description="The shape of x on one rank: [BS,H] or [B,S,H].")
     input_tensor_dtype: Dtype = Field(description="int8, hif8, fp8_e4m3fn or fp8_e5m2.")
     input_tensor_range: Range = Field(description="(low, high) of x.")
     scales_shape: SpareShape = Field(description="[...,H/128] for fp32 scales, or [...,H/64,2] for MX.")
     scales_dtype: SpareDtype = Field(description="fp32, or fp8_e8m0 for MX.")
-    scales_range: SpareRange = Field((-1, 1), description="(low, high). MX scales come from the data.")
+    scales_range: SpareRange = Field(
+        (-1, 1), description="(low, high) of the scale. With MX, the tool computes the scale from the data."
+    )
     outdtype: _OutputDtype = Field("fp16", description="The output's dtype.")
-    reduce_op: Word = Field("sum", description="The operator has only sum.")
+    reduce_op: Word = Field("sum", description="The operator supports only sum.")
 
     @property
     def x(self) -> TensorSpec:
@@ -173,7 +175,7 @@ class QuantReduceOp(Operator, Extras):
 
 @register("aclnnQuantAllReduce")
 class QuantAllReduce(QuantReduceOp):
-    """Sums x * scales over the ranks in fp32; every rank gets the sum."""
+    """Sums x * scales over the ranks in fp32. Every rank gets the sum."""
 
     entry = "quant_all_reduce"
     result_stem = "aclnnQuantAllreduce"
@@ -195,7 +197,7 @@ class QuantAllReduce(QuantReduceOp):
 
 @register("aclnnQuantReduceScatter")
 class QuantReduceScatter(QuantReduceOp):
-    """Sums x * scales over the ranks in fp32, as a matrix; rank r keeps row block r."""
+    """Sums x * scales over the ranks in fp32. The sum is a matrix, and rank r keeps row block r."""
 
     entry = "quant_reduce_scatter"
     result_stem = "aclnnQuantReducescatter"

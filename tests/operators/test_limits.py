@@ -64,7 +64,7 @@ RULES = {
     "joined_k_anywhere": (EXCHANGE_FIRST, {"k": 8192}, None, "65535", [C, D], []),
     "long_k": (MATMUL_FIRST, {"k": 65536}, None, "65535", [B, C, D], []),
     "long_n": (MATMUL_FIRST, {"n": 368648}, None, "368640", [B], [C, D]),
-    "bf16_bias": (MATMUL_FIRST, {}, BF16_BIAS, "a bias in fp32", [B, C], [D]),
+    "bf16_bias": (MATMUL_FIRST, {}, BF16_BIAS, "bias is fp32 for bf16", [B, C], [D]),
     "49_experts": (DISPATCH, ROUTED | {"ranks": 2, "e": 49}, None, "1 to 48", [D], []),
     "unaligned_groups": (WEIGHT, GROUPS | {"k": 65}, None, "multiples of 32", [D], [B]),
     "product_size": (SCATTER, {"m": 65544, "n": 32768}, None, "16 x 256 MB", [D], [B]),

@@ -221,9 +221,9 @@ def test_mx_scales_of_a_batch_have_three_spellings(cell, shape):
         (V1, {}, {"dequant_scale_dtype": "fp32"}, "needs a pertoken_scale"),
         (V1, {"n": 65536}, {}, "needs is_trans_b"),
         (V4, {"mode": MX}, {"input_tensor_dtype": [E4M3, E5M2]}, "one dtype"),
-        (V4, {"mode": PER_BLOCK}, {"is_bias": 1}, "take no bias"),
+        (V4, {"mode": PER_BLOCK}, {"is_bias": 1}, "cannot be used with a bias"),
         (V4, {}, {"input_tensor_dtype": ["int8"] * 2, "x3_dtype": "fp32"}, "whatever x3_dtype says"),
-        (WEIGHT, {"mode": Mode.of(dtype2="int8", group=48)}, {}, "a multiple of 32 below K"),
+        (WEIGHT, {"mode": Mode.of(dtype2="int8", group=48)}, {}, "a multiple of 32, and less than K"),
         (
             WEIGHT,
             {"mode": Mode.of(dtype2="int4", form="channel", transposed=True), "nz": True},
@@ -232,8 +232,8 @@ def test_mx_scales_of_a_batch_have_three_spellings(cell, shape):
         ),
         (WEIGHT, {}, {"quant_mode": "a16w4"}, "only with is_trans_b"),
         (GATHER, {"mode": PER_BLOCK}, {}, "M is a multiple of the block"),
-        (SCATTER, {}, {"outdtype": "fp32"}, "fp16 inputs give fp16"),
-        (SCATTER, {"mode": W8A8}, {"x2scale_dtype": "int64"}, "a packed x2scale gives fp16"),
+        (SCATTER, {}, {"outdtype": "fp32"}, "the output has the same dtype"),
+        (SCATTER, {"mode": W8A8}, {"x2scale_dtype": "int64"}, "packed x2scale, the output is fp16"),
         (SUM, {"h": 1088}, {}, "not a multiple of 128"),
     ],
 )

@@ -237,7 +237,7 @@ def test_a_wrong_row_says_what_to_change(op, point, cells, message):
         (DISPATCH, {"ranks": 16, "e": 17}, {}, "at most 256 experts"),
         (COMBINE, {"shared": True}, {"top_k": 1}, "is 2 to 8"),
         (DISPATCH, {"m": 0}, {}, "every rank sends or receives"),
-        (GROUPED, {"dtype": "bf16", "bias": True}, {"bias_dtype": ["bf16"]}, "take a bias in fp32"),
+        (GROUPED, {"dtype": "bf16", "bias": True}, {"bias_dtype": ["bf16"]}, "the bias is fp32 for bf16"),
         (BATCHED, {}, {}, "powers of two from 2 to 32"),
         (BATCHED, {"ranks": 4}, {"need_activation_feature": 1}, "needs an act_type"),
         (

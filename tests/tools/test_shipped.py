@@ -16,7 +16,7 @@ from mc2_harness.op_interface.placement import placed
 from mc2_harness.op_interface.tracing import traits_of
 from mc2_harness.results.store import load_run
 from mc2_harness.results.waiver_file import read_waivers
-from mc2_harness.tools.catalogue.facts import manual_page
+from mc2_harness.tools.catalogue.page import manual_page
 from mc2_harness.tools.generate.replacements import as_first_shipped
 from mc2_harness.tools.generate.scope import Scope
 from mc2_harness.tools.generate.shipped import FOLDERS, sheets_of, shipped_workbooks

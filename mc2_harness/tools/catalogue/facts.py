@@ -3,20 +3,10 @@
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from mc2_harness.cases.columns import DTYPES, ColumnInfo, Columns, list_columns
+from mc2_harness.cases.columns import DTYPES, ColumnInfo
 from mc2_harness.op_interface.extras import class_extras_of
-from mc2_harness.op_interface.loading import Operators
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.space import Size
-
-_PREFACE = """# Operators
-
-`script/write_workbooks.py` writes this page from the declarations that `mc2-test ops OP` prints.
-Every operator also has [the common columns](workbooks.md#columns-of-every-operator).
-
-Chips, ranks, sizes and limits are [what CANN takes](workbooks.md#canns-limits). A row outside them
-still runs. Options are the modes that `mc2-test generate` combines.
-"""
 
 
 def summary(op: type[Operator]) -> str:
@@ -46,22 +36,6 @@ def meaning(column: ColumnInfo) -> str:
     return column.description + (f" One of {_listed(column.choices)}." if is_telling else "")
 
 
-def manual_page(operators: Operators) -> str:
-    overview = [
-        (f"[{name}](#{name.lower()})", _listed(op.chips), summary(op)) for name, op in operators.items()
-    ]
-    parts = [_PREFACE, _table(("Operator", "Chips", "Computes"), overview)]
-    for name, op in operators.items():
-        own = [column for column in list_columns(op) if column.name not in Columns.model_fields]
-        rows = [(f"`{column.name}`", when_empty(column), meaning(column)) for column in own]
-        parts += [
-            f"## {name}\n",
-            "".join(f"- {label}: {text}\n" for label, text in facts(op).items()),
-            _table(("Column", "When empty", "Meaning"), rows),
-        ]
-    return "\n".join(parts)
-
-
 def _listed(values: Iterable[object]) -> str:
     return ", ".join(str(int(value) if isinstance(value, bool) else value) for value in values)
 
@@ -80,8 +54,3 @@ def _limits(size: Size) -> str:
             *["divisible by the ranks"] * size.divides_by_ranks,
         ]
     )
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |\n" for line in lines)
