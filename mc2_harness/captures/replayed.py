@@ -18,8 +18,7 @@ from mc2_harness.golden.values import Inputs
 from mc2_harness.op_interface.call_readers import reader_of_entry
 from mc2_harness.op_interface.extras import entries_of
 from mc2_harness.op_interface.operator import Operator
-from mc2_harness.tensors.formats import E8M0
-from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec
+from mc2_harness.tensors.specs import HostInputs, Role
 from mc2_harness.verdict.rank_case import RankCase
 from mc2_harness.verdict.uploads import same_bytes
 
@@ -89,7 +88,7 @@ def _captured_inputs(case: RankCase, folder: Path, call: SavedCall) -> HostInput
     for name, value in call.settings.items():
         if name not in (*GROUP_ARGUMENTS, TP_ARGUMENT) and settings.get(name) != value:
             case.notes.append(f"the model gave {name}={value!r}, and the replay gives {settings.get(name)!r}")
-    inputs = {name: _values(spec, stored[name]) for name, spec in case.specs.items()}
+    inputs = {name: spec.load(stored[name]).contiguous() for name, spec in case.specs.items()}
     for name in (
         name for name, spec in case.specs.items() if not same_bytes(spec.store(inputs[name]), stored[name])
     ):
@@ -152,9 +151,3 @@ def _original(passed: Tensor, views: Mapping[str, Tensor]) -> Tensor:
 
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-def _values(spec: TensorSpec, stored: Tensor) -> Tensor:
-    """The inverse of `spec.store`."""
-    values = spec.format.decode(stored.flatten(-2) if spec.format is E8M0 else stored)
-    return (values.mT if spec.transposed else values).contiguous()

@@ -47,6 +47,8 @@ def import_torch(device: str, reason: str) -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # With Triton installed, some releases start a compiler's thread on import, which rules out a fork.
     os.environ.setdefault("TORCH_WARM_POOL", "0")
+    # Huge pages make a large new tensor several times quicker to fill.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # A process that has computed on several threads cannot fork. Each worker sets its own number.
     importlib.import_module("torch").set_num_threads(1)
     if device == "npu":

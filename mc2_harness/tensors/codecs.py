@@ -11,6 +11,7 @@ from torch import Tensor
 
 _KEPT_SCALE_BITS = -(1 << 13)
 _PACKED_SCALE_FLAG = 1 << 46
+_LOOKED_UP_AT_ONCE = 1 << 17
 
 
 class Codec(Protocol):
@@ -80,15 +81,15 @@ class SmallFloat:
     largest: float
 
     def round(self, values: Tensor) -> Tensor:
-        return _look_up(self._rounded, _table_index(values))
+        return _look_up(self._rounded, values, _table_index)
 
     def encode(self, values: Tensor) -> Tensor:
-        codes = _look_up(self._codes, _table_index(values))
+        codes = _look_up(self._codes, values, _table_index)
         return (_pack_nibbles(codes) if self.bits == 4 else codes).view(self.stored)
 
     def decode(self, stored: Tensor) -> Tensor:
         codes = stored.view(torch.uint8)
-        return _look_up(self._values, (_unpack_nibbles(codes) if self.bits == 4 else codes).int())
+        return _look_up(self._values, _unpack_nibbles(codes) if self.bits == 4 else codes)
 
     @cached_property
     def _casts(self) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
@@ -115,7 +116,7 @@ class SmallFloat:
 
     @cached_property
     def _rounded(self) -> Tensor:
-        return _look_up(self._values, self._codes.int())
+        return _look_up(self._values, self._codes)
 
 
 def _table_index(values: Tensor) -> Tensor:
@@ -127,8 +128,15 @@ def _table_index(values: Tensor) -> Tensor:
     return sticky.bitwise_or_(bits).bitwise_right_shift_(16).bitwise_and_(0xFFFF)
 
 
-def _look_up(table: Tensor, index: Tensor) -> Tensor:
-    return table.index_select(0, index.flatten()).view(index.shape)
+def _look_up(table: Tensor, keys: Tensor, index_of: Callable[[Tensor], Tensor] = Tensor.int) -> Tensor:
+    """It goes in the order of memory, and in pieces that stay in the cache."""
+    if keys.ndim > 1 and not keys.is_contiguous() and keys.mT.is_contiguous():
+        return _look_up(table, keys.mT, index_of).mT
+    found = table.new_empty(keys.shape)
+    pieces = (each.flatten().split(_LOOKED_UP_AT_ONCE) for each in (keys, found))
+    for piece, out in zip(*pieces, strict=True):
+        torch.index_select(table, 0, index_of(piece), out=out)
+    return found
 
 
 def _saturate(values: Tensor, low: int, high: int, dtype: torch.dtype) -> Tensor:

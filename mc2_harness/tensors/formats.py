@@ -146,7 +146,9 @@ def mx_scales(values: Tensor, element: Format) -> Tensor:
 
     A scale brings its block's largest magnitude into the top binade of the `element` format.
     """
-    padded = torch.nn.functional.pad(values.float().abs(), (0, -values.shape[-1] % (2 * MX_BLOCK)))
+    padded = values.float().abs()
+    if missing := -values.shape[-1] % (2 * MX_BLOCK):
+        padded = torch.nn.functional.pad(padded, (0, missing))
     peaks = padded.unflatten(-1, (padded.shape[-1] // MX_BLOCK, MX_BLOCK)).amax(-1)
     # fp32 and e8m0 have the same exponent bias, and a NaN's sign bit may survive amax.
     exponents = (peaks.view(torch.int32) >> 23 & 0xFF) - math.floor(math.log2(element.largest))

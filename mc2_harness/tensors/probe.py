@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mc2_harness.tensors.formats import FP32, Format
 from mc2_harness.tensors.random_inputs import Seeds, given_values
-from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec, companion, spread
+from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec, companion, with_factors
 
 # bf16 holds every integer up to 256, which is over ten such deviations.
 DEVIATION = 24
@@ -205,6 +205,9 @@ def _undo_dequantisation(inputs: HostInputs, operand: TensorSpec, specs: Mapping
     """Makes the pairs cancel after the operand's offset and scale, whichever blocks they lie in."""
     values = inputs[operand.name]
     if scale := companion(specs, operand.name, Role.SCALE):
-        values *= spread((_unit(operand) / inputs[scale.name]).to(values.dtype), scale.block, values.shape)
+        inverse = (_unit(operand) / inputs[scale.name]).to(values.dtype)
+        for part, factors in with_factors(values, inverse, scale.block):
+            part.mul_(factors)
     if offset := companion(specs, operand.name, Role.OFFSET):
-        values -= spread(inputs[offset.name].to(values.dtype), offset.block, values.shape)
+        for part, offsets in with_factors(values, inputs[offset.name].to(values.dtype), offset.block):
+            part.sub_(offsets)

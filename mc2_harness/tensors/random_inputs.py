@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mc2_harness.tensors.formats import E8M0, FP32, Format, mx_scales
-from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec, companion, spread
+from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec, companion, with_factors
 
 NON_FINITE_POSITIONS = 10
 _DRAWN_AT_ONCE = 1 << 16
@@ -113,4 +113,6 @@ def _quantise_mx(values: Tensor, spec: TensorSpec, scale: TensorSpec) -> tuple[T
     )
     if scales.ndim > len(scale.shape):  # the first batch's scales serve every batch
         scales = scales[0]
-    return spec.format.round(values / spread(scales.float(), scale.block, values.shape)), scales
+    for part, factors in with_factors(values, scales.float(), scale.block):
+        part.div_(factors)
+    return spec.format.round(values), scales

@@ -67,6 +67,13 @@ class TensorSpec:
         stored = self.format.encode((values.mT if self.transposed else values).contiguous())
         return stored.unflatten(-1, (-1, 2)) if self.format is E8M0 else stored
 
+    def load(self, stored: Tensor) -> Tensor:
+        """The inverse of `store`. It may share the stored tensor's memory."""
+        values = self.format.decode(stored.flatten(-2) if self.format is E8M0 else stored)
+        if self.format.bits == 4:
+            values = values[..., : self.stored_shape[-1]]
+        return values.mT if self.transposed else values
+
     def view(self, stored: Tensor) -> Tensor:
         """What a kernel is given."""
         if not self.transposed:
@@ -93,7 +100,25 @@ def spread(scale: Tensor, block: Block | None, shape: Sequence[int]) -> Tensor:
     return scale
 
 
-def row_pieces(matrix: Tensor) -> Iterator[Tensor]:
+def with_factors(values: Tensor, factors: Tensor, block: Block | None) -> Iterator[tuple[Tensor, Tensor]]:
+    """Views that cover the values, each with its factors up to broadcasting. Quicker than `spread`."""
+    height, breadth = block or (0, 0)
+    for rows, of_rows in _in_blocks(values, torch.atleast_2d(factors), -2, height):
+        yield from _in_blocks(rows, of_rows, -1, breadth)
+
+
+def _in_blocks(values: Tensor, factors: Tensor, axis: int, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    if size <= 1:
+        yield values, factors
+        return
+    whole, rest = divmod(values.shape[axis], size)
+    blocks = torch.unflatten(values.narrow(axis, 0, whole * size), axis, (whole, size))
+    yield blocks, factors.narrow(axis, 0, whole).unsqueeze(axis)
+    if rest:
+        yield values.narrow(axis, whole * size, rest), factors.narrow(axis, whole, 1)
+
+
+def row_pieces(matrix: Tensor, multiple: int = 1) -> Iterator[Tensor]:
     """Views of a few rows each, so that wider copies of them stay in the cache."""
     row_elements = matrix.numel() // max(matrix.shape[-2], 1)
-    yield from matrix.split(max(_PIECE_ELEMENTS // max(row_elements, 1), 1), dim=-2)
+    yield from matrix.split(max(_PIECE_ELEMENTS // max(row_elements, 1) // multiple, 1) * multiple, dim=-2)

@@ -20,6 +20,8 @@ SCREENED_OUTPUT = 1 << 13
 # Above either limit, the full float64 reference is too slow, even after a failure.
 LARGE_OUTPUT = 1 << 18
 LARGE_PRODUCT = 1 << 28
+# Larger inputs leave the host while the kernel runs.
+_KEPT_INPUT_BYTES = 64 << 20
 # Far from the numbers of the other calls, which give their seeds.
 _GENTLE_CALL = 1 << 29
 
@@ -83,7 +85,7 @@ def call_for_verdict(case: RankCase, method: Method) -> list[Call]:
     uploads = []
     for routed, draw, guard in _draws(case):
         uploads.append(routed.upload(draw(), guard))
-        if method is Method.SAMPLED:
+        if method is Method.SAMPLED and case.traits.workload.input_bytes > _KEPT_INPUT_BYTES:
             uploads[-1].forget_host(draw)
     cascade = run_cascade(case, uploads[0], with_magnitude=method is not Method.FULL)
     forms = _forms(case, uploads, cascade)
@@ -105,7 +107,7 @@ def call_for_verdict(case: RankCase, method: Method) -> list[Call]:
             call.on_device = {}
     for call, upload in zip((random, *probes), uploads, strict=True):
         _add_inputs(call, upload)
-        upload.release()  # before the next one's inputs are drawn again
+        upload.release()  # before the next one's inputs are read back
     for call in (random, again):
         call.is_probe, call.cascade, call.inputs, call.in_nan_memory = False, cascade, random.inputs, True
     again.repeats = random

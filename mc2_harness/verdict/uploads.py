@@ -1,10 +1,10 @@
 """A call's inputs on the device, between guard bytes, and the check that the call left them alone."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from mc2_harness.devices.device import Device
@@ -27,6 +27,11 @@ def same_bytes(first: Tensor, second: Tensor) -> bool:
     ours, theirs = (as_bytes(tensor).numpy() for tensor in (first, second))
     pieces = (slice(start, start + _COMPARED_AT_ONCE) for start in range(0, len(ours), _COMPARED_AT_ONCE))
     return len(ours) == len(theirs) and all(np.array_equal(ours[each], theirs[each]) for each in pieces)
+
+
+def _digest(memory: Tensor) -> int:
+    """Of bytes on the host."""
+    return xxhash.xxh3_128_intdigest(memory.numpy().data)
 
 
 def with_gaps(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
@@ -52,25 +57,35 @@ class Upload:
         self.guard = guard
         self._with_offset = with_offset
         self.routing_round = routing_round
-        self._draw: Callable[[], HostInputs] = lambda: host
+        self._host: HostInputs | Callable[[], HostInputs] = host
         self.tensors: dict[str, Tensor] = {}
         self._specs = specs
         self._guard = torch.full((0 if guard is None else _GUARD_LENGTH,), guard or 0, dtype=torch.uint8)
         self._buffers: dict[str, Tensor] = {}
         self._copies: dict[str, Tensor] = {}
+        self._digests: dict[str, int] = {}
         for name, spec in specs.items():
             stored = spec.store(host[name])
             buffer = torch.cat([self._front(name), as_bytes(stored), self._guard])
+            self._digests[name] = _digest(self._parts(name, buffer)[1])
             self._buffers[name] = buffer = buffer if spec.on_host else buffer.to(device.torch_device)
             self.tensors[name] = spec.view(self._parts(name, buffer)[1].view(stored.dtype).view(stored.shape))
 
-    @cached_property
+    @property
     def host(self) -> HostInputs:
-        return self._draw()
+        if callable(self._host):
+            is_damaged = any(self.damage())
+            self._host = self._host() if is_damaged else {name: self._read_back(name) for name in self._specs}
+        return self._host
 
     def forget_host(self, draw_again: Callable[[], HostInputs]) -> None:
-        """Frees the host's copy until it is asked for, by when the kernel's own memory is free again."""
-        self._draw = draw_again
+        """Frees the host's copy until it is asked for. It is drawn again only if the device's is damaged."""
+        self._host = draw_again
+
+    def _read_back(self, name: str) -> Tensor:
+        spec, inside = self._specs[name], self._parts(name, self._buffers[name].to("cpu", copy=True))[1]
+        stored = spec.view(self.tensors[name])  # a second transposition undoes the first
+        return spec.load(inside.view(stored.dtype).view(stored.shape))
 
     def trade_places(self, other: "Upload") -> None:
         """Each moves into the other's tensors, as when a framework refills its tensors in place."""
@@ -113,7 +128,7 @@ class Upload:
             front, inside, back = self._parts(name, on_device.cpu())
             if name in self._copies:
                 front, _, back = self._parts(name, self._copies[name].cpu())
-            if not same_bytes(inside, self._specs[name].store(self.host[name])):
+            if _digest(inside) != self._digests[name]:
                 yield f"its input {name}"
             elif not (same_bytes(front, self._front(name)) and same_bytes(back, self._guard)):
                 yield f"the memory next to its input {name}"

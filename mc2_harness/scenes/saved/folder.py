@@ -129,7 +129,7 @@ class CaseFolder:
         lines = {line["name"]: line for line in saved.all("input")}
         if lines.keys() != self.case.specs.keys():
             raise BadFile(f"{saved.folder / manifest.NAME} does not list this case's inputs")
-        return {name: _host_values(spec, saved.load(lines[name])) for name, spec in self.case.specs.items()}
+        return {name: spec.load(saved.load(lines[name])) for name, spec in self.case.specs.items()}
 
     def remove(self, version: str, outputs: Outputs) -> None:
         with writing(self.outputs):
@@ -191,11 +191,3 @@ class CaseFolder:
         for type_, value in self.form.arguments:
             absent = type_ == "null" or (type_ in ("tensor", "stored", "dense") and value not in tensors)
             yield Line.of("argument", type="null") if absent else Line.of("argument", type=type_, value=value)
-
-
-def _host_values(spec: TensorSpec, stored: Tensor) -> Tensor:
-    """The inverse of `spec.store`."""
-    values = spec.format.decode(stored.flatten(-2) if spec.format is E8M0 else stored)[
-        ..., : spec.stored_shape[-1]
-    ]
-    return values.mT if spec.transposed else values
