@@ -59,7 +59,7 @@ def _block_matmul(
     multiply = device.find_kernel("npu_quant_matmul")
     # It wants the scales to lie as their weight does, and MX scales are always drawn transposed.
     columns = right_scale.data
-    if right.data.is_contiguous():
+    if not _is_transposed(right):
         columns = in_row_major_order(columns)
 
     def product(rows: Tensor, scales: Tensor) -> Tensor:
@@ -114,14 +114,19 @@ def _without_offset(x: Value) -> Value:
     return x.map(Tensor.clone) if x.format.bits == 4 and x.data.storage_offset() else x
 
 
+def _is_transposed(matrix: Value) -> bool:
+    """As torch_npu sees it. To torch, a single transposed column is contiguous too."""
+    return matrix.data.stride() == (1, len(matrix.data))
+
+
 def _columns(weight: Value) -> int:
-    is_packed = weight.format.bits == 4 and weight.data.stride() != (1, len(weight.data))
+    is_packed = weight.format.bits == 4 and not _is_transposed(weight)
     return weight.data.shape[-1] * (2 if is_packed else 1)
 
 
 def _as_int8(x: Value) -> Value:
     """It is packed along its contiguous axis."""
-    transposed = x.data.stride() == (1, len(x.data))
+    transposed = _is_transposed(x)
     return Value(widened(x.map(Tensor.t), torch.int8).t() if transposed else widened(x, torch.int8), INT8)
 
 

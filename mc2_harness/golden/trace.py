@@ -106,8 +106,16 @@ class Trace:
 
     def __init__(self, group: Place, seen: Observations, ep_and_tp: Sequence[Place] = ()) -> None:
         """Only the whole world has EP and TP groups."""
-        self.group, self._seen, self._is_world = group, seen, bool(ep_and_tp)
-        self.ep, self.tp = [Trace(each, seen) for each in ep_and_tp] or (self, self)
+        self.group, self._seen, self._ep_and_tp = group, seen, ep_and_tp
+
+    # Not attributes: a cycle would stay in memory, as cases are planned without the garbage collector.
+    @property
+    def ep(self) -> "Trace":
+        return Trace(self._ep_and_tp[0], self._seen) if self._ep_and_tp else self
+
+    @property
+    def tp(self) -> "Trace":
+        return Trace(self._ep_and_tp[1], self._seen) if self._ep_and_tp else self
 
     def matmul(self, left: Traced, right: Traced) -> Traced:
         if _checked(left).format not in (FP16, BF16, FP32) or _checked(right).format is not left.format:
@@ -256,7 +264,7 @@ class Trace:
 
     def all_gather(self, x: Traced) -> Traced:
         gathered = self._with_rows(x, _checked(x).shape[0] * self.group.size)
-        gathered._is_gathered = self._is_world
+        gathered._is_gathered = bool(self._ep_and_tp)
         return gathered
 
     def all_to_all(self, x: Traced) -> Traced:

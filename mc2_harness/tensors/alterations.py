@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 import torch
 from torch import Tensor
 
+from mc2_harness.tensors.formats import FP32
 from mc2_harness.tensors.specs import HostInputs, Role, TensorSpec, companion, swapped
 
 Specs = Mapping[str, TensorSpec]
@@ -64,8 +65,9 @@ def narrowed(values: Tensor, mantissa_bits: int, truncate: bool = False) -> Tens
     """Rounded to so many mantissa bits, in the same dtype."""
     if not values.is_floating_point():
         return values
-    fraction, exponent = values.float().frexp()
-    steps = fraction * 2 ** (mantissa_bits + 1)
-    return torch.ldexp(steps.trunc() if truncate else steps.round(), exponent - mantissa_bits - 1).to(
-        values.dtype
-    )
+    wide, dropped = values.float(), FP32.mantissa_bits - mantissa_bits
+    bits = wide.view(torch.int32)
+    if not truncate:
+        # Adds just under half a step, or half a step to an odd value, so that ties go to the even one.
+        bits = (bits >> dropped).bitwise_and_(1).add_(bits).add_(2 ** (dropped - 1) - 1)
+    return wide.where(wide.isnan(), (bits & -(2**dropped)).view(torch.float32)).to(values.dtype)

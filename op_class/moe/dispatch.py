@@ -14,11 +14,21 @@ from mc2_harness.golden.small_ops import SmallOps
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.op_interface.limits import Limit
 from mc2_harness.tensors.formats import E8M0, INT8
-from mc2_harness.tensors.specs import TensorSpec
+from mc2_harness.tensors.specs import HostInputs, TensorSpec
 from op_class.common import require
 from op_class.moe.base import ALGORITHMS, Distribute, illegal_examples, model_examples, plain_examples
 from op_class.moe.limits import A2, A3, A5, LIMITS
-from op_class.moe.quantising import GROUP, NONE, QUANTS, RARE_QUANTS, STATIC, Quant, mx_blocks, quantised
+from op_class.moe.quantising import (
+    GROUP,
+    NONE,
+    QUANTS,
+    RARE_QUANTS,
+    STATIC,
+    Quant,
+    mx_blocks,
+    quantised,
+    without_zero_runs,
+)
 
 _ALL_QUANTS = QUANTS | RARE_QUANTS
 _SMALL = {"bs": 8, "h": 1024, "local_experts": 4, "k": 4}
@@ -144,6 +154,9 @@ class Dispatch(Distribute):
         shapes = {"one": (1,), "channel": (h,), "expert": (self.experts.shared + self.experts.routed, h)}
         bounds = _STATIC_RANGE if form.mode == STATIC else (0.5, 1.5)
         return mc2.factor("scales", shapes[form.scales], "fp32", range=bounds, shared=True)
+
+    def adjusted(self, drawn: HostInputs) -> HostInputs:
+        return {"x": without_zero_runs(drawn["x"], self.form)}
 
     def golden(self, x: Inputs[Value], ops: SmallOps) -> Outputs:
         rank, form = ops.group.rank, self.form

@@ -93,6 +93,14 @@ def quantised(
     return stretched if element is INT8 else ops.quantise(stretched, element), scales
 
 
+def without_zero_runs(rows: Tensor, quant: Quant) -> Tensor:
+    """A dynamic scale divides by its run's peak, and CANN does not say what a run of zeros gives."""
+    if quant.mode not in (PER_TOKEN, PER_GROUP):
+        return rows
+    runs = rows.split(GROUP, 1) if quant.mode == PER_GROUP else [rows]
+    return torch.cat([run.masked_fill(~run.any(1, keepdim=True), 1) for run in runs], 1)
+
+
 def exact_in_int8(rows: Tensor) -> Tensor:
     """Rows of about the same values, which are int8 codes times a power of two. Each has a code of 127."""
     values = rows.double().nan_to_num(0, 0, 0)

@@ -83,7 +83,7 @@ def test_the_schemas_are_those_of_torch_npu():
     }
     taken_in_part = {"npu_format_cast", "npu_grouped_matmul", "npu_trans_quant_param"}
     shared = (real.keys() & kernels().keys()) - taken_in_part
-    assert len(shared) == 15
+    assert len(shared) == 18
     for name in shared:
         schema = "mc2_cpu::" + real[name].replace("Tensor self", "Tensor input")
         assert kernels()[name]._schema == torch._C.parse_schema(schema)

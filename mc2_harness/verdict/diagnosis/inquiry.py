@@ -1,6 +1,7 @@
 """One wrong output of one call, and the means to question it."""
 
 from collections.abc import Iterable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -137,6 +138,11 @@ class Inquiry:
         same = (again == self.actual) | ((again - self.actual).abs() <= tolerance)
         return not self.group.anyone(not bool((same | self.actual.isnan())[self.wrong].all()))
 
+    @cached_property
+    def is_same_without_offset(self) -> bool:
+        """Whether a probe gives the same wrong elements in tensors that begin their storage."""
+        return self.checked.call.is_probe and self.is_unchanged_by(self.inputs, with_offset=False)
+
     def is_right_on(self, inputs: HostInputs, guard: int = FINITE_GUARD, with_offset: bool = True) -> bool:
         """Whether the kernel passes on these inputs on every rank, with the tolerance of the failed call."""
         call = self.call_with(inputs, guard, with_offset)
@@ -151,5 +157,8 @@ class Inquiry:
     def probe_again(self, recipe: Recipe, exact: bool) -> "Inquiry | None":
         """Calls the kernel on another probe. None if it gets that one right."""
         call = self.call_with(self.case.probe_inputs(_SPARE_CALL, recipe))
-        call.cascade = run_cascade(self.case, self.case.upload(call.inputs))
-        return self.of_first_wrong_output(self.case, check_call(self.case, call, self.checked.view, exact))
+        if not exact or self.case.traits.is_lossy:
+            call.cascade = run_cascade(self.case, self.case.upload(call.inputs))
+        checked = check_call(self.case, call, self.checked.view, exact)
+        call.cascade = call.cascade or self.checked.call.cascade  # later calls need only its shapes
+        return self.of_first_wrong_output(self.case, checked)
