@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -14,12 +15,14 @@ from tempfile import TemporaryDirectory
 import openpyxl
 
 from benchmarks.cost.cases import Case, small, tiny, write_workbook
-from benchmarks.cost.methods import bare, established, harness, ours
+from benchmarks.cost.methods import bare, established, harness, host_seconds, ours
+from benchmarks.cost.modes import PLAIN, mode_rows, row
 from benchmarks.cost.processes import Run, python
-from benchmarks.cost.table import Line, mebibytes, seconds, times, times_less
+from benchmarks.cost.table import Line, mebibytes, milliseconds, seconds, times, times_less
 from mc2_harness.cli.main import main
 
-FLAT = 1.1
+FLAT = 1.03
+MODE_COST = 2
 ONE_CASE = Case(128, 512, 256, "fp16")
 _KERNELS = Path(__file__).parent / "kernels"
 
@@ -34,10 +37,34 @@ class Scale:
     many: int
     rows: int
     fp32: Case
+    mode: Case
+    """The shape on which the quantised and routed modes are compared."""
+    expert: tuple[int, int]
+    """Its hidden and intermediate sizes."""
 
 
-FULL = Scale(8, 3, 50, Case(4096, 3584, 8192), 5000, 10_000, Case(4096, 4096, 32000, "fp32"))
-QUICK = Scale(2, 1, 5, Case(1024, 512, 2048), 200, 500, Case(256, 512, 2000, "fp32"))
+FULL = Scale(
+    ranks=8,
+    rounds=3,
+    sweep=50,
+    large=Case(4096, 3584, 8192),
+    many=5000,
+    rows=10_000,
+    fp32=Case(4096, 4096, 32000, "fp32"),
+    mode=Case(96, 1024, 8192),
+    expert=(7168, 2048),
+)
+QUICK = Scale(
+    ranks=2,
+    rounds=1,
+    sweep=5,
+    large=Case(1024, 512, 2048),
+    many=200,
+    rows=500,
+    fp32=Case(256, 512, 2000, "fp32"),
+    mode=Case(16, 1024, 256),
+    expert=(1024, 256),
+)
 
 
 def medians(scale: Scale, *jobs: Callable[[], Run]) -> list[float]:
@@ -54,13 +81,13 @@ def start_up(scale: Scale) -> Iterator[Line]:
 def one_case(scale: Scale) -> Iterator[Line]:
     [own] = medians(scale, partial(ours, [ONE_CASE], scale.ranks))
     theirs = established([ONE_CASE], scale.ranks).seconds
-    yield times_less(f"one case, {scale.ranks} ranks", seconds(own), seconds(theirs, "established"), 5)
+    yield times_less(f"one case, {scale.ranks} ranks", seconds(own), seconds(theirs, "established"), 10)
 
 
 def sweep(scale: Scale) -> Iterator[Line]:
     cases, work = small(scale.sweep), f"{scale.sweep} small cases, {scale.ranks} ranks"
     own, floor = medians(scale, partial(ours, cases, scale.ranks), partial(bare, cases, scale.ranks))
-    yield times(work, seconds(own), seconds(floor, "bare loop"), 1.5)
+    yield times(work, seconds(own), seconds(floor, "bare loop"), 1.15)
     yield times_less(work, seconds(own), seconds(established(cases, scale.ranks).seconds, "established"), 3)
 
 
@@ -71,7 +98,7 @@ def large(scale: Scale) -> Iterator[Line]:
         "two large cases, 2 ranks, outside the kernels",
         seconds(own.seconds - own.device_seconds),
         seconds(theirs.seconds - theirs.device_seconds, "established"),
-        3,
+        8,
     )
     yield times("- inside them", seconds(own.device_seconds), seconds(theirs.device_seconds, "established"))
 
@@ -145,19 +172,51 @@ def _read(path: Path) -> float:
     return time.perf_counter() - start
 
 
-def fp32(scale: Scale) -> Iterator[Line]:
+def failing(scale: Scale) -> Iterator[Line]:
     m, k, n, *_ = scale.fp32
-    for work, wanted, flags in (
-        (f"fp32 [{m},{k}] x [{k},{n}], 2 ranks", "PASS", ()),
-        ("- with TF32 operands", "FAIL", ("--kernels", _KERNELS / "tf32.py")),
-        ("- with one wrong element", "FAIL", ("--kernels", _KERNELS / "one_wrong_element.py")),
-    ):
-        run, [record] = harness([scale.fp32], 2, *flags, watched=True)
-        verdict = " ".join(filter(None, (record["status"], record.get("fault"))))
-        found = f"{verdict}, {seconds(run.seconds)}, {mebibytes(run.rank_peak, 'a rank')}"
-        yield Line(work, found, target=wanted, met=record["status"] == wanted)
+    passed = ours([scale.fp32], 2, watched=True)
+    yield Line(f"fp32 [{m},{k}] x [{k},{n}], 2 ranks, PASS", _time_and_memory(passed.seconds, passed))
+    for kernel, fault in (("tf32", "low-precision"), ("one_wrong_element", "isolated")):
+        run, [record] = harness([scale.fp32], 2, "--kernels", _KERNELS / f"{kernel}.py", watched=True)
+        run.require(record.get("fault") == fault, f"the kernel {kernel} was not found to be {fault}")
+        line = times(f"- FAIL, {fault}", seconds(run.seconds), seconds(passed.seconds, "PASS"), 2)
+        yield line._replace(ours=_time_and_memory(run.seconds, run))
+
+
+def _time_and_memory(time: float, run: Run) -> str:
+    return f"{seconds(time)}, {mebibytes(run.rank_peak, 'a rank')}"
+
+
+def modes(scale: Scale) -> Iterator[Line]:
+    """A line for each operator, which gives its most costly mode."""
+    m, k, n, *_ = scale.mode
+    plain = [row(PLAIN, f"bf16_{each}", {"m": m, "k": k, "n": n, "dtype": "bf16"}) for each in range(7)]
+    rows = list(mode_rows(m, k, n))
+    _, host = host_seconds([*plain, *rows])
+    usual = median(host[: len(plain)])
+    # As if each row had as many weight elements as the bf16 one.
+    costs = [
+        (time * k * n / each.weight_elements, each)
+        for time, each in zip(host[len(plain) :], rows, strict=True)
+    ]
+    within = sum(cost <= MODE_COST * usual for cost, _ in costs)
+    yield Line(
+        f"host time of a {m} x {k} x {n} row, 2 ranks", f"{within} of {len(rows)} modes meet the target"
+    )
+    for op, group in groupby(costs, lambda cost: cost[1].op):
+        cost, worst = max(group, key=lambda cost: cost[0])
+        yield times(f"- {op.name}, {worst.mode}", milliseconds(cost), milliseconds(usual, "bf16"), MODE_COST)
+
+
+def mega_moe(scale: Scale) -> Iterator[Line]:
+    hidden, intermediate = scale.expert
+    point = {"m": 56, "e": 4, "top_k": 8, "hidden": hidden, "intermediate": intermediate, "mode": "mx_e4m3"}
+    run, [host] = host_seconds([row("aclnnMegaMoe", "mx_e4m3", point)], watched=True)
+    work = f"host time of MegaMoe, MX, 2 ranks with 4 experts of {hidden} x {intermediate}"
+    yield Line(work, _time_and_memory(host, run))
 
 
 MEASUREMENTS = {
-    each.__name__: each for each in (start_up, one_case, sweep, large, memory, many_cases, tall, check, fp32)
+    each.__name__: each
+    for each in (start_up, one_case, sweep, large, modes, mega_moe, failing, memory, many_cases, tall, check)
 }

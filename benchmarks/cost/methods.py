@@ -7,22 +7,43 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from benchmarks.cost import modes
 from benchmarks.cost.cases import Case, write_workbook
 from benchmarks.cost.processes import Run, python
+
+Record = dict[str, Any]
 
 
 def harness(
     cases: Sequence[Case], ranks: int, *flags: object, watched: bool = False
-) -> tuple[Run, list[dict[str, Any]]]:
+) -> tuple[Run, list[Record]]:
     """The whole command with the default verdict, and its records whatever they say."""
     with TemporaryDirectory() as folder:
-        workbook = write_workbook(Path(folder), cases, ranks)
-        command = ["mc2_test.py", "--xlsx", workbook, "--device", "cpu", "--out", folder, *flags]
-        run = python(*command, watched_ranks=ranks * watched)
-        results = Path(folder, "runs/latest/results.jsonl")
-        run.require(results.exists(), "the harness wrote no record")
-        records = [json.loads(line) for line in results.read_text().splitlines()]
-    run.require([each["world_size"] for each in records] == [ranks] * len(cases), "records are missing")
+        write_workbook(Path(folder), cases, ranks)
+        return _sweep(Path(folder), len(cases), ranks, flags, watched)
+
+
+def host_seconds(rows: Sequence[modes.Row], watched: bool = False) -> tuple[Run, list[float]]:
+    """Of each row: its time outside the cascade and the kernel."""
+    with TemporaryDirectory() as folder:
+        modes.write_workbooks(Path(folder), rows)
+        run, records = _sweep(Path(folder), len(rows), modes.RANKS, (), watched)
+    run.require(all(each["status"] == "PASS" for each in records), "a case failed")
+    times = {(each["op"], each["case_name"]): each["seconds"] for each in records}
+    return run, [
+        times[row.op.name, row.mode]["total"] - times[row.op.name, row.mode]["device"] for row in rows
+    ]
+
+
+def _sweep(
+    folder: Path, count: int, ranks: int, flags: Sequence[object], watched: bool
+) -> tuple[Run, list[Record]]:
+    command = ["mc2_test.py", "--xlsx", *folder.glob("*.xlsx"), "--device", "cpu", "--out", folder, *flags]
+    run = python(*command, watched_ranks=ranks * watched)
+    results = folder / "runs/latest/results.jsonl"
+    run.require(results.exists(), "the harness wrote no record")
+    records = [json.loads(line) for line in results.read_text().splitlines()]
+    run.require([each["world_size"] for each in records] == [ranks] * count, "records are missing")
     run.device_seconds = sum(each["seconds"]["device"] for each in records)
     return run, records
 
@@ -56,6 +77,9 @@ def bare(cases: Sequence[Case], ranks: int, watched: bool = False) -> Run:
     with TemporaryDirectory() as folder:
         path = Path(folder, "cases.json")
         path.write_text(json.dumps(cases))
-        run = python("-m", "benchmarks.cost.bare", path, ranks, watched_ranks=ranks * watched)
+        # With huge pages, as the harness has them.
+        run = python(
+            "-m", "benchmarks.cost.bare", path, ranks, watched_ranks=ranks * watched, THP_MEM_ALLOC_ENABLE="1"
+        )
     run.require(run.exit_status == 0, "the bare loop failed")
     return run

@@ -1,5 +1,6 @@
 """Times a command, and watches the memory of its processes from outside."""
 
+import os
 import re
 import subprocess
 import sys
@@ -35,14 +36,16 @@ class Run:
             raise Unmeasured(f"{what} (exit status {self.exit_status})\n{self.output[-2000:]}")
 
 
-def python(*arguments: object, watched_ranks: int = 0) -> Run:
+def python(*arguments: object, watched_ranks: int = 0, **environment: str) -> Run:
     """Memory is watched only when the number of ranks is given, because that costs a little time."""
     run = Run()
     # A file, where a pipe would stay open for as long as any descendant lives.
     with tempfile.TemporaryFile("w+") as output:
         command = [sys.executable, *map(str, arguments)]
         start = time.perf_counter()
-        with subprocess.Popen(command, cwd=ROOT, stdout=output, stderr=output) as process:
+        with subprocess.Popen(
+            command, cwd=ROOT, env=os.environ | environment, stdout=output, stderr=output
+        ) as process:
             watcher = threading.Thread(target=_watch, args=(process, watched_ranks, run), daemon=True)
             watcher.start()
             run.exit_status = process.wait()

@@ -38,6 +38,10 @@ def seconds(value: float, label: str = "") -> Figure:
     return Figure(value, "s", label)
 
 
+def milliseconds(value: float, label: str = "") -> Figure:
+    return Figure(value * 1000, "ms", label)
+
+
 def mebibytes(count: float, label: str = "") -> Figure:
     return Figure(count / 2**20, "MiB", label)
 

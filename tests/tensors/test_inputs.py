@@ -10,7 +10,7 @@ from mc2_harness.tensors.alterations import narrowed
 from mc2_harness.tensors.formats import BF16, E2M1, E8M0, FP16, FP32, INT4
 from mc2_harness.tensors.probe import Recipe, probe_inputs
 from mc2_harness.tensors.random_inputs import Seeds, random_inputs
-from mc2_harness.tensors.specs import Role, TensorSpec, spread
+from mc2_harness.tensors.specs import Role, TensorSpec, spread, with_factors
 
 
 def by_name(*specs):
@@ -88,3 +88,21 @@ def test_pairs_cancel_across_groups_of_scales_and_offsets():
     inputs = probe_inputs(specs, {"x1": "", "x2": ""}, Seeds(1, 1, 0), 64, Recipe())
     shift, factor = (spread(inputs[name], (32, 1), (4096, 11)).double() for name in ("offset", "scale"))
     assert (inputs["x1"].double() @ ((inputs["x2"] + shift) * factor)).abs().max() <= 8
+
+
+@pytest.mark.parametrize("block", [(32, 1), (1, 32), (128, 128), (0, 1), (1, 0), (0, 0), (300, 7)])
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_each_element_meets_the_factor_of_its_block(block, batch):
+    values = torch.ones(*batch, 130, 257).mT
+    counts = [-(-length // size) if size else 1 for length, size in zip((257, 130), block, strict=True)]
+    factors = torch.arange(2.0, 2 + math.prod(counts)).view(counts)
+    for part, own in with_factors(values, factors, block):
+        part.mul_(own)
+    assert torch.equal(values, spread(factors, block, values.shape).expand_as(values))
+
+
+def test_narrowing_rounds_ties_to_even_or_truncates():
+    values = torch.tensor([1.125, 1.375, -1.375, 1.126, 1.99, 0, math.inf, math.nan])
+    for truncate, expected in ((False, [1, 1.5, -1.5, 1.25, 2]), (True, [1, 1.25, -1.25, 1, 1.75])):
+        *numbers, last = narrowed(values, 2, truncate).tolist()
+        assert numbers == [*expected, 0, math.inf] and math.isnan(last)
