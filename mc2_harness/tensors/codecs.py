@@ -149,7 +149,8 @@ def _saturate(values: Tensor, low: int, high: int, dtype: torch.dtype) -> Tensor
 
 def _pack_nibbles(codes: Tensor) -> Tensor:
     padded = torch.nn.functional.pad(codes, (0, codes.shape[-1] % 2))
-    return (padded[..., 0::2] | padded[..., 1::2] << 4).contiguous()
+    pairs = padded.flatten().view(torch.int16)
+    return (pairs | pairs >> 4).to(torch.uint8).view(*padded.shape[:-1], padded.shape[-1] // 2)
 
 
 def _unpack_nibbles(packed: Tensor) -> Tensor:

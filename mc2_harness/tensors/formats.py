@@ -149,7 +149,10 @@ def mx_scales(values: Tensor, element: Format) -> Tensor:
     padded = values.float().abs()
     if missing := -values.shape[-1] % (2 * MX_BLOCK):
         padded = torch.nn.functional.pad(padded, (0, missing))
-    peaks = padded.unflatten(-1, (padded.shape[-1] // MX_BLOCK, MX_BLOCK)).amax(-1)
+    blocks = padded.unflatten(-1, (padded.shape[-1] // MX_BLOCK, MX_BLOCK))
+    # amax is ten times slower unless its result lies in memory as its operand does.
+    is_transposed = padded.ndim > 1 and padded.stride(-1) != 1
+    peaks = blocks.movedim(-3, -1).amax(-2).mT if is_transposed else blocks.amax(-1)
     # fp32 and e8m0 have the same exponent bias, and a NaN's sign bit may survive amax.
     exponents = (peaks.view(torch.int32) >> 23 & 0xFF) - math.floor(math.log2(element.largest))
     return E8M0.decode(exponents.clamp(0, 254).to(torch.uint8))

@@ -116,7 +116,8 @@ def _plain(spec: TensorSpec, seeds: Seeds, recipe: Recipe) -> Tensor:
         values *= torch.from_numpy(stream.integers(4, size=spec.shape, dtype=np.int8) == 0)
         values.view(-1)[:1] = 1
     elif spec.role is Role.RIGHT and recipe.has_sparse_weights and len(spec.shape) > 1:
-        values *= torch.from_numpy(stream.random(spec.shape, np.float32) * spec.shape[-2] < _SPARSE_COLUMN)
+        is_kept = stream.random(spec.shape, np.float32) * spec.shape[-2] < _SPARSE_COLUMN
+        values *= torch.from_numpy(is_kept.view(np.int8))
     return values.to(spec.format.host)
 
 
