@@ -79,7 +79,7 @@ def _world_size(cases: Sequence[Planned], config: RunConfig, warn: Warn) -> int:
     if config.ep * config.tp not in (0, group_size):
         raise InputError(f"--ep {config.ep} times --tp {config.tp} must be the world size, {group_size}")
     if bool(config.ep) != bool(config.tp):
-        warn("--ep and --tp count only together, so the one given is ignored")
+        warn("--ep and --tp must be given together, so the one given is ignored")
     return world_size
 
 

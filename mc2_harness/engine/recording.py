@@ -57,7 +57,7 @@ def _open(config: RunConfig, listener: Listener) -> RunWriter:
     if run.resumed:
         run.update(suite=config.suite_part)
     else:
-        listener.warn(f"{reason}, so this one starts afresh")
+        listener.warn(f"{reason}, so a new run starts")
     return run
 
 

@@ -51,7 +51,7 @@ class CaseRunner(ABC):
             # Kernels that are called together may have to come from one author.
             if own == called or (own and result.status is Status.FAIL):
                 result.notes.append(
-                    f"{config.kernels} has no {' or '.join(sorted(own))}, so the device's own ran"
+                    f"{config.kernels} has no {' or '.join(sorted(own))}, so the device's own kernel ran"
                 )
         result.notes += case.notes
         result.seconds.device = case.device_seconds

@@ -299,7 +299,7 @@ class Trace:
 
     def masked(self, x: Traced, defined: ArrayLike) -> Traced:
         if (mask := np.asarray(defined, bool)).shape != _checked(x).shape[:1]:
-            raise ValueError(f"ops.masked takes one truth value for each of the {x.shape[0]} rows")
+            raise ValueError(f"ops.masked takes one bool for each of the {x.shape[0]} rows")
         return _partial(self._with_rows(x, int(mask.sum())))
 
     def _product(self, left: Traced, right: Traced, out: Format, *others: Traced | None) -> Traced:

@@ -44,7 +44,7 @@ def test_resuming_starts_afresh_when_a_loaded_module_has_changed(tmp_path, way):
     assert "0 cases (1 already done)" in launch(tmp_path, *MINE, "--resume").stdout
     (tmp_path / "factor.py").write_text("FACTOR = 1.5")
     run = launch(tmp_path, *MINE, "--resume", "failed")
-    assert run.status == 1 and "factor.py has changed since then, so this one starts afresh" in run.stderr
+    assert run.status == 1 and "factor.py has changed since then, so a new run starts" in run.stderr
 
 
 def test_a_build_that_changes_between_two_workers_stops_the_run(tmp_path):
@@ -119,7 +119,7 @@ def test_a_kernels_file_must_replace_something_that_the_run_calls(tmp_path):
     for words in (("shrink", *BOOK), ("selftest", ALL_REDUCE)):
         assert "replaces no kernel" in launch(tmp_path, *words, "--kernels", "mine.py").stderr
     both = launch(tmp_path, "--xlsx", ".", "--world_size", 2, "--kernels", "mine.py", "--junit", "junit.xml")
-    assert both.status == 0 and "the device's own ran" in (tmp_path / "junit.xml").read_text()
+    assert both.status == 0 and "the device's own kernel ran" in (tmp_path / "junit.xml").read_text()
 
 
 def test_so_must_one_for_an_operator_that_does_not_name_its_kernel(tmp_path):

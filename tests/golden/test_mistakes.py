@@ -80,7 +80,7 @@ MISTAKES = {
     "at least one axis": golden("{'y': ops.apply(torch.sum, y)}"),
     "names 2 dtypes": golden("{'y': ops.apply(torch.exp, y, out=('fp16', 'fp32'))}"),
     "do not fit in a capacity": golden("{'y': ops.prefix(y, 1)}"),
-    "one truth value for each": golden("{'y': ops.masked(y, [True])}"),
+    "one bool for each": golden("{'y': ops.masked(y, [True])}"),
     "last step": golden("{'y': ops.all_reduce(ops.prefix(y, 99))}"),
     "never compared": "opaque_outputs = ('y',)\n" + golden("{'y': y}"),
 }

@@ -293,7 +293,7 @@ def test_a_combine_that_fails_without_its_own_dispatch_is_told_so(tmp_path):
     flags = "--set", "bs=4", "--world_size", 2, "--kernels", "combine.py"
     [record] = launch(tmp_path, "--op", Combine.name, *flags).run.records
     assert record.status == "FAIL"
-    assert f"has no {Dispatch.entry}, so the device's own ran" in record.notes[-1]
+    assert f"has no {Dispatch.entry}, so the device's own kernel ran" in record.notes[-1]
 
 
 @pytest.mark.slow

@@ -159,7 +159,7 @@ def test_pytorchs_own_fallbacks_pass(tmp_path):
     kernels = ROOT / "examples" / "pytorch_kernels.py"
     run = launch(tmp_path, "--xlsx", *paths, "--num", 1, 8, "--world_size", 4, "--kernels", kernels)
     assert list(statuses(run.records).values()) == ["PASS"] * 16
-    assert "the device's own ran" not in run.stdout
+    assert "the device's own kernel ran" not in run.stdout
 
 
 @pytest.mark.slow

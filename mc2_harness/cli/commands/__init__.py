@@ -26,7 +26,7 @@ BY_JOB = {
         "conform": "check an operator's class, and run a few of its cases",
         "selftest": "put faults into a kernel, and count how many are found",
     },
-    "run a night": {
+    "run nightly tests": {
         "plan": "divide a suite among servers",
         "report": "merge runs into one HTML page or JUnit file",
         "upload": "store runs in a database",

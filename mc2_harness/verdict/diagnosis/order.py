@@ -77,8 +77,8 @@ def exchanged_inputs(inquiry: Inquiry) -> Finding | None:
 def _exchanges(inquiry: Inquiry) -> Iterator[Hypothesis]:
     rank, size = inquiry.group.rank, inquiry.group.size
     sources: list[tuple[Finding, int]] = [
-        (("rank-order", "each rank's input stands in the place of the rank before it"), (rank + 1) % size),
-        (("rank-order", "each rank's input stands in the place of the rank after it"), (rank - 1) % size),
+        (("rank-order", "each rank's input is in the position of the rank before it"), (rank + 1) % size),
+        (("rank-order", "each rank's input is in the position of the rank after it"), (rank - 1) % size),
         (("rank-order", "the ranks' inputs are taken in reverse order"), size - 1 - rank),
     ]
     for finding, source in sources:
@@ -122,8 +122,8 @@ def _within_rank(
     if moves_in_blocks and len(crossings) == len(rows) >= origins.count(origins[row]):
         return (
             "duplicated-rank",
-            f"rank {origins[source]}'s rows stand in place of rank {origins[row]}'s: {example}",
+            f"rank {origins[source]}'s rows replace rank {origins[row]}'s: {example}",
         )
     if 2 * len(rows) > len(origins):
         return "layout", f"most rows are taken from the wrong place: {example}"
-    return "region", f"all is right but {name_numbers('row', rows)}: {example}"
+    return "region", f"all is right except {name_numbers('row', rows)}: {example}"

@@ -106,7 +106,7 @@ def _holds_other_output(inquiry: Inquiry, neighbours: dict[str, CallCheck]) -> F
             continue
         other = inquiry.in_view(checked.call)
         if inquiry.explains(other, 0 * other, inquiry.wrong):
-            return "stale", f"the {which} call's result stands in {describe(inquiry)}"
+            return "stale", f"the {which} call's result is found in {describe(inquiry)}"
         total = inquiry.expected + other
         if inquiry.explains(
             total, 4 * inquiry.format.unit_roundoff * total.abs() + inquiry.unit, inquiry.wrong

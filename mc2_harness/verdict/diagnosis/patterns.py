@@ -44,12 +44,12 @@ def isolated(inquiry: Inquiry) -> Finding | None:
     count, size = int(inquiry.wrong.sum()), inquiry.wrong.numel()
     is_few = count <= min(max(_FEW_ELEMENTS, _FEW_SHARE * size), size / 4) and not _region(inquiry)
     is_few = is_few and _rest_is_right(inquiry)
-    return inquiry.agree(("isolated", f"all is right but {describe(inquiry)}") if is_few else None)
+    return inquiry.agree(("isolated", f"all is right except {describe(inquiry)}") if is_few else None)
 
 
 def region(inquiry: Inquiry) -> Finding | None:
     place = _rest_is_right(inquiry) and _region(inquiry)
-    return inquiry.agree(("region", f"all is right but {place} of {inquiry.name}") if place else None)
+    return inquiry.agree(("region", f"all is right except {place} of {inquiry.name}") if place else None)
 
 
 def unknown(inquiry: Inquiry) -> Finding:

@@ -37,7 +37,7 @@ def factor_per_line(inquiry: Inquiry) -> Finding | None:
             ELEMENT_UNITS * inquiry.unit * factors.abs().clamp(min=1),
         )
         if actual.shape[axis] >= ENOUGH_ELEMENTS and inquiry.explains(fitted, tolerance, inquiry.finite):
-            return inquiry.agree(("scale", f"each {line} of {inquiry.name} is right but for a factor"))
+            return inquiry.agree(("scale", f"each {line} of {inquiry.name} is wrong only by a factor"))
     return inquiry.agree(None)
 
 
