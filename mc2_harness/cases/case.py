@@ -85,6 +85,8 @@ class Case(BaseModel):
 
     def with_overrides(self, overrides: Mapping[str, Raw]) -> "Case":
         """A flag's words of arithmetic are added to the cell's, so that no demand of the cell is lost."""
+        if overrides == self.overrides == {}:
+            return self
         if "arithmetic" in overrides and (own := self.text("arithmetic")):
             overrides = {**overrides, "arithmetic": f"{own},{overrides['arithmetic']}"}
         return self.model_copy(update={"overrides": dict(overrides)})

@@ -1,6 +1,7 @@
 """Writes a run's plan into its record, before any rank starts."""
 
 import os
+from functools import partial
 
 from mc2_harness.engine.config import RunConfig
 from mc2_harness.engine.planned import Planned
@@ -12,10 +13,10 @@ from mc2_harness.results.run_writer import RunWriter
 
 
 def write_plan(run: RunWriter, plan: Plan, config: RunConfig) -> None:
-    cases = [stored_form(case, plan, config) for case in plan.cases]
+    stored = partial(stored_form, plan=plan, config=config)
     if run.resumed:
-        run.follow_rows({row_key(case): (case.case_name, case.repro) for case in cases})
-    run.write_plan(cases)
+        run.follow_rows({row_key(case): (case.case_name, case.repro) for case in map(stored, plan.cases)})
+    run.write_plan(map(stored, plan.cases))
     run.update(
         world_size=plan.world_size,
         all_shards=all_shards_digest(plan.all_shards, plan.world_size),

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from mc2_harness.cases.case import Case
@@ -23,7 +22,7 @@ from mc2_harness.results.record import CaseForm, Result, Status
 DEFAULT_WORLD_SIZE = 8
 
 
-@dataclass
+@dataclass(slots=True)
 class Planned:
     given: Case
     world_size: int = 0
@@ -39,7 +38,7 @@ class Planned:
         expects_error = self.operator is not None and bool(self.operator.expect_error)
         return expects_error or self.given.illegal
 
-    @cached_property
+    @property
     def form(self) -> CaseForm:
         """Of a placed case."""
         return form_of(self.operator) if self.operator else CaseForm()

@@ -32,7 +32,7 @@ from mc2_harness.op_interface.operator import Operator
 from mc2_harness.results.exit_status import NOTHING_RAN, exit_status, is_red
 from mc2_harness.results.record import CaseRecord, Result, RowKey, Seconds, Status, row_key
 from mc2_harness.results.run_writer import RunWriter, storable
-from mc2_harness.results.store import RUNS, load_run
+from mc2_harness.results.store import RUNS, StoredCases
 
 
 def sweep_for(config: RunConfig) -> type["Sweep"]:
@@ -81,10 +81,12 @@ class Sweep:
 
     def conclude(self) -> int:
         """The exit status, once every case has its result."""
-        run = load_run(self.run.folder)
-        cases, status_of_waivers = run.all_cases, report_known_failures(run, self.listener)
+        cases = StoredCases(self.run.folder)
+        status_of_waivers = report_known_failures(cases, self.listener)
         # Another shard may hold the operators that the file is for.
-        has_every_operator = {case.op for case in cases} == {case.op for case in self.plan.all_shards}
+        has_every_operator = {case.given.op for case in self.plan.cases} == {
+            case.op for case in self.plan.all_shards
+        }
         if has_every_operator and (complaint := unused_kernels(self.config, cases)):
             self.run.update(error=complaint)
             self.listener.error(complaint)
@@ -197,7 +199,7 @@ class Sweep:
         for number in range(1, retries + 1):
             failed = {
                 row_key(record)
-                for record in load_run(self.run.folder).records
+                for record in StoredCases(self.run.folder)
                 if record.failed
                 and not record.was_rejected
                 and (row_key(record) in ran_now or len(record.failures) <= retries)

@@ -19,8 +19,8 @@ def refuse_unused_kernels(config: RunConfig, ops: Iterable[str], defined: Collec
 
 def unused_kernels(config: RunConfig, records: Iterable[CaseRecord]) -> str | None:
     """After the run, from what the cases called. A case that raised an error cannot say."""
-    used = {record.used_kernels_file for record in records if record.status is not Status.SKIP}
-    return _complaint(config) if config.kernels and used == {False} else None
+    used = (record.used_kernels_file for record in records if record.status is not Status.SKIP)
+    return _complaint(config) if config.kernels and set(used) == {False} else None
 
 
 def _complaint(config: RunConfig) -> str:

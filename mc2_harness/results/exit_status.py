@@ -1,6 +1,6 @@
 """Which results are red, and the exit status that follows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from mc2_harness.results.record import CaseRecord, Status
 from mc2_harness.results.timing import Change
@@ -17,8 +17,8 @@ def is_red(record: CaseRecord, change: Change | None = None) -> bool:
     return did_not_pass(record, change) and record.waiver is None
 
 
-def exit_status(records: Sequence[CaseRecord], fail_on_skip: bool) -> int:
-    skipped = sum(record.status is Status.SKIP for record in records)
-    if skipped == len(records):
+def exit_status(records: Iterable[CaseRecord], fail_on_skip: bool) -> int:
+    kinds = {(record.status is Status.SKIP, is_red(record)) for record in records}
+    if all(is_skipped for is_skipped, _ in kinds):
         return NOTHING_RAN
-    return FAILED if any(map(is_red, records)) or (skipped and fail_on_skip) else PASSED
+    return FAILED if any(red or (is_skipped and fail_on_skip) for is_skipped, red in kinds) else PASSED

@@ -46,13 +46,32 @@ def load_run(path_or_id: str | Path, out: Path = Path()) -> Run:
     """Reads a run's folder, its run.json, an output folder's latest run, or an id (or `latest`) in `out`."""
     folder = _find_run(Path(path_or_id), out)
     info = _read_info(folder)
-    records = list({row_key(record): record for record in read_records(folder, info)}.values())
-    for record in records:
+    last = {row_key(record): record for record in read_records(folder, info)}
+    plan = read_plan(folder, info)
+    cases = list(_checked(last.values(), plan, info))
+    records, missing = [each for each in cases if each.attempt], [each for each in cases if not each.attempt]
+    return Run(folder, info, records, missing, has_lost_plan=plan is None and info.plan is not None)
+
+
+class StoredCases:
+    """A run's `all_cases`, read one at a time in each pass, so that a long run needs little memory."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self.info = folder, _read_info(folder)
+        places = {row_key(record): place for place, record in enumerate(read_records(folder, self.info))}
+        self._last_attempts = set(places.values())
+
+    def __iter__(self) -> Iterator[CaseRecord]:
+        attempts = enumerate(read_records(self._folder, self.info))
+        last = (record for place, record in attempts if place in self._last_attempts)
+        return _checked(last, read_plan(self._folder, self.info), self.info)
+
+
+def _checked(last: Iterable[CaseRecord], plan: list[bytes] | None, info: RunInfo) -> Iterator[CaseRecord]:
+    for record in last if plan is None else match_plan(plan, last, info):
         # A resumed run may have other waivers than those that its first lines were written with.
         record.waiver = waiver_of(record, info)
-    if (plan := read_plan(folder, info)) is None:
-        return Run(folder, info, records, has_lost_plan=info.plan is not None)
-    return Run(folder, info, *match_plan(plan, records, info))
+        yield record
 
 
 def load_runs(paths_or_ids: Iterable[str], out: Path) -> list[Run]:

@@ -9,8 +9,8 @@ import pytest
 from mc2_harness.errors import InputError
 from mc2_harness.results.exit_status import exit_status
 from mc2_harness.results.loaded_code import read_loaded
-from mc2_harness.results.record import Element, Status, WrongOutput
-from mc2_harness.results.store import load_run
+from mc2_harness.results.record import Element, PlannedCase, Status, WrongOutput, row_key
+from mc2_harness.results.store import StoredCases, load_run
 from tests.results.processes import child, holding
 from tests.results.samples import record, stored_run, writer
 
@@ -180,3 +180,14 @@ def test_a_worker_that_outlives_its_launcher_does_not_hold_the_run(tmp_path):
 def test_exit_status(statuses, lenient, strict):
     records = [record(1, Status(each)) for each in statuses.split()]
     assert (exit_status(records, False), exit_status(records, True)) == (lenient, strict)
+
+
+def test_cases_read_one_at_a_time_are_the_last_attempts_and_the_missing(tmp_path):
+    with writer(tmp_path) as run:
+        run.write_plan(PlannedCase(**dict(record(number))) for number in (1, 2, 3))
+        for each in (record(1, Status.FAIL), record(2), record(9), record(1)):
+            run.append(each)
+    cases = StoredCases(run.folder)
+    found = [(each.case_number, each.status, each.attempt) for each in cases]
+    assert found == [(2, Status.PASS, 1), (1, Status.PASS, 2), (3, Status.ERROR, 0)]
+    assert sorted(cases, key=row_key) == load_run(run.folder).all_cases
