@@ -1,7 +1,6 @@
 """One wrong output of one call, and the means to question it."""
 
 from collections.abc import Iterable
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -37,6 +36,8 @@ class Inquiry:
         self.case, self.checked, self.name = case, checked, name
         self.group, self.specs, self.inputs = case.group, case.specs, checked.call.inputs
         self._terms: dict[tuple[Role, ...], list[Tensor]] = {}
+        self.repeats = 0
+        """How many more calls on these inputs are known to have given the same wrong elements."""
         self.format = checked.truth[name].format
         comparison = checked.comparisons[name]
         self.is_wrong = comparison.failed
@@ -137,11 +138,6 @@ class Inquiry:
         tolerance = 0 if self.checked.is_exact(self.name) else 2 * ELEMENT_UNITS * self.unit
         same = (again == self.actual) | ((again - self.actual).abs() <= tolerance)
         return not self.group.anyone(not bool((same | self.actual.isnan())[self.wrong].all()))
-
-    @cached_property
-    def is_same_without_offset(self) -> bool:
-        """Whether a probe gives the same wrong elements in tensors that begin their storage."""
-        return self.checked.call.is_probe and self.is_unchanged_by(self.inputs, with_offset=False)
 
     def is_right_on(self, inputs: HostInputs, guard: int = FINITE_GUARD, with_offset: bool = True) -> bool:
         """Whether the kernel passes on these inputs on every rank, with the tolerance of the failed call."""

@@ -16,7 +16,10 @@ _REPEATS = 2
 
 def depends_on_storage_offset(first: Inquiry, others: Iterator[Inquiry]) -> Finding | None:
     """Named only if plain tensors make every failed call right, since a waiver may rest on this name."""
-    if not first.checked.call.is_probe or first.is_same_without_offset:
+    if not first.checked.call.is_probe:
+        return None
+    if first.is_unchanged_by(first.inputs, with_offset=False):
+        first.repeats += 1
         return None
     for each in (first, *others):
         if not each.is_right_on(
@@ -70,8 +73,7 @@ def depends_on_other_calls(inquiry: Inquiry, call_checks: Sequence[CallCheck]) -
     }
     if finding := inquiry.agree(_holds_other_output(inquiry, neighbours)):
         return finding
-    repeats_left = _REPEATS - inquiry.is_same_without_offset  # that call was one of them
-    repeats = all(inquiry.is_unchanged_by(inquiry.inputs) for _ in range(repeats_left))
+    repeats = all(inquiry.is_unchanged_by(inquiry.inputs) for _ in range(_REPEATS - inquiry.repeats))
     # A kernel that keeps an input for good repeats itself, but was right the first time.
     if repeats and inquiry.group.anyone(call_checks[0].failed):
         return None
