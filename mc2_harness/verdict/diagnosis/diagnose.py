@@ -17,6 +17,7 @@ from mc2_harness.verdict.diagnosis import (
     terms,
 )
 from mc2_harness.verdict.diagnosis.inquiry import Finding, Inquiry
+from mc2_harness.verdict.diagnosis.weighted_sums import STRANGER
 from mc2_harness.verdict.rank_case import RankCase
 
 _TINY = Recipe(deviation=1, demands_precision=False, neutral=(Role.SCALE, Role.OFFSET, Role.ADDEND))
@@ -52,7 +53,7 @@ def diagnose(case: RankCase, call_checks: Sequence[CallCheck]) -> Finding:
         or old_routing.reproduced(first, call_checks)
         or pairs.misrouted(first, call_checks)
     ):
-        return finding
+        return (_source_of_stranger(first, call_checks) if STRANGER in finding[1] else None) or finding
     fault, sentence = (
         patterns.poison(first)
         or other_calls.depends_on_foreign_memory(first)
@@ -64,6 +65,12 @@ def diagnose(case: RankCase, call_checks: Sequence[CallCheck]) -> Finding:
         or _on_the_plainest_data(first, call_checks, exact)
     )
     return fault, sentence + pairs.place_of(first)
+
+
+def _source_of_stranger(first: Inquiry, call_checks: Sequence[CallCheck]) -> Finding | None:
+    """A foreign result in a token's sum may come from another call, or from another expert's weight."""
+    finding = other_calls.depends_on_other_calls(first, call_checks)
+    return finding if finding and finding[0] == "stale" else operands.misread(first)
 
 
 def _probes_first(call_checks: Sequence[CallCheck]) -> list[CallCheck]:

@@ -24,7 +24,7 @@ _SAME_WEIGHT = 0.02
 _BESIDE_A_STRANGER = 0.4
 _STALE_CALLS = 2
 _TOO_NARROW = "it is off by small roundings, as if weights, products or the sum were held in 16 bits"
-_STRANGER = "the result of another expert or token, in place of that of expert"
+STRANGER = "the result of another expert or token, in place of that of expert"
 
 
 class _Row(NamedTuple):
@@ -132,7 +132,7 @@ def _by_weights(row: _Row, factor: float) -> Finding | None:
         return None
     less, more = int(changes.argmin()), int(changes.argmax())
     if max(abs(had[less]), abs(changes[more] - row.weights[less])) <= tolerance:
-        return "routing", f"{row.token} got {_STRANGER} {row.experts[less]}"
+        return "routing", f"{row.token} got {STRANGER} {row.experts[less]}"
     pair, weight = f"the result of expert {row.experts[k]} for {row.token}", float(row.weights[k])
     # With a small weight, another pair's may be as near as 0 or twice its own.
     meanings: list[tuple[float, Finding]] = [
@@ -178,4 +178,4 @@ def _by_a_stranger(row: _Row) -> Finding | None:
     if not (sizes.any() and stays.any() and 0.5 < left / sizes.norm() < 1.5):
         return None
     expert = row.experts[int(sizes.argmax())]
-    return "routing", f"{row.token} got {_STRANGER} {expert}"
+    return "routing", f"{row.token} got {STRANGER} {expert}"
