@@ -115,7 +115,7 @@ def _describe(record: CaseRecord) -> list[str]:
         lines += describe_timing(record.timing)
     if record.unchecked_share:
         lines.append(
-            f"note: {record.unchecked_share:.1%} of the elements are not checked: "
+            f"note: {max(record.unchecked_share, 0.001):.1%} of the elements are not checked: "
             "they are NaN or inf as expected, or their noise would hide a 25% error"
         )
     lines += [f"note: {note}" for note in record.notes]

@@ -114,9 +114,13 @@ class _AddWords(argparse.Action):
 
 def add_check_flags(parser: argparse.ArgumentParser, draws_data: bool = True) -> None:
     add = parser.add_argument_group("what is checked").add_argument
-    add("--scene", default=DEFAULT_SCENE, help=f"default: {DEFAULT_SCENE}. One of {', '.join(SCENES)}")
+    add(
+        "--scene",
+        default=DEFAULT_SCENE,
+        help=f"the kind of test, on either device (default: {DEFAULT_SCENE}). One of {', '.join(SCENES)}",
+    )
     add("--standard", choices=STANDARDS, help="judge by this standard, in place of the default checks")
-    add("--stress", type=count, default=0, metavar="N", help="N more calls, back to back")
+    add("--stress", type=count, default=0, metavar="N", help="N more calls without a pause, to find races")
     if draws_data:
         add("--weight_same", **SWITCH, help="1: equal weights on all ranks")
         add("--data", choices=DATA_KINDS, help="the kind of input data, in place of each case's own")
@@ -156,10 +160,19 @@ def add_rank_flags(
         default="auto",
         help="auto: npu if any Ascend software or card is found",
     )
-    add("--world_size", type=rank_count, help="ranks to start under plain python")
+    add(
+        "--world_size",
+        type=rank_count,
+        help="number of ranks under plain python (default: the largest world_size cell, or 8)",
+    )
     add("--soc", choices=CHIPS, type=str.upper, help="the chip; a detected one overrides it")
     if kernels:
-        add("--kernels", type=Path, metavar="FILE.py", help="its functions replace kernels of the same name")
+        add(
+            "--kernels",
+            type=Path,
+            metavar="FILE.py",
+            help="a Python file whose functions replace torch_npu's functions of the same name",
+        )
     add(
         "--timeout",
         type=seconds,

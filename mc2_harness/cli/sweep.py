@@ -33,12 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_performance_flags(parser)
     flags.add_rank_flags(parser)
     add = add_prompt_flags(parser).add_argument
-    add("--repeat", type=flags.count, metavar="N", help="run each case with N seeds, from its own or --seed")
+    add("--repeat", type=flags.count, metavar="N", help="run each case N times, with consecutive seeds")
     add_unattended_flags(parser)
 
 
 def add_prompt_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
-    group = parser.add_argument_group("at the prompt")
+    group = parser.add_argument_group("debugging")
     group.add_argument("-x", "--stop-on-failure", action="store_true", help="stop at the first failure")
     group.add_argument("--show-output", action="store_true", help="show what kernels print, by rank and call")
     return group
@@ -53,7 +53,7 @@ def add_unattended_flags(parser: argparse.ArgumentParser) -> None:
         const="unfinished",
         help="continue the newest run of this command; `failed` also reruns what did not pass",
     )
-    add("--mix", **flags.SWITCH, help="1: shuffle the cases, as several workbooks always are")
+    add("--mix", **flags.SWITCH, help="1: shuffle the cases (always on with several --xlsx arguments)")
     add("--shard", type=flags.shard, metavar="I/N", help="part I, from 0, of N parts of about equal cost")
     add("--fail-on-skip", action="store_true", help="a skipped case gives exit status 1")
     add("--waivers", type=Path, metavar="FILE.toml", help="known failures, which do not make the run fail")

@@ -196,6 +196,7 @@ def test_ops_lists_operators_and_columns(capsys):
         and "k 256 to 65534" in output
         and "gather_output  " in output
         and "910C on 2, 4" in output
+        and "npu_all_gather_base_mm(input, x2, hcom, world_size, *, bias=None" in output
     )
     assert call(capsys, "ops", "nothing")[0] == 2
 

@@ -102,6 +102,18 @@ def taking_turns(buffers):
     return finish
 
 
+@pytest.mark.parametrize("period", [2, 3])
+def test_a_fault_of_every_few_calls_is_not_blamed_on_earlier_inputs(period):
+    calls = local()
+
+    def finish(y):
+        calls.count = getattr(calls, "count", 0) + 1
+        y[3, 5] += 8 * (calls.count % period == 2 % period)
+        return y
+
+    assert plain(finish=finish).fault == "nondeterministic"
+
+
 def test_two_buffers_that_take_turns_are_aliased():
     assert plain(finish=taking_turns(2)).fault == "aliased"
 

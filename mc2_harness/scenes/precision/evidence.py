@@ -49,7 +49,7 @@ def keep_evidence(case: RankCase, calls: Sequence[Call], folder: Path) -> list[s
             keep_inputs(folder, own)
     except (OSError, RuntimeError) as error:
         return [f"its tensors could not be kept: {error}"]
-    return [f"its {'inputs and ' if with_inputs else ''}outputs are kept in {folder}"]
+    return [f"its {'inputs and ' if with_inputs or keep_inputs else ''}outputs are kept in {folder}"]
 
 
 def _expected(case: RankCase, call: Call) -> dict[str, dict[str, torch.Tensor]]:

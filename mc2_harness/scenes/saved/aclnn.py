@@ -83,7 +83,7 @@ def lack_of_program(device: str) -> str | None:
     path = _folder_of_programs() / _PROGRAMS[device]
     if path.exists() or ("MC2_CPP_BIN" not in os.environ and (_SOURCES / "make.sh").exists()):
         return None
-    return f"there is no {path}: build it with cpp/make.sh, and name its folder in MC2_CPP_BIN"
+    return f"there is no {path}: run cpp/make.sh in a checkout, and name its folder in MC2_CPP_BIN"
 
 
 def _build(device: str) -> None:

@@ -1,10 +1,12 @@
 """Describes the operators from their declarations, for `mc2-test ops` and the manual."""
 
-from collections.abc import Iterable, Sequence
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from mc2_harness.cases.columns import DTYPES, ColumnInfo
-from mc2_harness.op_interface.extras import class_extras_of
+from mc2_harness.devices.cpu_kernels.library import kernels
+from mc2_harness.op_interface.extras import class_extras_of, entries_of
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.op_interface.space import Size
 
@@ -54,3 +56,10 @@ def _limits(size: Size) -> str:
             *["divisible by the ranks"] * size.divides_by_ranks,
         ]
     )
+
+
+def signatures(op: type[Operator]) -> Iterator[str]:
+    """Of its cpu kernels, which take what torch_npu's take. A --kernels file needs them."""
+    for entry in sorted(entries_of([op]) & set(kernels())):
+        parameters = inspect.signature(kernels()[entry]).parameters.values()
+        yield f"{entry}{inspect.Signature([each.replace(annotation=each.empty) for each in parameters])}"

@@ -86,14 +86,15 @@ def depends_on_other_calls(inquiry: Inquiry, call_checks: Sequence[CallCheck]) -
             inquiry, [each.call for each in call_checks[index - count : index]]
         ):
             return inquiry.agree(("stale", f"{whose} decide {describe(inquiry)}"))
-    sentence = f"the same inputs give another result each time; this one is wrong in {describe(inquiry)}"
+    sentence = f"the same inputs can give different results; this one is wrong in {describe(inquiry)}"
     return inquiry.agree(("nondeterministic", sentence))
 
 
 def _follows_from(inquiry: Inquiry, earlier: Sequence[Call]) -> bool:
     """Whether the same wrong output comes back whenever these calls come first, and only then."""
-    for _ in range(_REPEATS):
-        for call in earlier:
+    for turn in range(_REPEATS):
+        # The turns differ in length, so a fault that comes every few calls does not follow them.
+        for call in (*[inquiry.checked.call] * turn, *earlier):
             case = inquiry.case.in_round(call.routing_round)
             like = call.cascade or run_cascade(case, case.upload(call.inputs))
             call_in_a_row(case, [case.upload(call.inputs)], like)

@@ -1,5 +1,7 @@
 """Faults that show in which elements are wrong, and in what they hold."""
 
+from math import prod
+
 import torch
 
 from mc2_harness.devices.device import POISON_BYTE
@@ -54,9 +56,8 @@ def region(inquiry: Inquiry) -> Finding | None:
 
 def unknown(inquiry: Inquiry) -> Finding:
     objection = inquiry.checked.comparisons[inquiry.name].objection
-    sentence = (
-        f"{inquiry.name}: {objection}" if objection else f"no known cause reproduces {describe(inquiry)}"
-    )
+    unexplained = f"the result is wrong in {describe(inquiry)}, and no known cause gives that"
+    sentence = f"{inquiry.name}: {objection}" if objection else unexplained
     return inquiry.agree(("unknown", sentence)) or ("unknown", sentence)
 
 
@@ -65,7 +66,9 @@ def describe(inquiry: Inquiry) -> str:
     count, size = int(inquiry.wrong.sum()), inquiry.wrong.numel()
     if place := _region(inquiry):
         return f"{place} of {inquiry.name}"
-    return f"{count} of {size} checked elements of {inquiry.name}"
+    is_whole = size == prod(inquiry.checked.truth[inquiry.name].shape)
+    where = "" if is_whole else " in the columns that were compared closely"
+    return f"{count} of {size} elements of {inquiry.name}{where}"
 
 
 def _region(inquiry: Inquiry) -> str | None:
