@@ -216,7 +216,7 @@ class RankCase:
 
     def defined_rows(self, output: Tensor, like: Value) -> Tensor:
         """Of an output on the host."""
-        return output[like.part.rows] if like.part else output
+        return output.index_select(0, like.part.rows) if like.part else output
 
     def cascade(self, upload: Upload, with_magnitude: bool = False, timed: bool = False) -> Outputs:
         return self.operator.golden(upload.values(), Cascade(self.group, self.device, with_magnitude, timed))

@@ -8,9 +8,10 @@ from mc2_harness import process_group
 
 def _gathered(tensor, hcom):
     group = process_group(hcom)
-    parts = [torch.empty_like(tensor) for _ in range(group.size())]
-    dist.all_gather(parts, tensor.contiguous(), group)
-    return torch.stack(parts)
+    sent = tensor.contiguous().view(torch.uint8)  # Old releases of gloo have no bf16.
+    parts = [torch.empty_like(sent) for _ in range(group.size())]
+    dist.all_gather(parts, sent, group)
+    return torch.stack(parts).view(tensor.dtype)
 
 
 class Kernels:

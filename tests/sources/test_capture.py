@@ -40,7 +40,7 @@ X, WEIGHT = torch.ones(4, 256).half(), torch.ones(512, 256).half()
 
 
 def npu_mm_reduce_scatter_base(x1, x2, hcom, world_size, **keywords):
-    return x1 @ x2
+    return (x1.float() @ x2.float()).to(x1.dtype)
 
 
 def planned(given):

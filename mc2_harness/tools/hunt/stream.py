@@ -7,7 +7,7 @@ from itertools import chain, islice, zip_longest
 from typing import TypeVar
 
 from mc2_harness.op_interface.operator import Operator
-from mc2_harness.op_interface.points import Cells
+from mc2_harness.op_interface.points import Cells, legal
 from mc2_harness.tools.generate.axes import Axis
 from mc2_harness.tools.generate.draws import PRIMES, TILES, Draws
 from mc2_harness.tools.generate.scope import TALL_CASE_MB, Scope
@@ -32,7 +32,7 @@ class Stream:
     ) -> None:
         """Raises InputError if the operator has no legal case on these ranks."""
         scope = Scope(_SMALL_CASE_MB, ranks, chips, cann=cann)
-        self._op, self._random = op, random.Random(seed)
+        self._op, self._ranks, self._random = op, ranks, random.Random(seed)
         self._draws = Draws(op, scope, seed)
         self._pairs = self._draws.pairs()
         self._first = self._draws.every_value(self._pairs)
@@ -44,7 +44,7 @@ class Stream:
         small, tall = self._triggers.small(), self._triggers.tall()
         triggers = chain(islice(small, 4), tall, small)
         pairs = (
-            cells | {"data": self._pick(_DATA)}
+            self._with_data(cells, self._pick(_DATA))
             for cells in chain(self._first, self._pairs, self._draws.limits())
         )
         for turn in zip_longest(triggers, pairs, self.at_random()):
@@ -62,7 +62,12 @@ class Stream:
                 cells = tall[1] if tall and self._scope.affords_tall(tall[0]) else None
             else:
                 cells = self._triggers.sized(options, self._shape(), data)
-            yield (cells or next(others)) | {"data": data}
+            yield self._with_data(cells or next(others), data)
+
+    def _with_data(self, cells: Cells, data: str) -> Cells:
+        """Some modes refuse some kinds of data."""
+        changed = cells | {"data": data}
+        return changed if legal(self._op, changed, self._ranks) else cells
 
     def _shape(self) -> Lengths:
         kind = self._random.random()

@@ -3,6 +3,9 @@ from standin_cann.extension import registered
 
 from mindspeed.ops.npu_mm_all_reduce_add_rms_norm import ARGUMENTS, launch, with_keywords
 
+# torch 2.1 has only the private name.
+_is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+
 
 def _launch(x1, x2, residual, *arguments):
     *settings, (y, norm) = arguments
@@ -18,7 +21,7 @@ _in_a_copy = registered(
 
 def _in_place(x1, x2, residual, *settings):
     """A graph holds only operators that change no input."""
-    if torch.compiler.is_compiling():
+    if _is_compiling():
         y, norm = _in_a_copy(x1, x2, residual, *settings)
         return residual.copy_(y), norm
     norm = residual.new_empty(residual.shape)
