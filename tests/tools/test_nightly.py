@@ -107,7 +107,8 @@ def test_tasks_are_sorted_as_text_and_dealt_in_turn(suite, capsys):
         ("", "", ["--groups", 3, "--run", 2], "this group has no task"),
     ],
 )
-def test_a_bad_suite_gets_one_line(suite, capsys, old, new, flags, message):
+def test_a_bad_suite_gets_one_line(suite, capsys, monkeypatch, old, new, flags, message):
+    monkeypatch.chdir(suite.parent)  # A refused run still writes its --junit file.
     suite.write_text(SUITE.replace(old, new))
     status, output = call(capsys, "plan", suite, *flags)
     assert status == 2 and message in output and output.count("\n") == 1
