@@ -11,7 +11,7 @@ from mc2_harness.engine.unused_kernels import refuse_unused_kernels
 from mc2_harness.engine.workers import open_ranks
 from mc2_harness.errors import InputError
 from mc2_harness.launch.topology import Topology
-from mc2_harness.op_interface.extras import extras_of
+from mc2_harness.op_interface.extras import entry_of
 from mc2_harness.op_interface.operator import Operator
 from mc2_harness.results.record import Status
 from mc2_harness.tools.shrink import bug_report
@@ -66,8 +66,7 @@ def _write_script(
     operator, cluster = search.operator, candidates.cluster
     ranks = operator.ranks * operator.subgroups
     local_ranks = topology.local_size(ranks)
-    entry = extras_of(operator).chosen_entry() or operator.entry
-    if config.device == "cpu" and entry not in ["", *cluster.worker_infos[0]["replaced"]]:
+    if config.device == "cpu" and entry_of(operator) not in ["", *cluster.worker_infos[0]["replaced"]]:
         return warn("no script is written: the kernel is the cpu device's own, which needs this tool")
     if local_ranks < ranks:
         return warn("no script is written: the smallest case needs several servers")

@@ -106,6 +106,11 @@ def class_extras_of(op: type[Operator]) -> type[Extras]:
     return op if issubclass(op, Extras) else Extras
 
 
+def entry_of(operator: Operator) -> str:
+    """The main kernel of this case. Empty if it may call any."""
+    return extras_of(operator).chosen_entry() or operator.entry
+
+
 def entries_of(ops: Iterable[type[Operator]]) -> set[str]:
     """The main kernels. An empty name stands for an operator that may call any."""
     return {entry for op in ops for entry in (op.entry, *class_extras_of(op).other_entries)}

@@ -26,7 +26,7 @@ from mc2_harness.golden.designs import declared_truth
 from mc2_harness.golden.truth import Truth
 from mc2_harness.golden.values import Inputs, Outputs, Value
 from mc2_harness.golden.views import EVERYTHING, View
-from mc2_harness.op_interface.extras import extras_of
+from mc2_harness.op_interface.extras import entry_of, extras_of
 from mc2_harness.op_interface.loading import is_shipped
 from mc2_harness.op_interface.mistakes import OperatorError
 from mc2_harness.op_interface.operator import Operator
@@ -131,7 +131,7 @@ class RankCase:
 
     def load_entry(self) -> None:
         """Raises MissingEntry now, and not in the middle of the case, if the main kernel is missing."""
-        if entry := extras_of(self.operator).chosen_entry() or self.operator.entry:
+        if entry := entry_of(self.operator):
             self.find_kernel(entry)
 
     def draw_ahead(self, executor: Executor) -> None:
